@@ -1,0 +1,1 @@
+"""One module for each command. A module holds a function of its own name."""

@@ -1,0 +1,1 @@
+"""The two drivers that need no network: virtual ranks and the dry run."""

@@ -1,0 +1,1 @@
+"""Models, data and losses to train."""
