@@ -1,0 +1,72 @@
+"""Options and output that several commands share, so that they are spelt and behave alike."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+WorkloadName = Annotated[str, typer.Argument(metavar="[WORKLOAD]", help="lm, vit or seq2seq.")]
+Data = Annotated[
+    Path | None,
+    typer.Option(
+        "--data",
+        help="Your own data: text for lm; .npz, CSV or a folder of classes for vit; "
+        "sentence pairs (TSV or CSV) or text for seq2seq.",
+    ),
+]
+Scheme = Annotated[
+    str, typer.Option("--scheme", "-s", help="A scheme's text form, such as demo:topk=8,wire=sign.")
+]
+Schemes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--scheme", "-s", help="A scheme's text form, such as demo:topk=8. Repeat for several."
+    ),
+]
+Nodes = Annotated[int, typer.Option("--nodes", help="Number of nodes.")]
+GpusPerNode = Annotated[int, typer.Option("--gpus-per-node", help="Ranks on each node.")]
+Bandwidth = Annotated[
+    str, typer.Option("--bandwidth", help="One node's link, each way, such as 100Mbps.")
+]
+Latency = Annotated[str, typer.Option("--latency", help="One way between nodes, such as 10ms.")]
+Steps = Annotated[int, typer.Option("--steps", help="Optimizer steps.")]
+BatchSize = Annotated[
+    int | None,
+    typer.Option("--batch-size", help="Examples on each rank. Default: the workload's own."),
+]
+LearningRate = Annotated[
+    float | None, typer.Option("--lr", help="Peak learning rate. Default: one to suit the scheme.")
+]
+Seed = Annotated[int, typer.Option("--seed", help="Fixes the initial weights and the batches.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+
+
+def print_json(result: object) -> None:
+    """Print strict JSON, in which NaN and infinity are null."""
+    print(json.dumps(_plain(result), indent=2, allow_nan=False, default=str))
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def check_output(path: Path, *suffixes: str) -> None:
+    """Refuse a path that cannot be written, before the long work whose result goes there."""
+    if path.is_dir():
+        raise ValueError(f"cannot write {path}: it is a folder; give a file name")
+    if suffixes and path.suffix.lower() not in suffixes:
+        raise ValueError(f"cannot write {path}: the name must end in {', '.join(suffixes)}")
+    if not path.parent.is_dir():
+        raise ValueError(f"cannot write {path}: the folder {path.parent} does not exist")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(f"cannot write {path}: permission denied")
