@@ -1,0 +1,141 @@
+"""A decoder, a vision transformer and an encoder-decoder, made of one block.
+
+They have no dropout, so that every driver sees the same losses, and widths that are multiples of
+64, so that DeMo's tiles are full.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from simulator.workloads.workload import require_counts
+
+BYTE_VALUES = 256
+HEAD_WIDTH = 32
+EMBEDDING_STD = 0.1
+PATCHES_A_SIDE = 4
+# Bytes that UTF-8 never uses serve as special tokens, which keeps the vocabulary at 256.
+PAD, START, END, FIRST_SENTINEL = 0xFF, 0xFE, 0xFD, 0xF8
+
+
+def check_size(width: int, layers: int) -> None:
+    require_counts(width=width, layers=layers)
+    if width % 64:
+        raise ValueError(f"width must be a multiple of 64, so that tiles are full, not {width}")
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, causal: bool = False) -> None:
+        super().__init__()
+        self.causal = causal
+        self.query, self.key, self.value, self.out = (
+            nn.Linear(width, width, bias=False) for _ in range(4)
+        )
+
+    def forward(self, x: Tensor, context: Tensor, visible: Tensor | None) -> Tensor:
+        query, key, value = (
+            projected.unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2)
+            for projected in (self.query(x), self.key(context), self.value(context))
+        )
+        mixed = F.scaled_dot_product_attention(query, key, value, visible, is_causal=self.causal)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class Block(nn.Module):
+    """Pre-norm self-attention, attention to an encoder's output if `cross`, and an MLP."""
+
+    def __init__(self, width: int, causal: bool = False, cross: bool = False) -> None:
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(width, bias=False)
+        self.attention = Attention(width, causal)
+        if cross:
+            self.cross_norm = nn.LayerNorm(width, bias=False)
+            self.cross = Attention(width)
+        self.mlp_norm = nn.LayerNorm(width, bias=False)
+        self.up = nn.Linear(width, 4 * width, bias=False)
+        self.down = nn.Linear(4 * width, width, bias=False)
+
+    def forward(
+        self, x: Tensor, visible: Tensor | None = None, encoded: Tensor | None = None
+    ) -> Tensor:
+        """`visible` marks the source positions that are not padding."""
+        normed = self.attention_norm(x)
+        x = x + self.attention(normed, normed, visible if encoded is None else None)
+        if encoded is not None:
+            x = x + self.cross(self.cross_norm(x), encoded, visible)
+        return x + self.down(F.relu(self.up(self.mlp_norm(x))))
+
+
+def _embedding(count: int, width: int) -> nn.Embedding:
+    embedding = nn.Embedding(count, width)
+    nn.init.normal_(embedding.weight, std=EMBEDDING_STD)
+    return embedding
+
+
+def _with_positions(x: Tensor, positions: nn.Embedding) -> Tensor:
+    return x + positions(torch.arange(x.shape[1], device=x.device))
+
+
+class Decoder(nn.Module):
+    """Bytes in, logits of each next byte out."""
+
+    def __init__(self, width: int, layers: int, seq_len: int) -> None:
+        super().__init__()
+        self.tokens = _embedding(BYTE_VALUES, width)
+        self.positions = _embedding(seq_len, width)
+        self.blocks = nn.ModuleList(Block(width, causal=True) for _ in range(layers))
+        self.norm = nn.LayerNorm(width, bias=False)
+        self.head = nn.Linear(width, BYTE_VALUES, bias=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = _with_positions(self.tokens(tokens), self.positions)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(self.norm(x))
+
+
+class VisionTransformer(nn.Module):
+    """Images of (channels, side, side) in, cut into 4 x 4 patches; logits of the classes out."""
+
+    def __init__(self, width: int, layers: int, channels: int, side: int, classes: int) -> None:
+        super().__init__()
+        self.patch_side = side // PATCHES_A_SIDE
+        self.patches = nn.Linear(channels * self.patch_side**2, width, bias=False)
+        self.positions = nn.Embedding(PATCHES_A_SIDE**2, width)
+        self.blocks = nn.ModuleList(Block(width) for _ in range(layers))
+        self.norm = nn.LayerNorm(width, bias=False)
+        self.head = nn.Linear(width, classes, bias=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        side = self.patch_side
+        patches = images.unfold(2, side, side).unfold(3, side, side).movedim(1, 3)
+        x = self.patches(patches.flatten(3).flatten(1, 2).to(self.patches.weight.dtype))
+        x = _with_positions(x, self.positions)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(self.norm(x.mean(dim=1)))
+
+
+class EncoderDecoder(nn.Module):
+    """Source bytes and the target so far in, logits of each next target byte out."""
+
+    def __init__(self, width: int, layers: int, seq_len: int) -> None:
+        super().__init__()
+        self.tokens = _embedding(BYTE_VALUES, width)
+        self.positions = _embedding(seq_len, width)
+        self.encoder = nn.ModuleList(Block(width) for _ in range(layers))
+        self.encoder_norm = nn.LayerNorm(width, bias=False)
+        self.decoder = nn.ModuleList(Block(width, causal=True, cross=True) for _ in range(layers))
+        self.norm = nn.LayerNorm(width, bias=False)
+        self.head = nn.Linear(width, BYTE_VALUES, bias=False)
+
+    def forward(self, source: Tensor, target: Tensor) -> Tensor:
+        visible = (source != PAD)[:, None, None, :]
+        encoded = _with_positions(self.tokens(source), self.positions)
+        for block in self.encoder:
+            encoded = block(encoded, visible)
+        encoded = self.encoder_norm(encoded)
+        x = _with_positions(self.tokens(target), self.positions)
+        for block in self.decoder:
+            x = block(x, visible, encoded)
+        return self.head(self.norm(x))

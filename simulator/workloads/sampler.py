@@ -1,0 +1,112 @@
+"""Which examples each rank sees at each step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from simulator.workloads.workload import Workload, require_counts
+
+
+class Sampler:
+    """Batches as a pure function of (seed, step, rank, world size), so any step can be resumed.
+
+    The training set is shuffled anew for each epoch, and ranks take consecutive slices of that
+    endless sequence. With `skew` or `partition`, each replica does so on its own part of the data.
+
+    Args:
+        batch_size: Examples in one micro-batch of one rank. The default is the workload's.
+        accumulate: Micro-batches in a step. Four of 2 hold the same examples as one of 8.
+        shards: Ranks in a replica; rank = replica * shards + shard.
+        skew: The share of the examples that is dealt to replicas in order of label and not at
+            random. At 1, each replica has its own classes, or its own stretch of a text.
+        partition: For each replica, the indices of its examples; the sizes may differ.
+    """
+
+    def __init__(
+        self,
+        workload: Workload,
+        *,
+        seed: int = 0,
+        batch_size: int | None = None,
+        accumulate: int = 1,
+        shards: int = 1,
+        skew: float = 0.0,
+        partition: Sequence[Sequence[int]] | None = None,
+    ) -> None:
+        self.batch_size = workload.batch_size if batch_size is None else batch_size
+        require_counts(batch_size=self.batch_size, accumulate=accumulate, shards=shards)
+        if not 0 <= skew <= 1:
+            raise ValueError(f"skew must be from 0 (IID) to 1 (sorted by label), not {skew!r}")
+        if skew and partition is not None:
+            raise ValueError("give skew or partition, not both")
+        self.workload, self.seed, self.skew = workload, seed, skew
+        self.accumulate, self.shards = accumulate, shards
+        self._examples = len(workload.train)
+        self._partition = None if partition is None else self._checked(partition)
+        self._parts: dict[int, list[np.ndarray]] = {}
+        self._latest_epoch: dict[tuple[int, int], tuple[int, np.ndarray]] = {}
+
+    def batches(self, step: int, rank: int, world_size: int) -> list[Any]:
+        """This rank's `accumulate` micro-batches for a step."""
+        indices = self.indices(step, rank, world_size).reshape(self.accumulate, -1)
+        return [self.workload.fetch(self.workload.train, row) for row in indices]
+
+    def indices(self, step: int, rank: int, world_size: int) -> np.ndarray:
+        count = self.batch_size * self.accumulate
+        if not self.skew and self._partition is None:
+            return self._shuffled(0, self._examples, (step * world_size + rank) * count, count)
+        replica, shard = divmod(rank, self.shards)
+        part = self.parts(world_size // self.shards)[replica]
+        start = (step * self.shards + shard) * count
+        return part[self._shuffled(1 + replica, len(part), start, count)]
+
+    def parts(self, replicas: int) -> list[np.ndarray]:
+        """The indices of the examples that each replica draws from."""
+        if self._partition is not None:
+            if len(self._partition) < replicas:
+                raise ValueError(
+                    f"partition has {len(self._partition)} parts for {replicas} replicas"
+                )
+            return self._partition[:replicas]
+        if not self.skew:
+            return [np.arange(self._examples)] * replicas
+        if replicas not in self._parts:
+            self._parts[replicas] = self._deal(replicas)
+        return self._parts[replicas]
+
+    def _deal(self, replicas: int) -> list[np.ndarray]:
+        if self._examples < replicas:
+            raise ValueError(f"{self._examples} examples cannot be split over {replicas} replicas")
+        generator = np.random.default_rng(self.seed)
+        labels = self.workload.labels
+        order = np.arange(self._examples)
+        if labels is not None:
+            order = np.argsort(np.asarray(labels), kind="stable")
+        mixed = generator.permutation(self._examples)[round(self.skew * self._examples) :]
+        order[np.sort(mixed)] = order[mixed]
+        return np.array_split(order, replicas)
+
+    def _shuffled(self, stream: int, size: int, start: int, count: int) -> np.ndarray:
+        """Positions `start` to `start + count` of successive permutations of `range(size)`."""
+        pieces = []
+        while count:
+            epoch, offset = divmod(start, size)
+            latest = self._latest_epoch.get((stream, size))
+            if latest is None or latest[0] != epoch:
+                order = np.random.default_rng([self.seed, 1 + stream, epoch]).permutation(size)
+                latest = self._latest_epoch[stream, size] = epoch, order
+            pieces.append(latest[1][offset : offset + count])
+            start, count = start + len(pieces[-1]), count - len(pieces[-1])
+        return np.concatenate(pieces)
+
+    def _checked(self, partition: Sequence[Sequence[int]]) -> list[np.ndarray]:
+        parts = [np.asarray(part) for part in partition]
+        for replica, part in enumerate(parts):
+            is_list = part.ndim == 1 and part.size > 0 and part.dtype.kind in "iu"
+            if not is_list or part.min() < 0 or part.max() >= self._examples:
+                raise ValueError(
+                    f"partition[{replica}] must be a non-empty list of indices "
+                    f"from 0 to {self._examples - 1}"
+                )
+        return [part.astype(np.int64) for part in parts]

@@ -1,0 +1,82 @@
+"""`seq2seq`: an encoder-decoder on bytes, for span denoising or for translation."""
+
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.data import TensorDataset
+
+from simulator.workloads.files import read_text
+from simulator.workloads.lm import python_manual, windows
+from simulator.workloads.models import END, FIRST_SENTINEL, PAD, START, EncoderDecoder, check_size
+from simulator.workloads.pairs import holds_pairs, parse_pairs
+from simulator.workloads.splits import hold_out
+from simulator.workloads.workload import Workload, require_counts
+
+SPANS, SPAN_BYTES, BYTES_FOR_EACH_SPAN = 3, 4, 12
+
+
+def seq2seq(data: Path | None, *, width: int = 64, layers: int = 1, seq_len: int = 128) -> Workload:
+    """`layers` is the depth of each stack, and `seq_len` the most bytes kept of a sentence."""
+    check_size(width, layers)
+    require_counts(seq_len=seq_len)
+    text = python_manual() if data is None else read_text(data)
+    if data is not None and holds_pairs(text, data):
+        sources, targets = encode_pairs(parse_pairs(text, data), seq_len)
+    else:
+        sources, targets = mask_spans(windows(text, SPANS * BYTES_FOR_EACH_SPAN, data))
+    train, validation = hold_out(sources, targets)
+    longest = max(sources.shape[1], targets.shape[1])
+    return Workload(
+        name="seq2seq",
+        model=partial(EncoderDecoder, width, layers, longest),
+        train=TensorDataset(*train),
+        validation=TensorDataset(*validation),
+        loss=target_loss,
+        # A token passes through one of the two stacks, so through about half of the weights.
+        seq_len=(sources.shape[1] + targets.shape[1]) // 2,
+    )
+
+
+def target_loss(model: nn.Module, batch: list[Tensor]) -> Tensor:
+    """The mean over examples of the loss for a target byte, so that batches can be averaged."""
+    source, target = (side[:, : int((side != PAD).sum(dim=1).max())].long() for side in batch)
+    logits = model(source, F.pad(target[:, :-1], (1, 0), value=START))
+    losses = F.cross_entropy(
+        logits.flatten(0, 1).float(), target.flatten(), ignore_index=PAD, reduction="none"
+    )
+    return (losses.view_as(target).sum(dim=1) / (target != PAD).sum(dim=1)).mean()
+
+
+def mask_spans(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """T5's objective: sentinels replace spans in the source, and the target spells them out."""
+    pieces = rows.numpy().reshape(len(rows), SPANS, BYTES_FOR_EACH_SPAN)
+    starts = np.random.default_rng(0).integers(
+        1, BYTES_FOR_EACH_SPAN - SPAN_BYTES + 1, (len(rows), SPANS, 1), dtype=np.int8
+    )
+    offsets = np.arange(BYTES_FOR_EACH_SPAN, dtype=np.int8) - starts
+    in_span = (offsets >= 0) & (offsets < SPAN_BYTES)
+    sentinels = np.broadcast_to(
+        FIRST_SENTINEL + np.arange(SPANS, dtype=np.uint8)[:, None], starts.shape
+    )
+    sources = np.where(offsets == 0, sentinels, pieces)[~in_span | (offsets == 0)]
+    targets = np.concatenate([sentinels, pieces[in_span].reshape(-1, SPANS, SPAN_BYTES)], axis=2)
+    return torch.from_numpy(sources).view(len(rows), -1), torch.from_numpy(targets).flatten(1)
+
+
+def encode_pairs(pairs: list[tuple[str, str]], seq_len: int) -> tuple[Tensor, Tensor]:
+    """Sources and targets as rows of bytes, each closed by END and padded to the longest."""
+    sides, cut = [], 0
+    for sentences in zip(*pairs, strict=True):
+        encoded = [sentence.encode() for sentence in sentences]
+        cut += sum(len(row) > seq_len for row in encoded)
+        length = min(max(map(len, encoded)), seq_len) + 1
+        rows = ((row[:seq_len] + bytes([END])).ljust(length, bytes([PAD])) for row in encoded)
+        sides.append(torch.frombuffer(bytearray().join(rows), dtype=torch.uint8).view(-1, length))
+    if cut:
+        warnings.warn(f"{cut:,} sentences were cut to {seq_len} bytes (seq_len)", stacklevel=2)
+    return sides[0], sides[1]

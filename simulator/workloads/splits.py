@@ -1,0 +1,16 @@
+"""The held-out split of the built-in workloads."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+HELD_OUT_SHARE = 0.1
+MAX_HELD_OUT = 2048
+
+
+def hold_out(*columns: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """Training and validation rows, each in their first order. No run's seed affects the split."""
+    count = len(columns[0])
+    held = min(max(1, round(count * HELD_OUT_SHARE)), MAX_HELD_OUT)
+    is_held = torch.from_numpy(np.random.default_rng(0).permutation(count) < held)
+    return [column[~is_held] for column in columns], [column[is_held] for column in columns]

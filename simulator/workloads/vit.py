@@ -1,0 +1,50 @@
+"""`vit`: a small vision transformer that classifies images."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.data import TensorDataset
+
+from simulator.workloads.images import read_images, square
+from simulator.workloads.models import PATCHES_A_SIDE, VisionTransformer, check_size
+from simulator.workloads.splits import hold_out
+from simulator.workloads.workload import Workload
+
+
+def vit(data: Path | None, *, width: int = 64, layers: int = 2) -> Workload:
+    check_size(width, layers)
+    images, names = digits() if data is None else read_images(data)
+    classes, labels = np.unique(names, return_inverse=True)
+    if len(classes) < 2:
+        raise ValueError(f"{data} has only the class {classes[0]}; at least 2 are needed")
+    train, validation = hold_out(images, torch.from_numpy(labels))
+    mean, deviation = train[0].mean(), train[0].std().clamp(min=1e-12)
+    for split in (train, validation):
+        split[0].sub_(mean).div_(deviation)
+    _, channels, side, _ = images.shape
+    return Workload(
+        name="vit",
+        model=partial(VisionTransformer, width, layers, channels, side, len(classes)),
+        train=TensorDataset(*train),
+        validation=TensorDataset(*validation),
+        loss=class_loss,
+        seq_len=PATCHES_A_SIDE**2,
+        labels=train[1].numpy(),
+    )
+
+
+def class_loss(model: nn.Module, batch: list[Tensor]) -> Tensor:
+    images, labels = batch
+    return F.cross_entropy(model(images).float(), labels)
+
+
+def digits() -> tuple[Tensor, np.ndarray]:
+    """Alpaydin and Kaynak's 1,797 handwritten digits of 8 x 8 pixels, from scikit-learn."""
+    from sklearn.datasets import load_digits  # a second to import, so only when it is needed
+
+    bunch = load_digits()
+    return square(bunch.images[:, None]), bunch.target

@@ -1,0 +1,135 @@
+"""A model, its data and its loss: all that the simulator and the real backend need to train."""
+
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import IterableDataset, TensorDataset, default_collate
+
+VALIDATION_BATCH = 64
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Workload:
+    """Something to train.
+
+    Args:
+        model: Builds a fresh model. It is called with the random generators seeded.
+        train, validation: Datasets with a length and integer indexing.
+        loss: `loss(model, batch)` gives the batch's mean loss as a scalar tensor.
+        batch_size: The default number of examples on a rank.
+        seq_len: Tokens in an example, from which the cost model estimates compute time.
+        collate: Turns a list of examples into a batch. The default is `DataLoader`'s.
+        labels: One sortable key for each training example, by which a non-IID split groups
+            them. The default is their order in the dataset.
+
+    >>> data = TensorDataset(torch.eye(8), torch.arange(8))
+    >>> workload = Workload(
+    ...     model=lambda: nn.Linear(8, 8), train=data, validation=data,
+    ...     loss=lambda model, batch: nn.functional.cross_entropy(model(batch[0]), batch[1]),
+    ... )
+    >>> round(workload.validation_loss(workload.build_model(seed=0)))
+    2
+    """
+
+    model: Callable[[], nn.Module]
+    train: Any = field(repr=False)
+    validation: Any = field(repr=False)
+    loss: Callable[[Any, Any], Tensor]
+    name: str = "custom"
+    batch_size: int = 16
+    seq_len: int = 1
+    collate: Callable[[list[Any]], Any] | None = None
+    labels: Sequence[Any] | np.ndarray | Tensor | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.model, nn.Module) or not callable(self.model):
+            raise ValueError("model must be a function that builds one, such as lambda: MyModel()")
+        if isinstance(self.loss, nn.modules.loss._Loss) or not callable(self.loss):
+            raise ValueError("loss must be a function of (model, batch) that returns a scalar")
+        for name, dataset in (("train", self.train), ("validation", self.validation)):
+            indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+            if not indexable or isinstance(dataset, IterableDataset):
+                raise ValueError(
+                    f"{name} must be a dataset with a length and integer indexing, such as a "
+                    f"TensorDataset or a list, not a {type(dataset).__name__}"
+                )
+            if len(dataset) == 0:
+                raise ValueError(f"the {name} dataset is empty")
+        require_counts(batch_size=self.batch_size, seq_len=self.seq_len)
+        if self.labels is not None and len(self.labels) != len(self.train):
+            raise ValueError(
+                f"there are {len(self.labels)} labels for {len(self.train)} training examples"
+            )
+
+    def build_model(self, seed: int) -> nn.Module:
+        """The initial model, which depends on the seed alone."""
+        with seeded(seed):
+            model = self.model()
+        if not isinstance(model, nn.Module):
+            raise ValueError(f"model() must return an nn.Module, not a {type(model).__name__}")
+        return model
+
+    def fetch(self, dataset: Any, indices: np.ndarray) -> Any:
+        """The batch that a `DataLoader` would make of these examples."""
+        if self.collate is None and type(dataset) is TensorDataset:
+            rows = torch.from_numpy(indices)
+            return [tensor.index_select(0, rows) for tensor in dataset.tensors]
+        return (self.collate or default_collate)([dataset[index] for index in indices.tolist()])
+
+    def validation_loss(self, model: nn.Module, device: torch.device | str = "cpu") -> float:
+        """The mean loss on the held-out examples. Every rank of a sharded model must call it."""
+        modes = [(module, module.training) for module in model.modules()]
+        model.eval()
+        total, count = 0.0, len(self.validation)
+        try:
+            with torch.no_grad():
+                for start in range(0, count, VALIDATION_BATCH):
+                    indices = np.arange(start, min(start + VALIDATION_BATCH, count))
+                    batch = to_device(self.fetch(self.validation, indices), device)
+                    total += float(self.loss(model, batch)) * len(indices)
+        finally:
+            for module, training in modes:
+                module.training = training
+        return total / count
+
+
+def to_device(batch: Any, device: torch.device | str) -> Any:
+    """Move every tensor in a batch of nested lists, tuples and mappings."""
+    if hasattr(batch, "to"):
+        return batch.to(device)
+    if isinstance(batch, Mapping):
+        return {key: to_device(item, device) for key, item in batch.items()}
+    if isinstance(batch, list | tuple):
+        items = [to_device(item, device) for item in batch]
+        return batch._make(items) if hasattr(batch, "_make") else type(batch)(items)
+    return batch
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed torch's, NumPy's and Python's global generators, and put them back afterwards."""
+    if not isinstance(seed, Integral) or not 0 <= seed < 2**32:
+        raise ValueError(f"seed must be a whole number from 0 to {2**32 - 1}, not {seed!r}")
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(seed))
+        np.random.seed(seed)
+        random.seed(int(seed))
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+def require_counts(**counts: object) -> None:
+    for name, count in counts.items():
+        if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
+            raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}")
