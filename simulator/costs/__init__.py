@@ -1,1 +1,6 @@
-"""Cost models: the bytes, seconds and memory of a scheme on a cluster."""
+"""What a run would cost on a cluster, in bytes, seconds and memory, without running it."""
+
+from simulator.costs.hardware.cluster import Cluster, Stragglers
+from simulator.costs.hardware.devices import Device
+
+__all__ = ["Cluster", "Device", "Stragglers"]

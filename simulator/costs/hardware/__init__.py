@@ -1,0 +1,1 @@
+"""The machines: devices, clusters, and what a collective costs on their links."""

@@ -1,0 +1,202 @@
+"""A cluster: its nodes, their devices, and the links inside and between them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields
+from html import escape
+from os import PathLike
+from typing import Any, TypeVar
+
+import numpy as np
+
+from simulator.costs.checks import one_of, positive_number, whole_number
+from simulator.costs.hardware.collectives import KINDS, Group, Network, collective_cost
+from simulator.costs.hardware.devices import Device, find_device
+from simulator.costs.units import Bandwidth, Duration, Size
+
+MAX_NODES = 1_000_000
+MAX_GPUS_PER_NODE = 1024
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stragglers:
+    """In each step each node is `slowdown` times slower with this `probability`."""
+
+    probability: float
+    slowdown: float
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        positive_number("a straggler's probability", self.probability, high=1)
+        if positive_number("a straggler's slowdown", self.slowdown) < 1:
+            raise ValueError(f"a straggler's slowdown must be at least 1, not {self.slowdown}")
+        whole_number("the stragglers' seed", self.seed, low=0)
+
+    def __str__(self) -> str:
+        return f"a node is {self.slowdown:g} times slower in {100 * self.probability:g}% of steps"
+
+
+@dataclass(frozen=True, kw_only=True, init=False)
+class Cluster:
+    """Nodes of GPUs, joined by a slower network.
+
+    `bandwidth` is one node's link, each way, shared by its GPUs; `latency` is one way. These two
+    and `speed`, the pace of a node's compute relative to its `device`, may be lists with an entry
+    for each node. `intra_bandwidth` and `intra_latency` are the device's unless given. `backend` is
+    "nccl" or "gloo" (the default for the "cpu" device). `transport` ("tcp" or "rdma") and TCP's
+    `mtu` set the bytes that headers add.
+
+    >>> cluster = Cluster(nodes=4, gpus_per_node=8, bandwidth="1 Gbps", latency="10 ms")
+    >>> print(cluster.replace(nodes=2))
+    2 nodes x 8 h100, 1 Gbps, 10 ms, nccl
+    >>> round(cluster.collective_seconds("all_reduce", "100 MB"), 2)
+    1.74
+    """
+
+    nodes: int
+    gpus_per_node: int
+    bandwidth: Bandwidth | tuple[Bandwidth, ...]
+    latency: Duration | tuple[Duration, ...]
+    device: Device
+    intra_bandwidth: Bandwidth
+    intra_latency: Duration
+    backend: str
+    transport: str
+    mtu: int
+    speed: float | tuple[float, ...]
+    stragglers: Stragglers | None
+
+    def __init__(
+        self,
+        *,
+        nodes: int = 2,
+        gpus_per_node: int = 1,
+        bandwidth: str | Bandwidth | Sequence[str | Bandwidth] = "1 Gbps",
+        latency: str | Duration | Sequence[str | Duration] = "1 ms",
+        device: str | Device = "h100",
+        intra_bandwidth: str | Bandwidth | None = None,
+        intra_latency: str | Duration | None = None,
+        backend: str | None = None,
+        transport: str = "tcp",
+        mtu: int = 1500,
+        speed: float | Sequence[float] = 1.0,
+        stragglers: Stragglers | None = None,
+    ) -> None:
+        nodes = whole_number("nodes", nodes, high=MAX_NODES)
+        device = find_device(device)
+        if not isinstance(stragglers, Stragglers | None):
+            raise ValueError(
+                f"stragglers must be Stragglers(probability=..., slowdown=...), not {stragglers!r}"
+            )
+        following: dict[str, tuple[object, object]] = {
+            "intra_bandwidth": (intra_bandwidth, device.link_bandwidth),
+            "intra_latency": (intra_latency, device.link_latency),
+            "backend": (backend, "gloo" if device.name == "cpu" else "nccl"),
+        }
+        chosen = {name: usual if own is None else own for name, (own, usual) in following.items()}
+        vars(self).update(
+            nodes=nodes,
+            gpus_per_node=whole_number("gpus_per_node", gpus_per_node, high=MAX_GPUS_PER_NODE),
+            bandwidth=_for_each_node("bandwidth", bandwidth, nodes, Bandwidth.parse),
+            latency=_for_each_node("latency", latency, nodes, Duration.parse),
+            device=device,
+            intra_bandwidth=Bandwidth.parse(chosen["intra_bandwidth"], "intra_bandwidth"),
+            intra_latency=Duration.parse(chosen["intra_latency"], "intra_latency"),
+            backend=one_of("backend", chosen["backend"], ("nccl", "gloo")),
+            transport=one_of("transport", transport, ("tcp", "rdma")),
+            mtu=whole_number("mtu", mtu, low=576, high=65_536),
+            speed=_for_each_node("speed", speed, nodes, lambda v, name: positive_number(name, v)),
+            stragglers=stragglers,
+            _from_device={name for name, (own, _) in following.items() if own is None},
+        )
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.gpus_per_node
+
+    def options(self) -> dict[str, Any]:
+        """Keywords that build this cluster again. What followed the device is left to follow it."""
+        return {
+            name: getattr(self, name) for name in OPTIONS if name not in vars(self)["_from_device"]
+        }
+
+    def replace(self, **changes: Any) -> "Cluster":
+        """The same cluster with some options changed."""
+        for name in changes:
+            one_of("cluster option", name, OPTIONS)
+        return Cluster(**self.options() | changes)
+
+    def network(self) -> Network:
+        """The links as a collective meets them: the worst node's, since all wait for it."""
+        return Network(
+            bandwidth=min(as_tuple(self.bandwidth)),
+            latency=max(as_tuple(self.latency)),
+            intra_bandwidth=self.intra_bandwidth,
+            intra_latency=self.intra_latency,
+            backend=self.backend,
+            transport=self.transport,
+            mtu=self.mtu,
+        )
+
+    def collective_seconds(self, kind: str, nbytes: float | str) -> float:
+        """Time for one "all_reduce", "all_gather" or "reduce_scatter" over all the ranks.
+
+        `nbytes` is the whole buffer, as nccl-tests counts it.
+        """
+        size = Size.parse(nbytes if isinstance(nbytes, str) else Size(nbytes), "nbytes")
+        group = Group(self.ranks, self.gpus_per_node)
+        cost = collective_cost(one_of("collective", kind, KINDS), size, group, self.network())
+        return float(cost.seconds)
+
+    @staticmethod
+    def load(path: str | PathLike[str]) -> "Cluster":
+        """Read a cluster from a TOML file."""
+        from simulator.costs.hardware.cluster_file import read_cluster
+
+        return read_cluster(path)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the cluster to a TOML file."""
+        from simulator.costs.hardware.cluster_file import write_cluster
+
+        write_cluster(self, path)
+
+    def __str__(self) -> str:
+        nodes = f"{self.nodes:,} node{'s' * (self.nodes > 1)}"
+        links = f"{_span(self.bandwidth)}, {_span(self.latency)}"
+        return f"{nodes} x {self.gpus_per_node} {self.device.name}, {links}, {self.backend}"
+
+    def _repr_html_(self) -> str:
+        shown = {name: getattr(self, name) for name in OPTIONS} | {"device": self.device.name}
+        rows = (
+            f"<tr><th>{name}</th><td>{escape(_span(value))}</td></tr>"
+            for name, value in shown.items()
+            if value is not None
+        )
+        return f"<table>{''.join(rows)}</table>"
+
+
+OPTIONS = tuple(field.name for field in fields(Cluster))
+
+
+def as_tuple(value: T | tuple[T, ...]) -> tuple[T, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _span(value: Any) -> str:
+    return f"{min(value)!s} to {max(value)!s}" if isinstance(value, tuple) else str(value)
+
+
+def _for_each_node(
+    name: str, value: object, nodes: int, parse: Callable[[object, str], T]
+) -> T | tuple[T, ...]:
+    if not isinstance(value, list | tuple | np.ndarray):
+        return parse(value, name)
+    entries: Iterable[object] = value
+    values = tuple(parse(entry, name) for entry in entries)
+    if len(values) != nodes:
+        raise ValueError(
+            f"{name} has {len(values)} entries for {nodes} nodes; give one value, or one for each"
+        )
+    return values if len(set(values)) > 1 else values[0]

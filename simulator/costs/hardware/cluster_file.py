@@ -1,0 +1,83 @@
+"""Clusters as TOML files, whose keys are `Cluster`'s options."""
+
+import inspect
+import tomllib
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tomli_w
+
+from simulator.costs.checks import whole_number
+from simulator.costs.hardware.cluster import Cluster, Stragglers
+from simulator.costs.hardware.devices import DEVICES, Device
+from simulator.costs.text_file import read_text
+from simulator.costs.units import Quantity
+
+VERSION = 1
+MAX_BYTES = 50_000_000
+
+T = TypeVar("T")
+
+
+def read_cluster(path: str | PathLike[str]) -> Cluster:
+    text = read_text(path, limit=MAX_BYTES)
+    try:
+        return _from_table(tomllib.loads(text))
+    except tomllib.TOMLDecodeError as error:
+        hint = 'values with units need plain quotes, as in bandwidth = "1 Gbps"'
+        raise ValueError(f"{path} is not valid TOML: {error}; {hint}") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def write_cluster(cluster: Cluster, path: str | PathLike[str]) -> None:
+    Path(path).write_text(to_toml(cluster), encoding="utf-8")
+
+
+def to_toml(cluster: Cluster) -> str:
+    return tomli_w.dumps({"version": VERSION} | to_table(cluster))
+
+
+def to_table(cluster: Cluster) -> dict[str, Any]:
+    """The cluster in the plain types that TOML and JSON hold."""
+    return {name: _plain(value) for name, value in cluster.options().items() if value is not None}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Quantity):
+        return value.exact()
+    if isinstance(value, tuple):
+        return [_plain(entry) for entry in value]
+    if isinstance(value, Device) and value == DEVICES.get(value.name):
+        return value.name
+    if is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+    return value
+
+
+def _from_table(table: dict[str, Any]) -> Cluster:
+    version = whole_number("version", table.pop("version", VERSION))
+    if version > VERSION:
+        raise ValueError(f"format version {version} is newer than this release reads ({VERSION})")
+    for name, build in (("device", Device), ("stragglers", Stragglers)):
+        if isinstance(table.get(name), dict):
+            table[name] = _build(build, table[name], f" in [{name}]")
+    cluster = _build(Cluster, table, "")
+    # An empty or cut-off file must not pass for the default cluster.
+    if "nodes" not in table:
+        raise ValueError("the key 'nodes' is missing")
+    return cluster
+
+
+def _build(build: Callable[..., T], table: dict[str, Any], where: str) -> T:
+    known = inspect.signature(build).parameters
+    for key in table:
+        if key not in known:
+            raise ValueError(f"unknown key {key!r}{where}; choose from {', '.join(known)}")
+    for key, parameter in known.items():
+        if parameter.default is parameter.empty and key not in table:
+            raise ValueError(f"the key {key!r} is missing{where}")
+    return build(**table)

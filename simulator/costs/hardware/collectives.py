@@ -1,0 +1,157 @@
+"""What one collective costs, as NCCL and gloo carry it out.
+
+Every function works on NumPy arrays as on numbers, so that a sweep prices all its clusters at once.
+`nbytes` is always the whole buffer, as nccl-tests counts it: for an all-gather, the result.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Numbers = Any  # a float or an array of floats; NumPy's own types cannot say this briefly
+
+KINDS = ("all_reduce", "all_gather", "reduce_scatter")
+
+TCP_HEADERS = 20 + 32  # IPv4, and TCP with timestamps
+ETHERNET_HEADER = 14
+RDMA_PAYLOAD, RDMA_HEADERS = 4096, 14 + 20 + 8 + 12 + 4  # RoCE v2: Ethernet, IP, UDP, BTH, ICRC
+
+# From NCCL's own tuning model (src/graph/tuning.cc).
+NCCL_LAUNCH_SECONDS = 4.4e-6
+NCCL_TREE_EFFICIENCY = 0.9
+
+# From gloo's allreduce.h and transport/tcp/pair.h.
+GLOO_SEGMENT_BYTES = 1 << 20
+GLOO_PREAMBLE_BYTES = 48
+
+
+class Cost(NamedTuple):
+    seconds: Numbers
+    node_bytes: Numbers  # what the busiest node puts on its link, headers included
+
+
+@dataclass(frozen=True, kw_only=True)
+class Network:
+    """The links of a cluster, or of many clusters as arrays. Bandwidths are in bytes a second."""
+
+    bandwidth: Numbers
+    latency: Numbers
+    intra_bandwidth: Numbers
+    intra_latency: Numbers
+    backend: str
+    transport: str
+    mtu: int
+
+    def framed(self, message: Numbers) -> Numbers:
+        """Bytes on the wire for one message.
+
+        A node in a collective receives as much as it sends, so its link also carries one TCP
+        acknowledgement for every second packet.
+        """
+        if self.transport == "rdma":
+            return message + np.ceil(message / RDMA_PAYLOAD) * RDMA_HEADERS
+        packets = np.ceil(message / (self.mtu - TCP_HEADERS))
+        return message + (packets + packets // 2) * (TCP_HEADERS + ETHERNET_HEADER)
+
+
+@dataclass(frozen=True)
+class Group:
+    """The ranks of a collective: how many, how many of them on each node, and how many such groups
+    use a node's link at the same time."""
+
+    ranks: Numbers
+    per_node: Numbers
+    sharing: Numbers = 1
+
+    @property
+    def nodes(self) -> Numbers:
+        return self.ranks // self.per_node
+
+
+def collective_cost(
+    kind: str, nbytes: Numbers, group: Group, network: Network, *, direct: bool = False
+) -> Cost:
+    """Price one collective. With `direct`, a gloo all-gather is a send to every peer."""
+    if network.backend == "nccl":
+        cost = _nccl(kind, nbytes, group, network)
+    elif kind == "all_gather" and direct:
+        cost = _gloo_direct(nbytes, group, network)
+    else:
+        cost = _gloo_ring(kind, nbytes, group, network)
+    happens = (group.ranks > 1) & (nbytes > 0)
+    return Cost(cost.seconds * happens, cost.node_bytes * happens)
+
+
+def _transfer(outside: Numbers, inside: Numbers, group: Group, network: Network) -> Cost:
+    """Each node sends `outside` bytes for each group; `inside` bytes pass between its GPUs."""
+    node_bytes = outside * group.sharing * (group.nodes > 1)
+    inside_seconds = inside * (group.per_node > 1) / network.intra_bandwidth
+    return Cost(np.maximum(node_bytes / network.bandwidth, inside_seconds), node_bytes)
+
+
+def _nccl(kind: str, nbytes: Numbers, group: Group, network: Network) -> Cost:
+    """A ring, or for an all-reduce a tree where that is faster, which is how NCCL chooses."""
+    ring = _nccl_ring(2 if kind == "all_reduce" else 1, nbytes, group, network)
+    if kind == "all_reduce":
+        tree = _nccl_tree(nbytes, group, network)
+        ring = Cost(
+            *(np.where(tree.seconds < ring.seconds, t, r) for t, r in zip(tree, ring, strict=True))
+        )
+    return Cost(NCCL_LAUNCH_SECONDS + ring.seconds, ring.node_bytes)
+
+
+def _nccl_ring(laps: int, nbytes: Numbers, group: Group, network: Network) -> Cost:
+    """The ring visits a node's GPUs in turn, so it leaves each node once."""
+    hops = laps * (group.ranks - 1)
+    crossings = np.ceil(hops / group.per_node) * (group.nodes > 1)
+    piece = nbytes / group.ranks
+    sending = _transfer(hops * network.framed(piece), hops * piece, group, network)
+    waiting = crossings * network.latency + (hops - crossings) * network.intra_latency
+    return Cost(sending.seconds + waiting, sending.node_bytes)
+
+
+def _nccl_tree(nbytes: Numbers, group: Group, network: Network) -> Cost:
+    """A chain inside each node and two binary trees between nodes, each carrying half the data.
+
+    A node sends its half up both trees, and down to two children in the one where it has any.
+    """
+    sending = _transfer(4 * network.framed(nbytes / 2), 2 * nbytes, group, network)
+    depth = np.ceil(np.log2(group.nodes))
+    waiting = 2 * (depth * network.latency + (group.per_node - 1) * network.intra_latency)
+    return Cost(sending.seconds / NCCL_TREE_EFFICIENCY + waiting, sending.node_bytes)
+
+
+def _gloo_message(nbytes: Numbers, network: Network) -> Numbers:
+    """Sender and receiver each announce that they are ready, and then the data follows."""
+    return network.framed(nbytes + GLOO_PREAMBLE_BYTES) + 2 * network.framed(GLOO_PREAMBLE_BYTES)
+
+
+def _gloo_round_trip(group: Group, network: Network) -> Numbers:
+    """The receiver's announcement travels one way before the data can travel the other."""
+    return 2 * np.where(group.nodes > 1, network.latency, network.intra_latency)
+
+
+def _gloo_ring(kind: str, nbytes: Numbers, group: Group, network: Network) -> Cost:
+    """A ring with two segments in flight, so a long link carries at most two each round trip.
+
+    gloo's reduce-scatter is a whole all-reduce.
+    """
+    piece = nbytes / group.ranks
+    if kind == "all_gather":
+        laps, per_piece = 1, 2
+    else:
+        laps, per_piece = 2, np.maximum(2, np.ceil(piece / GLOO_SEGMENT_BYTES))
+    size, segments = piece / per_piece, per_piece * (group.ranks - 1)
+    segment = _transfer(_gloo_message(size, network), size, group, network)
+    round_trip = _gloo_round_trip(group, network)
+    stalls = np.maximum(np.ceil(segments / 2) - 1, 0) * np.maximum(round_trip - segment.seconds, 0)
+    lap = round_trip + segments * segment.seconds + stalls
+    return Cost(laps * lap, laps * segments * segment.node_bytes)
+
+
+def _gloo_direct(nbytes: Numbers, group: Group, network: Network) -> Cost:
+    piece = nbytes / group.ranks
+    outside = group.per_node * (group.ranks - group.per_node) * _gloo_message(piece, network)
+    sending = _transfer(outside, (group.per_node - 1) * piece, group, network)
+    return Cost(sending.seconds + _gloo_round_trip(group, network), sending.node_bytes)

@@ -1,0 +1,85 @@
+"""Accelerators. docs/what-if.md gives the source of each figure."""
+
+from dataclasses import dataclass
+
+from simulator.costs.checks import one_of, positive_number
+from simulator.costs.units import Bandwidth, Duration, Size
+
+
+@dataclass(frozen=True, kw_only=True, init=False)
+class Device:
+    """One accelerator, and its link to the others in its node.
+
+    `tflops` is the dense 16-bit peak and `fp32_tflops` the float32 peak without tensor cores.
+    `link_bandwidth` is what a collective attains each way, not the data sheet's two-way total.
+
+    >>> card = Device(name="mine", tflops=120, memory="24 GiB", memory_bandwidth="900 GB/s")
+    >>> print(card.memory)
+    25.8 GB
+    """
+
+    name: str
+    tflops: float
+    fp32_tflops: float
+    memory: Size
+    memory_bandwidth: Bandwidth
+    link_bandwidth: Bandwidth
+    link_latency: Duration
+
+    def __init__(
+        self,
+        *,
+        name: str,
+        tflops: float,
+        memory: str | Size,
+        memory_bandwidth: str | Bandwidth,
+        fp32_tflops: float | None = None,
+        link_bandwidth: str | Bandwidth = "24 GB/s",
+        link_latency: str | Duration = "1 us",
+    ) -> None:
+        vars(self).update(
+            name=str(name),
+            tflops=positive_number("tflops", tflops),
+            fp32_tflops=positive_number(
+                "fp32_tflops", tflops if fp32_tflops is None else fp32_tflops
+            ),
+            memory=Size.parse(memory, "memory"),
+            memory_bandwidth=Bandwidth.parse(memory_bandwidth, "memory_bandwidth"),
+            link_bandwidth=Bandwidth.parse(link_bandwidth, "link_bandwidth"),
+            link_latency=Duration.parse(link_latency, "link_latency"),
+        )
+
+    def peak_flops(self, precision: str) -> float:
+        return 1e12 * (self.fp32_tflops if precision == "fp32" else self.tflops)
+
+
+# Links are as NCCL itself rates them: about 80% of NVLink's one-way rate, and 75% of PCIe 4.0's.
+_TABLE = [
+    # name, 16-bit TFLOPS, fp32 TFLOPS, GiB, memory GB/s, link GB/s, link microseconds
+    ("a100", 312, 19.5, 80, 2039, 240, 0.5),
+    ("a100-40gb", 312, 19.5, 40, 1555, 240, 0.5),
+    ("h100", 989, 67, 80, 3350, 370, 0.5),
+    ("h200", 989, 67, 141, 4800, 370, 0.5),
+    ("b200", 2250, 80, 180, 8000, 720, 0.5),
+    ("l40s", 362, 91.6, 48, 860, 24, 1),
+    ("rtx4090", 165, 82.6, 24, 1008, 24, 1),
+    # Round figures for one core of a laptop, whose ranks talk over loopback.
+    ("cpu", 0.1, 0.1, 8, 10, 1, 50),
+]
+
+DEVICES = {
+    name: Device(
+        name=name,
+        tflops=tflops,
+        fp32_tflops=fp32_tflops,
+        memory=f"{memory} GiB",
+        memory_bandwidth=f"{memory_bandwidth} GB/s",
+        link_bandwidth=f"{link_bandwidth} GB/s",
+        link_latency=f"{latency} us",
+    )
+    for name, tflops, fp32_tflops, memory, memory_bandwidth, link_bandwidth, latency in _TABLE
+}
+
+
+def find_device(device: str | Device) -> Device:
+    return device if isinstance(device, Device) else DEVICES[one_of("device", device, DEVICES)]
