@@ -19,7 +19,7 @@ def load_workload(name: str, data: str | os.PathLike[str] | None = None, **size:
 
     >>> model = load_workload("lm", width=128, layers=5).build_model(seed=0)
     >>> sum(parameter.numel() for parameter in model.parameters())
-    1058176
+    1049984
     """
     if not isinstance(name, str) or name.lower() not in WORKLOADS:
         raise ValueError(f"unknown workload {name!r}; choose from {', '.join(WORKLOADS)}")

@@ -21,7 +21,7 @@ def lm(data: Path | None, *, width: int = 64, layers: int = 2, seq_len: int = 64
     train, validation = hold_out(windows(text, seq_len + 1, data))
     return Workload(
         name="lm",
-        model=partial(Decoder, width, layers, seq_len),
+        model=partial(Decoder, width, layers),
         train=TensorDataset(*train),
         validation=TensorDataset(*validation),
         loss=next_byte_loss,

@@ -37,8 +37,21 @@ class Attention(nn.Module):
             projected.unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2)
             for projected in (self.query(x), self.key(context), self.value(context))
         )
-        mixed = F.scaled_dot_product_attention(query, key, value, visible, is_causal=self.causal)
+        mask = _recency_bias(query) if self.causal else visible
+        mixed = F.scaled_dot_product_attention(query, key, value, mask)
         return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+def _recency_bias(query: Tensor) -> Tensor:
+    """A causal mask with ALiBi's penalty on distance (arXiv 2108.12409), steepened for bytes.
+
+    With learned positions alone, a short run is spent on finding out which token came last.
+    """
+    _, heads, length, _ = query.shape
+    position = torch.arange(length, device=query.device)
+    ahead = position - position[:, None]
+    slopes = 0.5 ** (1 + 4 / heads * torch.arange(heads, device=query.device))
+    return (slopes.view(1, -1, 1, 1) * ahead).masked_fill(ahead > 0, -torch.inf).to(query.dtype)
 
 
 class Block(nn.Module):
@@ -60,7 +73,7 @@ class Block(nn.Module):
     ) -> Tensor:
         """`visible` marks the source positions that are not padding."""
         normed = self.attention_norm(x)
-        x = x + self.attention(normed, normed, visible if encoded is None else None)
+        x = x + self.attention(normed, normed, visible)
         if encoded is not None:
             x = x + self.cross(self.cross_norm(x), encoded, visible)
         return x + self.down(F.relu(self.up(self.mlp_norm(x))))
@@ -79,16 +92,15 @@ def _with_positions(x: Tensor, positions: nn.Embedding) -> Tensor:
 class Decoder(nn.Module):
     """Bytes in, logits of each next byte out."""
 
-    def __init__(self, width: int, layers: int, seq_len: int) -> None:
+    def __init__(self, width: int, layers: int) -> None:
         super().__init__()
         self.tokens = _embedding(BYTE_VALUES, width)
-        self.positions = _embedding(seq_len, width)
         self.blocks = nn.ModuleList(Block(width, causal=True) for _ in range(layers))
         self.norm = nn.LayerNorm(width, bias=False)
         self.head = nn.Linear(width, BYTE_VALUES, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        x = _with_positions(self.tokens(tokens), self.positions)
+        x = self.tokens(tokens)
         for block in self.blocks:
             x = block(x)
         return self.head(self.norm(x))
