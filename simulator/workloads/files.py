@@ -36,16 +36,18 @@ def check_file(path: Path) -> None:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, -16, -32 or Windows-1252, with any line ends, as composed Unicode with \\n."""
+    """UTF-8, -16, -32 or Windows-1252, as composed Unicode with plain line ends."""
     check_file(path)
     raw = path.read_bytes()
     try:
         text = _decode(raw)
     except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:
-        raise ValueError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252")
-    text = re.sub(r"\r*\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
+        raise ValueError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252") from None
+    text = re.sub(r"\r+\n?", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"{path} is not text: line {line} has a NUL character")
+    text = "\n".join(line.rstrip(" ") for line in text.replace("\xa0", " ").split("\n"))
     if not text.strip():
         raise ValueError(f"{path} is empty")
     return unicodedata.normalize("NFC", text)
@@ -82,8 +84,11 @@ def parse_table(text: str, path: Path) -> list[Row]:
     except csv.Error as error:
         raise ValueError(f"{path} is not a well-formed table: {error}") from None
     filled = [index for index, (_, cells) in enumerate(rows) if sum(map(bool, cells)) > 1]
-    if not filled:
-        raise ValueError(f"{path} has no columns separated by tabs, commas, semicolons or bars")
+    if len(filled) < 2:
+        raise ValueError(
+            f"{path} needs at least 2 rows that have two or more filled cells, "
+            "separated by tabs, commas, semicolons or bars"
+        )
     rows = rows[filled[0] : filled[-1] + 1]
     width = Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
     for line, cells in rows:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 import zipfile
 from pathlib import Path
 
@@ -21,6 +22,7 @@ IMAGE_KEYS = ("images", "x", "data", "x_train", "train_images", "arr_0")
 LABEL_KEYS = ("labels", "y", "target", "targets", "y_train", "train_labels", "arr_1")
 LABEL_HEADERS = ("label", "labels", "class", "target", "y", "digit", "category")
 INDEX_HEADERS = ("", "id", "index", "unnamed: 0")
+SUMMARY_ROWS = ("total", "totals", "sum", "mean", "average")
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm")
 
 
@@ -116,6 +118,8 @@ def _read_table(path: Path) -> tuple[np.ndarray, np.ndarray]:
         label = named[0] if named else min(columns, default=0)
     columns = [column for column in columns if column != label]
     _check_count(len(rows), path)
+    if rows[-1][1][label].lower() in SUMMARY_ROWS:
+        rows.pop()
     pixels = np.empty((len(rows), len(columns)), dtype=np.float32)
     for image, (line, cells) in zip(pixels, rows, strict=True):
         if not cells[label]:
@@ -135,7 +139,7 @@ def _read_table(path: Path) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _number(cell: str) -> float:
-    return float(cell.replace(",", "."))
+    return float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
 
 
 def _is_number(cell: str) -> bool:
@@ -150,7 +154,8 @@ def _class_names(names: list[str]) -> np.ndarray:
     """Numbers as numbers, so that 1 and 1.0 are one class and 10 sorts after 9."""
     if all(re.fullmatch(r"[+-]?\d+([.,]\d*)?([eE]\+?\d+)?", name) for name in set(names)):
         return np.array([_number(name) for name in names])
-    return np.array([" ".join(name.casefold().split()) for name in names])
+    plain = (unicodedata.normalize("NFKC", name).casefold().rstrip(".") or name for name in names)
+    return np.array([" ".join(name.split()) for name in plain])
 
 
 def _read_folder(path: Path) -> tuple[Tensor, np.ndarray]:

@@ -85,19 +85,25 @@ class Workload:
 
     def validation_loss(self, model: nn.Module, device: torch.device | str = "cpu") -> float:
         """The mean loss on the held-out examples. Every rank of a sharded model must call it."""
-        modes = [(module, module.training) for module in model.modules()]
-        model.eval()
         total, count = 0.0, len(self.validation)
-        try:
-            with torch.no_grad():
-                for start in range(0, count, VALIDATION_BATCH):
-                    indices = np.arange(start, min(start + VALIDATION_BATCH, count))
-                    batch = to_device(self.fetch(self.validation, indices), device)
-                    total += float(self.loss(model, batch)) * len(indices)
-        finally:
-            for module, training in modes:
-                module.training = training
+        with evaluating(model), torch.no_grad():
+            for start in range(0, count, VALIDATION_BATCH):
+                indices = np.arange(start, min(start + VALIDATION_BATCH, count))
+                batch = to_device(self.fetch(self.validation, indices), device)
+                total += float(self.loss(model, batch)) * len(indices)
         return total / count
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode, after which each submodule has the mode that it had before."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
 def to_device(batch: Any, device: torch.device | str) -> Any:

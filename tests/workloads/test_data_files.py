@@ -42,7 +42,7 @@ def assert_same_examples(workload, expected):
     "content",
     [
         *(TEXT.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")),
-        *(TEXT.replace("\n", end) for end in ("\r\n", "\r", "\r\r\n")),
+        *(TEXT.replace("\n", end) for end in ("\r\n", "\r", "\r\r\n", " \n")),
         unicodedata.normalize("NFD", TEXT),
         TEXT.rstrip(),
     ],
@@ -111,6 +111,7 @@ def test_images_read_the_same_from_every_format(tmp_path):
         assert_same_examples(sim.load_workload("vit", as_archive(tmp_path, **arrays)), expected)
     for text in (
         pixel_rows(),
+        pixel_rows() + "Total" + ",999" * 16,
         pixel_rows().replace(",", ",0;"),
         f"kind,{PIXEL_HEADER}\n" + pixel_rows(),
         f",{PIXEL_HEADER},Label\n" + pixel_rows("{index},{pixels},{label}\n"),
@@ -134,8 +135,8 @@ def test_pictures_of_any_size_are_brought_to_one(tmp_path):
         ("lm", "a.txt", b"\x1f\x8b\x08\0\0\0\x81", "is not text"),
         ("seq2seq", "a.csv", "a,b\nc,d\ne,f,g\nh,i", "line 3: 3 cells where other lines have 2"),
         ("seq2seq", "a.tsv", "a\tb\nc\t\ne\tf", "line 2: the target is empty"),
-        ("seq2seq", "a.tsv", "one\ntwo", "no columns"),
-        ("seq2seq", "a.tsv", "a\tb", "at least 2 pairs"),
+        ("seq2seq", "a.tsv", "one\ntwo", "two or more filled cells"),
+        ("seq2seq", "a.tsv", "en\tfr\na\tb", "at least 2 pairs"),
         ("vit", "a.csv", "0,1,2\n1,1,2", "2 pixels in a row"),
         ("vit", "a.csv", "0,1,2,3,4\n1,1,x,3,4", "line 2: the pixel 'x'"),
         ("vit", "a.csv", "0,1,2,3,4\n1,1,nan,3,4", "NaN"),
