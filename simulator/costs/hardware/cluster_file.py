@@ -13,17 +13,16 @@ import tomli_w
 from simulator.costs.checks import whole_number
 from simulator.costs.hardware.cluster import Cluster, Stragglers
 from simulator.costs.hardware.devices import DEVICES, Device
-from simulator.costs.text_file import read_text
 from simulator.costs.units import Quantity
+from simulator.workloads.files import read_text
 
 VERSION = 1
-MAX_BYTES = 50_000_000
 
 T = TypeVar("T")
 
 
 def read_cluster(path: str | PathLike[str]) -> Cluster:
-    text = read_text(path, limit=MAX_BYTES)
+    text = read_text(Path(path).expanduser())
     try:
         return _from_table(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
@@ -34,7 +33,7 @@ def read_cluster(path: str | PathLike[str]) -> Cluster:
 
 
 def write_cluster(cluster: Cluster, path: str | PathLike[str]) -> None:
-    Path(path).write_text(to_toml(cluster), encoding="utf-8")
+    Path(path).expanduser().write_text(to_toml(cluster), encoding="utf-8")
 
 
 def to_toml(cluster: Cluster) -> str:

@@ -83,3 +83,14 @@ DEVICES = {
 
 def find_device(device: str | Device) -> Device:
     return device if isinstance(device, Device) else DEVICES[one_of("device", device, DEVICES)]
+
+
+def device_named(product: str) -> str | None:
+    """The entry of `DEVICES` for a name as the driver gives it.
+
+    >>> device_named("NVIDIA A100-SXM4-40GB"), device_named("NVIDIA GeForce RTX 4090")
+    ('a100-40gb', 'rtx4090')
+    """
+    words = product.lower().replace(" ", "")
+    matches = [name for name in DEVICES if all(part in words for part in name.split("-"))]
+    return max(matches, key=len, default=None)

@@ -1,0 +1,1 @@
+"""Fitting a cluster to measured collectives: nccl-tests logs, or the probe's."""

@@ -1,0 +1,131 @@
+"""Fit a cluster's bandwidth and latency to measured collectives."""
+
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from simulator.costs.calibration.logs import Log, Measurement, read_log
+from simulator.costs.hardware.cluster import Cluster
+from simulator.costs.hardware.collectives import KINDS, Group, Network, collective_cost
+from simulator.costs.hardware.devices import device_named
+from simulator.costs.units import Bandwidth, Duration, Size
+
+# Measurements further than this from the curve count for little. Real logs have whole ranges of
+# such sizes, where NCCL changes protocol, and they must not drag the two ends of the curve.
+OUTLIER_SCALE = 0.05
+# A parameter is measured only if it accounts for this much of some measurement's time.
+SMALLEST_SHARE = 0.5
+
+
+def calibrate(
+    path: str | PathLike[str],
+    *,
+    nodes: int | None = None,
+    gpus_per_node: int | None = None,
+    **options: Any,
+) -> Cluster:
+    """The cluster that best explains an nccl-tests log, or one from `detonation calibrate`.
+
+    `nodes` and `gpus_per_node` are those of the measured run, and are needed unless the log lists
+    its ranks' hosts. A log of several nodes gives `bandwidth` and `latency`; one of a single node
+    gives `intra_bandwidth` and `intra_latency`. Other options, such as `device`, go to `Cluster`.
+    """
+    path = Path(path).expanduser()
+    log = read_log(path)
+    try:
+        return fit(log, nodes, gpus_per_node, **options)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def fit(log: Log, nodes: int | None, gpus_per_node: int | None, **options: Any) -> Cluster:
+    from scipy.optimize import least_squares  # slow to import, and needed nowhere else
+
+    known = {"backend": log.backend, "transport": log.transport}
+    if device := device_named(log.device_name):
+        known["device"] = device
+    cluster = Cluster().replace(**_mesh(log, nodes, gpus_per_node), **known | options)
+    _check_ranks(log.measurements, cluster.ranks)
+    if len({row.nbytes for row in log.measurements}) < 2:
+        raise ValueError(
+            "one message size cannot tell latency from bandwidth; run with -b 8 -e 1G -f 2"
+        )
+    prefix = "" if cluster.nodes > 1 else "intra_"
+    names = f"{prefix}bandwidth", f"{prefix}latency"
+    if fixed := set(names) & set(options):
+        raise ValueError(f"{fixed.pop()} is what this log measures, so it cannot also be given")
+    measured = np.array([row.seconds for row in log.measurements])
+    group = Group(cluster.ranks, cluster.gpus_per_node)
+
+    def modelled(values: np.ndarray) -> np.ndarray:
+        network = replace(cluster.network(), **dict(zip(names, values, strict=True)))
+        return model_seconds(log.measurements, group, network)
+
+    fastest = max(row.nbytes / row.seconds for row in log.measurements)
+    start = np.array([fastest, measured.min() / (2 * cluster.ranks)])
+    point = np.zeros(2)
+    # The first fit cannot be trapped by outliers; the second is hardly moved by them.
+    for loss in ("soft_l1", "cauchy"):
+        point = least_squares(
+            lambda x: np.log(modelled(start * np.exp(x)) / measured),
+            point,
+            loss=loss,
+            f_scale=OUTLIER_SCALE,
+            bounds=(-15, 15),
+        ).x
+    values = start * np.exp(point)
+    sizes = [Size(pick(row.nbytes for row in log.measurements)) for pick in (min, max)]
+    for name, without in zip(names, ([1e9, 1], [1, 0]), strict=True):
+        if np.max(1 - modelled(values * without) / modelled(values)) < SMALLEST_SHARE:
+            warnings.warn(
+                f"the fitted {name} is uncertain: it limits none of the measured collectives "
+                f"({sizes[0]} to {sizes[1]})",
+                stacklevel=3,
+            )
+    bandwidth, latency = (float(f"{value:.4g}") for value in values * [8, 1])
+    return cluster.replace(**{names[0]: Bandwidth(bandwidth / 8), names[1]: Duration(latency)})
+
+
+def model_seconds(rows: Sequence[Measurement], group: Group, network: Network) -> np.ndarray:
+    kinds, sizes = (
+        np.array([row.kind for row in rows]),
+        np.array([row.nbytes for row in rows], float),
+    )
+    costs = [collective_cost(kind, sizes, group, network).seconds for kind in KINDS]
+    return np.select([kinds == kind for kind in KINDS], costs)
+
+
+def _mesh(log: Log, nodes: int | None, gpus_per_node: int | None) -> dict[str, Any]:
+    """What the user says wins, since containers on one machine have different host names."""
+    on_each = Counter(log.hosts.values())
+    if nodes is None and gpus_per_node is None and len(set(on_each.values())) == 1:
+        nodes = len(on_each)
+    if log.hosts and nodes and gpus_per_node is None:
+        gpus_per_node = len(log.hosts) // nodes
+    if log.hosts and gpus_per_node and nodes is None:
+        nodes = len(log.hosts) // gpus_per_node
+    if nodes is None or gpus_per_node is None:
+        raise ValueError("give nodes and gpus_per_node: the log does not list equal hosts")
+    if log.hosts and nodes * gpus_per_node != len(log.hosts):
+        raise ValueError(f"the log lists {len(log.hosts)} ranks, not {nodes} x {gpus_per_node}")
+    return {"nodes": nodes, "gpus_per_node": gpus_per_node}
+
+
+def _check_ranks(rows: Sequence[Measurement], ranks: int) -> None:
+    """Bus bandwidth is algorithm bandwidth times a function of the ranks, so it shows them."""
+    if ranks < 2:
+        raise ValueError("one rank has no link to measure")
+    for row in rows:
+        expected = (ranks - 1) / ranks * (2 if row.kind == "all_reduce" else 1)
+        # Both columns have two decimals and are at least 1.
+        if row.bus_ratio is not None and abs(row.bus_ratio - expected) > 0.02:
+            raise ValueError(
+                f"its {row.kind} of {Size(row.nbytes)} has a bus bandwidth that does not go with "
+                f"{ranks} ranks; nodes and gpus_per_node must be those of the measured run"
+            )

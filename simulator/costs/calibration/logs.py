@@ -1,0 +1,119 @@
+"""Reading nccl-tests logs as people save them. The probe writes the same format."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from simulator.costs.hardware.collectives import KINDS
+from simulator.workloads.files import read_text
+
+PROBE_VERSION = 1
+
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_TEST = re.compile(
+    r"\b(all_?reduce|all_?gather|reduce_?scatter|alltoallv?|broadcast|sendrecv|hypercube"
+    r"|reduce|gather|scatter)_perf",
+    re.IGNORECASE,
+)
+_HOST = re.compile(r"#\s*Rank\s+(\d+)\s.*?\bon\s+(\S+)\s+device\s+\d+\s*(?:\[[^\]]*\])?\s*(.*)")
+_PROBE = re.compile(r"# detonation probe version (\d+) backend (\w+)")
+_NUMBER = r"\d+(?:[.,]\d*)?(?:[eE][-+]?\d+)?"
+# Size, count and type; the operation and root where the version has them; then the timings. What a
+# launcher puts in front (a rank, a host, a time) cannot match, since a type's name must follow.
+_ROW = re.compile(
+    r"(?<![\d.])(?P<size>\d+)\s+(?P<count>\d+)\s+"
+    r"(?P<type>u?int(?:8|32|64)?|char|half|b?float(?:16|32|64)?|double|fp?8\w*)\s+"
+    r"(?:(?P<operation>sum|prod|max|min|avg|mulsum|none)\s+)?(?:(?P<root>-1|\d{1,4}(?=\s+\S+\s+\S+"
+    rf"\s+{_NUMBER}\s+(?:N/A|\d+(?:e[-+]\d+)?)(?:\s|$)))\s+)?"
+    rf"(?P<time>{_NUMBER})\s+(?P<algbw>{_NUMBER})\s+(?P<busbw>{_NUMBER})(?:\s|$)"
+)
+_TYPE_BYTES = {"char": 1, "half": 2, "int": 4, "uint": 4, "float": 4, "double": 8}
+
+
+class Measurement(NamedTuple):
+    kind: str
+    nbytes: int
+    seconds: float
+    bus_ratio: float | None = None  # bus bandwidth over algorithm bandwidth, where both are legible
+
+
+@dataclass
+class Log:
+    measurements: list[Measurement] = field(default_factory=list)
+    hosts: dict[int, str] = field(default_factory=dict)  # by rank, where the log lists them
+    device_name: str = ""
+    backend: str = "nccl"
+    transport: str = "rdma"
+
+
+def read_log(path: Path) -> Log:
+    return parse_log(read_text(path), str(path))
+
+
+def parse_log(text: str, source: str) -> Log:
+    """The out-of-place times of the collectives that the cost model knows."""
+    log, test, others = Log(), None, set()
+    for line in _COLOURS.sub("", text).split("\n"):
+        if row := _ROW.search(line):
+            kind = test or _kind_of_row(row)
+            if kind not in KINDS:
+                others.add(kind)
+            elif int(row["size"]) and _number(row["time"]):
+                log.measurements.append(_measurement(kind, row))
+        elif "Avg bus bandwidth" in line:
+            test = None
+        elif name := _TEST.search(line):
+            test = re.sub("^(all|reduce)(?=[gr]|sc)", r"\1_", name[1].lower())
+        else:
+            _read_setting(line, log, source)
+    if not log.measurements:
+        found = f"only results for {', '.join(sorted(others))}" if others else "no result rows"
+        raise ValueError(
+            f"{source} has {found}; give the output of nccl-tests' all_reduce_perf, all_gather_perf "
+            "or reduce_scatter_perf, or a log saved by `detonation calibrate`"
+        )
+    return log
+
+
+def _read_setting(line: str, log: Log, source: str) -> None:
+    if host := _HOST.search(line):
+        if log.hosts.setdefault(int(host[1]), host[2]) != host[2]:
+            raise ValueError(f"{source} joins runs on different hosts; give one cluster's log")
+        log.device_name = host[3]
+    elif probe := _PROBE.search(line):
+        if int(probe[1]) > PROBE_VERSION:
+            raise ValueError(
+                f"{source}: probe version {probe[1]} is newer than this release reads "
+                f"({PROBE_VERSION})"
+            )
+        log.backend, log.transport = probe[2], "tcp"
+    elif "Using network Socket" in line:
+        log.transport = "tcp"
+
+
+def _number(text: str) -> float:
+    return float(text.replace(",", "."))
+
+
+def _measurement(kind: str, row: re.Match[str]) -> Measurement:
+    algorithm, bus = _number(row["algbw"]), _number(row["busbw"])
+    ratio = bus / algorithm if algorithm >= 1 else None
+    return Measurement(kind, int(row["size"]), _number(row["time"]) * 1e-6, ratio)
+
+
+def _kind_of_row(row: re.Match[str]) -> str:
+    """Older logs do not name their test, but its rows give it away.
+
+    Gathers and scatters count one rank's elements, so their size is a multiple of count's bytes.
+    Broadcast and reduce have a root. All-to-all reads like all-gather and is told apart by name.
+    """
+    bits = re.search(r"\d+", row["type"])
+    element_bytes = int(bits[0]) // 8 if bits else _TYPE_BYTES[row["type"]]
+    whole = int(row["size"]) == int(row["count"]) * element_bytes
+    reduces = row["operation"] not in (None, "none")
+    if row["root"] not in (None, "-1") or (whole and not reduces):
+        return "other collectives"
+    if whole:
+        return "all_reduce"
+    return "reduce_scatter" if reduces else "all_gather"

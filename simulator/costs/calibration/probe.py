@@ -1,0 +1,81 @@
+"""Time all-reduces between the ranks that torchrun started, and write them as nccl-tests would."""
+
+import os
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+from simulator.costs.calibration.logs import PROBE_VERSION
+
+SMALLEST_BYTES, LARGEST_BYTES = 256, 1 << 28
+FEWEST_REPEATS, MOST_REPEATS = 3, 30
+
+
+@contextmanager
+def process_group() -> Iterator[None]:
+    """torchrun's process group, on NCCL where there are GPUs."""
+    if int(os.environ.get("WORLD_SIZE", "1")) < 2:
+        raise ValueError(
+            "give a log to read, or start this under torchrun with at least two ranks: "
+            "torchrun --nnodes 2 ... -m simulator calibrate"
+        )
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def probe(seconds: float) -> str:
+    """Measure ever larger all-reduces for about `seconds`. Every rank calls it and gets the log."""
+    backend, ranks = dist.get_backend(), dist.get_world_size()
+    device = torch.device("cuda" if backend == "nccl" else "cpu")
+    name = torch.cuda.get_device_name() if backend == "nccl" else "cpu"
+    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    lines = [f"# detonation probe version {PROBE_VERSION} backend {backend}"]
+    lines += [
+        f"#  Rank {rank} on node{rank // per_node} device {rank % per_node} {name}"
+        for rank in range(ranks)
+    ]
+    lines += [
+        "# Collective test starting: all_reduce_perf",
+        "#       size        count   type  redop  root    time (us)   algbw (GB/s)   busbw (GB/s)",
+    ]
+    nbytes = SMALLEST_BYTES
+    while nbytes <= LARGEST_BYTES:
+        taken = _all_reduce_seconds(torch.zeros(nbytes // 4, device=device), seconds / 40)
+        speed = nbytes / taken / 1e9
+        lines.append(
+            f"{nbytes:12} {nbytes // 4:12}  float    sum    -1 {taken * 1e6:12.2f} "
+            f"{speed:14.4f} {speed * 2 * (ranks - 1) / ranks:14.4f}"
+        )
+        # The next size takes twice as long, and the earlier ones took about as long again.
+        if nbytes > SMALLEST_BYTES and 4 * (1 + FEWEST_REPEATS) * taken > seconds:
+            break
+        nbytes *= 2
+    return "\n".join(lines) + "\n"
+
+
+def _all_reduce_seconds(tensor: torch.Tensor, budget: float) -> float:
+    """The median time on the slowest rank. All ranks get one answer, so all stop at one size."""
+
+    def once() -> float:
+        start = time.perf_counter()
+        dist.all_reduce(tensor)
+        if tensor.is_cuda:
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    def slowest(seconds: float) -> float:
+        agreed = torch.tensor(seconds, device=tensor.device)
+        dist.all_reduce(agreed, dist.ReduceOp.MAX)
+        return agreed.item()
+
+    repeats = min(max(int(budget / slowest(once())), FEWEST_REPEATS), MOST_REPEATS)
+    return slowest(statistics.median(once() for _ in range(repeats)))

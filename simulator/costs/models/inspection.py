@@ -1,0 +1,167 @@
+"""An architecture read off an `nn.Module`, a Hugging Face config or a list of shapes."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from simulator.costs.checks import whole_number
+from simulator.costs.models.architecture import Architecture, Shape
+from simulator.workloads.files import read_text
+
+# A config may allow 128k tokens, but hardly anyone trains at that length.
+LONGEST_DEFAULT_SEQUENCE = 4096
+DEFAULT_SEQUENCE = 1024
+MAX_CONFIG_LAYERS = 2000
+
+
+def from_shapes(shapes: Iterable[Any]) -> Architecture:
+    tensors = {str(index): _shape(index, shape) for index, shape in enumerate(shapes)}
+    if not sum(map(prod, tensors.values())):
+        raise ValueError("the list of shapes holds no parameters")
+    return Architecture(
+        name=f"{len(tensors)} tensors",
+        tensors=tensors,
+        multiplied=sum(map(prod, tensors.values())),
+        width=_usual_width(tensors.values()),
+        seq_len=DEFAULT_SEQUENCE,
+        notes=("shapes alone: every weight meets every token once, and there is no attention",),
+    )
+
+
+def _shape(index: int, shape: Any) -> Shape:
+    sizes = getattr(shape, "shape", shape) if isinstance(shape, torch.Tensor) else shape
+    if isinstance(sizes, str) or not isinstance(sizes, Iterable):
+        raise ValueError(f"shape {index} must be a tuple such as (768, 768), not {shape!r}")
+    return tuple(whole_number(f"each size in shape {index}", size, low=0) for size in sizes)
+
+
+def from_module(model: nn.Module, name: str | None = None) -> Architecture:
+    if any(isinstance(p, nn.parameter.UninitializedParameter) for p in model.parameters()):
+        raise ValueError("the model has lazy parameters with no shape yet; run one forward pass")
+    tensors = {key: tuple(p.shape) for key, p in model.named_parameters() if p.requires_grad}
+    if not sum(map(prod, tensors.values())):
+        raise ValueError(f"the model ({type(model).__name__}) has no trainable parameters")
+    config = getattr(model, "config", None)
+    attention_layers = sum(map(_is_attention, model.modules()))
+    vocabularies = [m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)]
+    notes: tuple[str, ...] = ()
+    if any(isinstance(module, nn.modules.conv._ConvNd) for module in model.modules()):
+        notes = ("convolutions count once for each token; give compute_seconds for a CNN",)
+    return Architecture(
+        name=name or type(model).__name__,
+        tensors=tensors,
+        frozen=sum(p.numel() for p in model.parameters() if not p.requires_grad),
+        multiplied=_multiplied(model, config),
+        blocks=tuple(_block_sizes(model)),
+        width=_setting(config, "hidden_size") or _usual_width(p.shape for p in model.parameters()),
+        attention_layers=attention_layers,
+        outputs=max(vocabularies, default=0),
+        seq_len=_sequence(config) or (DEFAULT_SEQUENCE if attention_layers or vocabularies else 1),
+        notes=notes,
+    )
+
+
+def from_config(path: Path) -> Architecture:
+    """Build the model that a `config.json` describes on the meta device. No code is downloaded."""
+    try:
+        settings = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
+        raise ValueError(f"{path} has no model_type, so it is not a Hugging Face config.json")
+    try:
+        import transformers
+    except ImportError:
+        raise ValueError(f"reading {path} needs transformers: install the 'hf' extra") from None
+    kind = settings["model_type"]
+    if kind not in transformers.CONFIG_MAPPING:
+        raise ValueError(
+            f"{path}: transformers {transformers.__version__} has no model_type {kind!r}; "
+            "build the model on the meta device and pass that"
+        )
+    try:
+        config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
+        layers = _setting(config, "num_hidden_layers") or 1
+        whole_number("the number of layers", layers, high=MAX_CONFIG_LAYERS)
+        model = _build_on_meta(transformers, config)
+    except Exception as error:  # each model's own checks raise what they like
+        reason = " ".join(str(error).split())
+        raise ValueError(f"{path} does not describe a valid {kind}: {reason}") from error
+    return from_module(model, name=type(model).__name__)
+
+
+def _build_on_meta(transformers: Any, config: Any) -> nn.Module:
+    named = [getattr(transformers, name, None) for name in config.architectures or ()]
+    builders = [
+        build
+        for build in named
+        if isinstance(build, type) and issubclass(build, transformers.PreTrainedModel)
+    ]
+    # With no class named, a language model's head is what people mean to train.
+    for mapping in ("MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING", "MODEL_FOR_CAUSAL_LM_MAPPING"):
+        if type(config) in getattr(transformers, mapping):
+            builders.append(getattr(transformers, mapping)[type(config)])
+    with torch.device("meta"):
+        return (builders or [transformers.AutoModel.from_config])[0](config)
+
+
+def _setting(config: Any, *names: str) -> int | None:
+    """The first of these settings that the config, or its language part, has."""
+    config = getattr(config, "text_config", None) or config
+    values = (getattr(config, name, None) for name in names)
+    return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+
+def _sequence(config: Any) -> int | None:
+    image, patch = _setting(config, "image_size"), _setting(config, "patch_size")
+    if image and patch:
+        return (image // patch) ** 2 + 1
+    longest = _setting(config, "max_position_embeddings", "n_positions")
+    return longest and min(longest, LONGEST_DEFAULT_SEQUENCE)
+
+
+def _multiplied(model: nn.Module, config: Any) -> int:
+    """A tied weight counts for each layer that multiplies by it, and an expert when chosen."""
+    experts = _setting(config, "num_local_experts", "num_experts", "n_routed_experts") or 1
+    chosen = min(_setting(config, "num_experts_per_tok") or experts, experts)
+    return sum(
+        p.numel() * (chosen if "experts" in name.split(".") else experts) // experts
+        for name, module in model.named_modules(remove_duplicate=False)
+        if not isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        for p in module.parameters(recurse=False)
+    )
+
+
+def _is_attention(module: nn.Module) -> bool:
+    """Only the innermost, since libraries wrap one attention class in another."""
+    named = [m for m in module.modules() if type(m).__name__.endswith("Attention")]
+    return named == [module]
+
+
+def _block_sizes(model: nn.Module) -> list[int]:
+    seen: set[int] = set()
+    sizes = []
+    for block in _blocks(model):
+        sizes.append(sum(p.numel() for p in block.parameters() if id(p) not in seen))
+        seen.update(map(id, block.parameters()))
+    return [size for size in sizes if size]
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    if isinstance(module, nn.ModuleList):
+        yield from module
+    else:
+        for child in module.children():
+            yield from _blocks(child)
+
+
+def _usual_width(shapes: Iterable[Shape]) -> int:
+    """The size that most matrices have as a side: in a transformer, the residual stream's."""
+    sides = Counter(side for shape in shapes if len(shape) > 1 for side in shape[:2] if side)
+    return sides.most_common(1)[0][0] if sides else 1
