@@ -1,1 +1,52 @@
-"""The oracle."""
+"""The oracle: what should happen, in float64, written from docs/specification.md.
+
+It shares no code with `detonation`, has no fast path, and needs only NumPy and SciPy.
+`reference.conformance` holds any implementation against it.
+"""
+
+from reference.options import (
+    SGD,
+    AdamW,
+    Adopt,
+    DeMo,
+    DesLoc,
+    DiLoCo,
+    Full,
+    LocalAdam,
+    LocalSGD,
+    Muon,
+    NoSync,
+    PowerSGD,
+    Random,
+    Setup,
+    Sign,
+    Striding,
+    Tensor,
+)
+from reference.oracle import initial_state, join, step
+from reference.payload import mean_payload_bytes, payload_bytes
+
+__all__ = [
+    "SGD",
+    "AdamW",
+    "Adopt",
+    "DeMo",
+    "DesLoc",
+    "DiLoCo",
+    "Full",
+    "LocalAdam",
+    "LocalSGD",
+    "Muon",
+    "NoSync",
+    "PowerSGD",
+    "Random",
+    "Setup",
+    "Sign",
+    "Striding",
+    "Tensor",
+    "initial_state",
+    "join",
+    "mean_payload_bytes",
+    "payload_bytes",
+    "step",
+]

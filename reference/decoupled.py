@@ -1,0 +1,40 @@
+"""Algorithm 1 of DeToNATION (arXiv 2502.06728), steps 1 to 4, for one shard."""
+
+import math
+
+import numpy as np
+
+from reference import demo
+from reference.options import Decoupled, DeMo, Random, Striding
+from reference.randomness import random_elements
+from reference.wire import Array, wire_mean
+
+
+def stride(scheme: Striding) -> int:
+    return math.floor(1 / scheme.fraction + 0.5)
+
+
+def shared_elements(scheme: Decoupled, n: int, t: int, i: int) -> list[int]:
+    """The elements that every replica selects."""
+    match scheme:
+        case Random():
+            return random_elements(n, scheme.fraction, scheme.seed, t, i)
+        case Striding():
+            p = stride(scheme)
+            return list(range(t % p, n, p))
+    raise TypeError(f"{scheme!r} is not one of the oracle's selectors")
+
+
+def algorithm_1(
+    scheme: Decoupled, m: Array, g: Array, t: int, i: int, choose: demo.Choose
+) -> tuple[Array, Array]:
+    """The new momentum, and the average Q of what the replicas selected."""
+    m = scheme.beta * m + g
+    if isinstance(scheme, DeMo):
+        q, Q = demo.exchange(scheme, m, t, choose)
+    else:
+        selected = np.zeros(m.shape[1:], dtype=bool)
+        selected.flat[shared_elements(scheme, selected.size, t, i)] = True
+        q = np.where(selected, m, 0.0)
+        Q = wire_mean(q, scheme.wire)
+    return m - scheme.alpha * q, Q

@@ -1,0 +1,235 @@
+"""What can be asked of the oracle: update rules, schemes, tensors and the mesh.
+
+These are plain records with the names and defaults of the specification. They hold no arithmetic.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+Wire = Literal["fp32", "bf16", "fp16", "sign"]
+Basis = Literal["dct", "identity", "random"]
+Average = Literal["senders", "all"]
+Order = Literal["before", "after"]
+Period = int | Literal["never", "reset", "half-life"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sign:
+    """Signum's rule: the sign of the input."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SGD:
+    """The input itself, or its heavy-ball or Nesterov momentum."""
+
+    momentum: float = 0.0
+    nesterov: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamW:
+    """Adam with decoupled weight decay (arXiv 1711.05101)."""
+
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    bias_correction: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adopt:
+    """Adam normalised by the previous second moment (arXiv 2411.02853)."""
+
+    betas: tuple[float, float] = (0.9, 0.9999)
+    eps: float = 1e-6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Muon:
+    """Nesterov momentum, orthogonalised by Newton-Schulz."""
+
+    momentum: float = 0.95
+    steps: int = 5
+
+
+Rule = Sign | SGD | AdamW | Adopt | Muon
+RULES: dict[str, Rule] = {rule.__name__.lower(): rule() for rule in get_args(Rule)}
+
+
+def _require(option: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{option} is {value!r}; choose from {', '.join(map(str, choices))}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scheme:
+    """The base of all schemes. A rule's lower-case name stands for the rule with its defaults."""
+
+    def __post_init__(self) -> None:
+        choices = {"wire": Wire, "basis": Basis, "average": Average, "order": Order}
+        for option, value in list(vars(self).items()):
+            if option in choices:
+                _require(option, value, get_args(choices[option]))
+            elif option in ("update", "inner", "outer") and isinstance(value, str):
+                _require(option, value, tuple(RULES))
+                object.__setattr__(self, option, RULES[value])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Full(Scheme):
+    """Average the whole gradient at every step."""
+
+    update: Rule = AdamW()
+    wire: Wire = "fp32"
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoSync(Scheme):
+    """Replicas never talk."""
+
+    update: Rule = AdamW()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PowerSGD(Scheme):
+    """Average a low-rank approximation, with error feedback (arXiv 1905.13727)."""
+
+    rank: int = 4
+    update: Rule = AdamW()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoupled(Scheme):
+    """The options of Algorithm 1 (arXiv 2502.06728) that do not depend on what is selected."""
+
+    beta: float = 0.999
+    alpha: float = 1.0
+    wire: Wire = "fp32"
+    update: Rule = Sign()
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeMo(Decoupled):
+    """Send each block's largest coefficients (arXiv 2411.19870)."""
+
+    topk: int = 32
+    chunk: int = 64
+    flat: bool = False
+    basis: Basis = "dct"
+    average: Average = "senders"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Random(Decoupled):
+    """Send a random subset that all replicas share."""
+
+    fraction: float = 1 / 16
+    seed: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Striding(Decoupled):
+    """Send every p-th element, from an offset that advances."""
+
+    fraction: float = 1 / 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Local(Scheme):
+    """Local steps with periodic synchronisation. The named methods differ only in defaults."""
+
+    period: int = 32
+    state_periods: tuple[Period, ...] | None = None
+    inner: Rule = Adopt()
+    clip: float | None = 1.0
+    outer: Rule = SGD()
+    outer_lr: float = 1.0
+    order: Order = "before"
+    wire: Wire = "fp32"
+    compress: Decoupled | None = None
+    fragments: int = 1
+    delay: int = 0
+    mix: float = 0.0
+
+    def default_state_periods(self) -> tuple[Period, Period]:
+        """The periods of the inner rule's `m` and `v` where `state_periods` is None."""
+        return 3 * self.period, 6 * self.period
+
+
+@dataclass(frozen=True, kw_only=True)
+class DesLoc(Local):
+    """A period for the parameters and one for each state (arXiv 2505.22549)."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalAdam(Local):
+    """DES-LOC with every period equal."""
+
+    inner: Rule = AdamW()
+
+    def default_state_periods(self) -> tuple[Period, Period]:
+        return self.period, self.period
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalSGD(Local):
+    """Plain local steps, then an average."""
+
+    inner: Rule = SGD()
+    clip: float | None = None
+    order: Order = "after"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiLoCo(Local):
+    """Inner states stay local, and an outer optimizer moves the anchor (arXiv 2311.08105)."""
+
+    period: int = 100
+    inner: Rule = AdamW()
+    clip: float | None = None
+    outer: Rule = SGD(momentum=0.9, nesterov=True)
+    outer_lr: float = 0.7
+    order: Order = "after"
+
+    def default_state_periods(self) -> tuple[Period, Period]:
+        return "never", "never"
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One trainable tensor and how it is trained."""
+
+    shape: tuple[int, ...]
+    scheme: Scheme
+    lr: float = 1e-3
+    weight_decay: float = 0.0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def rows(self, shards: int) -> list[slice]:
+        """The rows that each shard holds. Every shard holds the one row of a scalar."""
+        if not self.shape:
+            return [slice(0, 1)] * shards
+        N = self.shape[0]
+        c = math.ceil(N / shards)
+        return [slice(min(s * c, N), min((s + 1) * c, N)) for s in range(shards)]
+
+    def shard_shapes(self, shards: int) -> list[tuple[int, ...]]:
+        return [(rows.stop - rows.start, *self.shape[1:]) for rows in self.rows(shards)]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A model's tensors on a mesh of `replicas` x `shards` ranks."""
+
+    tensors: tuple[Tensor, ...]
+    replicas: int = 1
+    shards: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.replicas * self.shards

@@ -1,0 +1,202 @@
+"""One step of every method, in float64, for all replicas at once.
+
+The state of tensor i is a dictionary `state[i]`. It holds the weights `x`, and the optimizer's
+state under the specification's names. Each array is (replicas, *shape): the shards side by side,
+with a scalar as a vector of one. Only PowerSGD's `factor` is (replicas, shards, b, k).
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from reference import demo
+from reference.decoupled import algorithm_1
+from reference.options import Decoupled, Full, Local, NoSync, PowerSGD, Rule, Setup, Tensor
+from reference.powersgd import power_step, shrinks
+from reference.randomness import gaussian
+from reference.rules import decays, descend, direction
+from reference.schedule import Schedule
+from reference.wire import Array, clamp, wire_mean
+
+State = list[dict[str, Array]]
+Gradients = Sequence[Sequence[Array | None]]
+
+
+def _state_names(rule: Rule, role: str) -> list[str]:
+    return [f"{role}.{name}" for name in decays(rule)]
+
+
+def initial_state(setup: Setup, weights: Sequence[ArrayLike]) -> State:
+    """The state before step 0, with every replica at `weights`."""
+    state = []
+    for i, (tensor, w) in enumerate(zip(setup.tensors, weights, strict=True)):
+        w = np.asarray(w, dtype=np.float64).reshape(tensor.shape or (1,))
+        x = np.stack([w] * setup.replicas)
+        own = {"x": x}
+        match scheme := tensor.scheme:
+            case Full() | NoSync():
+                zero = _state_names(scheme.update, "update")
+            case Decoupled():
+                zero = ["momentum", *_state_names(scheme.update, "update")]
+            case PowerSGD(rank=k):
+                zero = _state_names(scheme.update, "update")
+                if any(shrinks(shape, k) for shape in tensor.shard_shapes(setup.shards)):
+                    zero.append("error")
+                    factor = gaussian(math.prod(tensor.shape[1:]), k, "powersgd", i)
+                    own["factor"] = np.tile(factor, (setup.replicas, setup.shards, 1, 1))
+            case Local():
+                own["anchor"] = x.copy()
+                zero = _state_names(scheme.inner, "inner") + _state_names(scheme.outer, "outer")
+                zero += ["momentum"] * (scheme.compress is not None)
+                zero += ["pending"] * (scheme.delay > 0)
+            case _:
+                raise TypeError(f"{scheme!r} is not one of the oracle's schemes")
+        state.append(own | {name: np.zeros_like(x) for name in zero})
+    return state
+
+
+@dataclass
+class _TensorStep:
+    """Step t of tensor i. It replaces entries of `state` and never writes into an array."""
+
+    setup: Setup
+    t: int
+    i: int
+    state: dict[str, Array]
+    chooser: Callable[[int, slice], demo.Choose]
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.setup.tensors[self.i]
+
+    @property
+    def shards(self) -> list[slice]:
+        """The rows of each shard that holds any. A scalar's copies are alike, so one will do."""
+        rows = self.tensor.rows(self.setup.shards if self.tensor.shape else 1)
+        return [shard for shard in rows if shard.stop > shard.start]
+
+    def gradient(self, gradients: Gradients) -> Array:
+        """Each replica's mean over its ranks, with missing and non-finite gradients as zero."""
+        R, S, shape = self.setup.replicas, self.setup.shards, self.tensor.shape
+        given = [rank[self.i] for rank in gradients]
+        ranks = np.stack([np.zeros(shape) if g is None else g for g in given])
+        with np.errstate(invalid="ignore"):
+            g: Array = (ranks.reshape(R, S, *(shape or (1,))) / S).sum(axis=1)
+        for rows in self.shards:
+            finite = np.isfinite(g[:, rows]).reshape(R, -1).all(axis=1)
+            g[~finite, rows] = 0.0
+        return g
+
+    def run(self, g: Array) -> None:
+        match scheme := self.tensor.scheme:
+            case NoSync():
+                Q = g
+            case Full():
+                Q = wire_mean(g, scheme.wire)
+            case PowerSGD():
+                Q = self.low_rank_mean(scheme, g)
+            case Decoupled():
+                Q = self.selected_mean(scheme, g, self.t)
+            case Local():
+                self.local_step(Schedule.of(scheme, self.setup, self.i), g)
+                return
+            case _:
+                raise TypeError(f"{scheme!r} is not one of the oracle's schemes")
+        self.move(direction(scheme.update, Q, self.state, "update", (self.t, self.t)))
+
+    def move(self, φ: Array | None) -> None:
+        self.state["x"] = descend(self.state["x"], φ, self.tensor.lr, self.tensor.weight_decay)
+
+    def selected_mean(self, scheme: Decoupled, g: Array, t: int) -> Array:
+        m, Q = self.state["momentum"].copy(), np.zeros_like(g)
+        for rows in self.shards:
+            choose = self.chooser(self.i, rows)
+            m[:, rows], Q[:, rows] = algorithm_1(scheme, m[:, rows], g[:, rows], t, self.i, choose)
+        self.state["momentum"] = m
+        return Q
+
+    def low_rank_mean(self, scheme: PowerSGD, g: Array) -> Array:
+        Q = wire_mean(g, "fp32").copy()
+        for s, rows in enumerate(self.shards):
+            if shrinks(g[0, rows].shape, scheme.rank):
+                error, factor = self.state["error"].copy(), self.state["factor"].copy()
+                Q[:, rows], error[:, rows], factor[:, s] = power_step(
+                    g[:, rows], error[:, rows], factor[:, s]
+                )
+                self.state.update(error=error, factor=factor)
+        return Q
+
+    def local_step(self, schedule: Schedule, g: Array) -> None:
+        scheme, t = schedule.scheme, self.t
+        if scheme.order == "before":
+            self.synchronise(schedule, t)
+        if scheme.clip is not None:
+            g = clamp(g, scheme.clip)
+        ages = schedule.age("inner.m", t), schedule.age("inner.v", t)
+        self.move(direction(scheme.inner, g, self.state, "inner", ages))
+        if scheme.order == "after":
+            self.synchronise(schedule, t + 1)
+
+    def synchronise(self, schedule: Schedule, c: int) -> None:
+        scheme, state = schedule.scheme, self.state
+        for name, K in schedule.state_periods.items():
+            if schedule.is_due(c, K):
+                state[name] = wire_mean(state[name], schedule.state_wire)
+            elif K == "reset" and schedule.is_turn(c):
+                state[name] = np.zeros_like(state[name])
+
+        if schedule.is_turn(c):
+            drift = state["anchor"] - state["x"]
+            if schedule.compressor is None:
+                state["pending"] = wire_mean(drift, scheme.wire)
+            else:
+                state["pending"] = self.selected_mean(schedule.compressor, drift, schedule.round(c))
+
+        if schedule.is_turn(c - scheme.delay):
+            d = state.pop("pending")
+            age = schedule.round(c - scheme.delay)
+            φ = direction(scheme.outer, d, state, "outer", (age, age))
+            state["anchor"] = descend(state["anchor"], φ, scheme.outer_lr)
+            state["x"] = scheme.mix * state["x"] + (1 - scheme.mix) * state["anchor"]
+            if scheme.delay:
+                state["pending"] = np.zeros_like(d)
+
+
+def step(
+    setup: Setup,
+    t: int,
+    state: State,
+    gradients: Gradients,
+    chooser: Callable[[int, slice], demo.Choose] = lambda i, rows: demo.largest,
+) -> State:
+    """The state after step t, from any state before it, which is left as it was.
+
+    `gradients[rank][i]` is that rank's gradient of the whole of tensor i, or None.
+    `chooser(i, rows)` may stand in for DeMo's top-k on a shard, to follow an implementation that
+    has rightly broken a near tie the other way.
+
+    >>> from reference import Striding
+    >>> setup = Setup((Tensor((4,), Striding(fraction=0.5), lr=0.25),), replicas=2)
+    >>> gradients = [[np.array([3.0, 1, -1, 1])], [np.array([-1.0, 1, -1, 1])]]
+    >>> [after] = step(setup, 0, initial_state(setup, [np.zeros(4)]), gradients)
+    >>> after["x"][0].tolist(), after["momentum"][0].tolist()
+    ([-0.25, 0.0, 0.25, 0.0], [0.0, 1.0, 0.0, 1.0])
+    """
+    if len(gradients) != setup.ranks:
+        raise ValueError(f"got gradients for {len(gradients)} ranks; the mesh has {setup.ranks}")
+    after = [dict(own) for own in state]
+    for i, own in enumerate(after):
+        tensor_step = _TensorStep(setup, t, i, own, chooser)
+        tensor_step.run(tensor_step.gradient(gradients))
+    return after
+
+
+def join(state: State) -> State:
+    """The state with one more replica, which starts from the mean of the others."""
+    return [
+        {name: np.concatenate([v, v.mean(axis=0, keepdims=True)]) for name, v in own.items()}
+        for own in state
+    ]

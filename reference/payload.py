@@ -1,0 +1,115 @@
+"""Payload bytes in closed form: nothing here builds a message."""
+
+import math
+from fractions import Fraction
+
+from reference.decoupled import stride
+from reference.demo import as_matrix
+from reference.options import (
+    DeMo,
+    Full,
+    Local,
+    NoSync,
+    PowerSGD,
+    Random,
+    Scheme,
+    Setup,
+    Striding,
+    Wire,
+)
+from reference.powersgd import shrinks
+from reference.randomness import random_count
+from reference.schedule import Schedule
+
+BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "sign": 2}
+
+
+def packed(k: int, w: int) -> int:
+    return (k * w + 7) // 8
+
+
+def wire_mean_bytes(k: int, wire: Wire, R: int) -> int:
+    if wire != "sign" or R < 8:
+        return packed(k, BITS[wire])
+    if R <= 127:
+        return k
+    L = 63 // (2 * R).bit_length()
+    return 8 * math.ceil(k / L)
+
+
+def demo_coefficients(scheme: DeMo, shape: tuple[int, ...]) -> int:
+    """How many coefficients DeMo keeps of a shard.
+
+    >>> demo_coefficients(DeMo(topk=8), (130, 65))  # Five blocks give 8; the corner has only 2.
+    42
+    """
+    a, b = as_matrix(shape, scheme.flat)
+    c = scheme.chunk
+    return sum(
+        down * across * min(scheme.topk, h * w)
+        for down, h in [(a // c, c), (1, a % c)]
+        for across, w in [(b // c, c), (1, b % c)]
+    )
+
+
+def message_bytes(scheme: Scheme, shape: tuple[int, ...], R: int) -> int:
+    """What a scheme that sends at every step sends for one shard."""
+    n = math.prod(shape)
+    match scheme:
+        case NoSync():
+            return 0
+        case Full():
+            return wire_mean_bytes(n, scheme.wire, R)
+        case PowerSGD(rank=k):
+            return 4 * k * (shape[0] + n // shape[0]) if shrinks(shape, k) else 4 * n
+        case Random():
+            return wire_mean_bytes(random_count(n, scheme.fraction), scheme.wire, R)
+        case Striding():
+            return wire_mean_bytes(math.ceil(n / stride(scheme)), scheme.wire, R)
+        case DeMo():
+            k = demo_coefficients(scheme, shape)
+            z = math.prod(min(scheme.chunk, side) for side in as_matrix(shape, scheme.flat))
+            return packed(k, (z - 1).bit_length()) + packed(k, BITS[scheme.wire])
+    raise TypeError(f"{scheme!r} is not one of the oracle's schemes")
+
+
+def _messages(setup: Setup, i: int) -> list[tuple[Scheme, int, Schedule | None]]:
+    """What tensor i sends: a scheme with the same message, its period, and its calendar if any."""
+    scheme = setup.tensors[i].scheme
+    if not isinstance(scheme, Local):
+        return [(scheme, 1, None)]
+    schedule = Schedule.of(scheme, setup, i)
+    return [(schedule.compressor or Full(wire=scheme.wire), scheme.period, schedule)] + [
+        (Full(wire=schedule.state_wire), K, schedule)
+        for K in schedule.state_periods.values()
+        if isinstance(K, int)
+    ]
+
+
+def _total(setup: Setup, t: int | None) -> list[Fraction]:
+    """Each rank's bytes in step t, or its mean over the cycle if t is None."""
+    total = [Fraction(0)] * setup.shards
+    for i, tensor in enumerate(setup.tensors if setup.replicas > 1 else ()):
+        for like, K, schedule in _messages(setup, i):
+            if t is None:
+                share = Fraction(1, K)
+            else:
+                share = Fraction(schedule is None or schedule.is_due(schedule.clock(t), K))
+            for s, shape in enumerate(tensor.shard_shapes(setup.shards)):
+                total[s] += share * message_bytes(like, shape, setup.replicas)
+    return total * setup.replicas
+
+
+def payload_bytes(setup: Setup, t: int) -> list[int]:
+    """What each rank hands to collectives between replicas in step t.
+
+    >>> from reference import Tensor
+    >>> payload_bytes(Setup((Tensor((64, 64), DeMo(topk=32)),), replicas=2), t=0)
+    [176, 176]
+    """
+    return [int(nbytes) for nbytes in _total(setup, t)]
+
+
+def mean_payload_bytes(setup: Setup) -> list[Fraction]:
+    """Each rank's bytes a step, averaged over the schemes' cycle."""
+    return _total(setup, None)

@@ -1,0 +1,47 @@
+"""PowerSGD (arXiv 1905.13727), for one shard."""
+
+import math
+from functools import singledispatch
+
+import numpy as np
+
+from reference.wire import Array, wire_mean
+
+
+def shrinks(shape: tuple[int, ...], k: int) -> bool:
+    """Whether a shard is sent as factors of rank k. If not, it is averaged whole."""
+    a, b = shape[0], math.prod(shape[1:])
+    return len(shape) >= 2 and k * (a + b) < a * b
+
+
+@singledispatch
+def norm(columns: Array) -> Array:
+    return np.sqrt(np.square(columns).sum(axis=-2, keepdims=True))
+
+
+@singledispatch
+def normalise(columns: Array, floor: Array | float, otherwise: Array | float) -> Array:
+    """Each column divided by its norm if that is above `floor`, else `otherwise`."""
+    length = norm(columns)
+    return np.where(length > floor, columns / np.where(length > 0, length, 1), otherwise)
+
+
+def orthonormalise(P: Array) -> Array:
+    """Gram-Schmidt, where a column that depends on the earlier ones becomes zero."""
+    done: list[Array] = []
+    for j in range(P.shape[-1]):
+        column = rest = P[..., j : j + 1]
+        for earlier in done:
+            rest = rest - earlier @ (earlier.swapaxes(-1, -2) @ rest)
+        done.append(normalise(rest, 2**-12 * norm(column), 0.0))
+    return np.concatenate(done, axis=-1)
+
+
+def power_step(g: Array, error: Array, factor: Array) -> tuple[Array, Array, Array]:
+    """The low-rank mean P Qᵀ, the new error and the new factor."""
+    R, a = g.shape[:2]
+    M = (g + error).reshape(R, a, -1)
+    P = orthonormalise(wire_mean(M @ factor, "fp32"))
+    Q = wire_mean(M.swapaxes(1, 2) @ P, "fp32")
+    mean = P @ Q.swapaxes(1, 2)
+    return mean.reshape(g.shape), (M - mean).reshape(g.shape), normalise(Q, 0.0, factor)

@@ -1,0 +1,53 @@
+"""Numbers that every replica derives alike from a key."""
+
+import hashlib
+import math
+from fractions import Fraction
+
+import numpy as np
+from scipy.special import ndtri
+
+from reference.wire import Array
+
+
+def stream(*key: object, length: int) -> bytes:
+    return hashlib.shake_256(",".join(map(str, key)).encode("ascii")).digest(length)
+
+
+def gaussian(rows: int, columns: int, *key: object) -> Array:
+    u = np.frombuffer(stream(*key, length=4 * rows * columns), dtype="<u4")
+    return np.reshape(ndtri((u + 0.5) / 2**32), (rows, columns))
+
+
+def random_count(n: int, fraction: float) -> int:
+    """How many of n elements Random selects.
+
+    >>> random_count(30, 0.1)
+    3
+    """
+    return math.ceil(Fraction(fraction).limit_denominator(10**9) * n)
+
+
+def random_elements(n: int, fraction: float, seed: int, t: int, i: int) -> list[int]:
+    """The elements that Random selects from a shard of tensor i at step t, in message order."""
+    k = random_count(n, fraction)
+    b = n.bit_length() - 1
+    low = b // 2
+    high = b - low
+    data = stream("random", seed, t, i, length=8 + 8 * 2 * 2**high)
+    shift = int.from_bytes(data[:8], "little")
+    T = np.frombuffer(data[8:], dtype="<u2").reshape(8, 2**high).tolist()
+
+    elements = []
+    for j in range(k):
+        x = j * n // k
+        for first in (0, 4):
+            if x < 2**b:
+                H, L = divmod(x, 2**low)
+                for u in (first, first + 2):
+                    L ^= T[u][H] % 2**low
+                    H ^= T[u + 1][L] % 2**high
+                x = H * 2**low + L
+            x = n - 1 - x
+        elements.append((x + shift) % n)
+    return elements

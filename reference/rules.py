@@ -1,0 +1,87 @@
+"""Update rules: from a gradient-like input to a direction, and the descent along it."""
+
+import math
+from functools import singledispatch
+
+import numpy as np
+
+from reference.options import SGD, AdamW, Adopt, Muon, Rule, Sign
+from reference.wire import Array, clamp
+
+NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
+
+
+def decays(rule: Rule) -> dict[str, float]:
+    """A rule's states, each with its decay."""
+    match rule:
+        case AdamW() | Adopt():
+            return {"m": rule.betas[0], "v": rule.betas[1]}
+        case Muon():
+            return {"m": rule.momentum}
+        case SGD() if rule.momentum > 0:
+            return {"m": rule.momentum}
+    return {}
+
+
+@singledispatch
+def newton_schulz(U: Array, steps: int) -> Array:
+    """Muon's iteration on a matrix with no more rows than columns."""
+    a, b, c = NEWTON_SCHULZ
+    X: Array = U / (np.linalg.norm(U) + 1e-7)
+    for _ in range(steps):
+        A = X @ X.T
+        X = a * X + (b * A + c * A @ A) @ X
+    return X
+
+
+def orthogonalise(tensor: Array, steps: int) -> Array:
+    """Muon's direction for one replica's whole tensor."""
+    U = tensor.reshape(len(tensor) if tensor.ndim > 1 else 1, -1)
+    rows, columns = U.shape
+    X = newton_schulz(U.T, steps).T if rows > columns else newton_schulz(U, steps)
+    return (X * math.sqrt(max(1, rows / columns))).reshape(tensor.shape)
+
+
+def direction(
+    rule: Rule, g: Array, state: dict[str, Array], role: str, ages: tuple[int, int]
+) -> Array | None:
+    """φ(g), or None where x must not move. Replaces the rule's entries in `state`."""
+    m, v = f"{role}.m", f"{role}.v"
+    age_m, age_v = ages
+    match rule:
+        case Sign():
+            return np.sign(g)
+
+        case SGD(momentum=0):
+            return g
+
+        case SGD(momentum=μ):
+            state[m] = μ * state[m] + g
+            return g + μ * state[m] if rule.nesterov else state[m]
+
+        case Muon(momentum=μ):
+            state[m] = μ * state[m] + g
+            return np.stack([orthogonalise(U, rule.steps) for U in g + μ * state[m]])
+
+        case AdamW(betas=(β1, β2), eps=ε):
+            state[m] = β1 * state[m] + (1 - β1) * g
+            state[v] = β2 * state[v] + (1 - β2) * np.square(g)
+            c1 = 1 - β1 ** (age_m + 1) if rule.bias_correction else 1
+            c2 = 1 - β2 ** (age_v + 1) if rule.bias_correction else 1
+            return (state[m] / c1) / (np.sqrt(state[v] / c2) + ε)
+
+        case Adopt() if age_v == 0:
+            state[v] = np.square(g)
+            return None
+
+        case Adopt(betas=(β1, β2), eps=ε):
+            z = clamp(g / np.maximum(np.sqrt(state[v]), ε), age_v**0.25)
+            state[m] = β1 * state[m] + (1 - β1) * z
+            state[v] = β2 * state[v] + (1 - β2) * np.square(g)
+            return state[m]
+
+    raise TypeError(f"{rule!r} is not one of the oracle's update rules")
+
+
+def descend(x: Array, φ: Array | None, lr: float, weight_decay: float = 0.0) -> Array:
+    return x if φ is None else x - lr * (φ + weight_decay * x)

@@ -1,0 +1,87 @@
+"""When a local-step scheme does what, for one tensor."""
+
+import math
+from dataclasses import dataclass, replace
+
+from reference.options import Decoupled, Local, Period, Setup, Wire
+from reference.rules import decays
+
+
+def half_life(β: float) -> int:
+    """The period derived from a decay.
+
+    >>> half_life(0.95), half_life(0.999)
+    (14, 693)
+    """
+    return max(1, math.floor(math.log(0.5) / math.log(β) + 0.5)) if β > 0 else 1
+
+
+def fragment(setup: Setup, i: int, F: int) -> int:
+    """The fragment that tensor i is dealt to."""
+    tensors = setup.tensors
+    peers = [j for j, tensor in enumerate(tensors) if tensor.scheme == tensors[i].scheme]
+    elements = [0] * F
+    dealt = {}
+    for j in sorted(peers, key=lambda j: (-tensors[j].size, j)):
+        dealt[j] = elements.index(min(elements))
+        elements[dealt[j]] += tensors[j].size
+    return dealt[i]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A scheme's calendar, for the fragment with this offset."""
+
+    scheme: Local
+    offset: int
+
+    @classmethod
+    def of(cls, scheme: Local, setup: Setup, i: int) -> "Schedule":
+        F = scheme.fragments
+        return cls(scheme, fragment(setup, i, F) * scheme.period // F)
+
+    @property
+    def state_periods(self) -> dict[str, Period]:
+        """Each inner state's period: a number, "never" or "reset"."""
+        given = self.scheme.state_periods or self.scheme.default_state_periods()
+        return {
+            f"inner.{name}": half_life(β) if period == "half-life" else period
+            for (name, β), period in zip(decays(self.scheme.inner).items(), given, strict=False)
+        }
+
+    @property
+    def state_wire(self) -> Wire:
+        return "bf16" if self.scheme.wire == "fp16" else self.scheme.wire
+
+    @property
+    def compressor(self) -> Decoupled | None:
+        """`compress`, on the wire that it really uses."""
+        compress = self.scheme.compress
+        if compress is not None and compress.wire == "fp32":
+            return replace(compress, wire=self.scheme.wire)
+        return compress
+
+    @property
+    def cycle(self) -> int:
+        """The number of steps after which the calendar repeats."""
+        periods = [K for K in self.state_periods.values() if isinstance(K, int)]
+        return math.lcm(self.scheme.period, *periods)
+
+    def clock(self, t: int) -> int:
+        """The clock of the synchronisation in step t."""
+        return t if self.scheme.order == "before" else t + 1
+
+    def is_due(self, c: int, K: Period) -> bool:
+        return isinstance(K, int) and c > 0 and (c - self.offset) % K == 0
+
+    def is_turn(self, c: int) -> bool:
+        return self.is_due(c, self.scheme.period)
+
+    def round(self, c: int) -> int:
+        return (c - 1) // self.scheme.period
+
+    def age(self, name: str, t: int) -> int:
+        """How often the inner rule has run, before step t's, since a state was last zeroed."""
+        if self.state_periods.get(name) != "reset":
+            return t
+        return min(t, (t - self.offset) % self.scheme.period)

@@ -1,0 +1,58 @@
+"""Wire types, and the mean over replicas through one.
+
+Throughout the oracle, an array's first axis runs over the replicas. Functions marked
+`singledispatch` are those whose rounding error `reference.conformance` bounds as a whole.
+"""
+
+from functools import singledispatch
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reference.options import Wire
+
+Array = NDArray[np.float64]
+
+SIGNIFICANT_BITS = {"fp32": 24, "bf16": 8, "fp16": 11}
+SMALLEST_EXPONENT = {"fp32": -149, "bf16": -133, "fp16": -24}
+LIMIT = {"fp32": np.inf, "bf16": 2.0**127, "fp16": 2.0**15}
+
+
+@singledispatch
+def nearest(v: Array, wire: Wire) -> Array:
+    """The nearest number of a float type, ties to even."""
+    _, exponent = np.frexp(v)
+    spacing = np.ldexp(1.0, np.maximum(exponent - SIGNIFICANT_BITS[wire], SMALLEST_EXPONENT[wire]))
+    return np.rint(v / spacing) * spacing
+
+
+def clamp(v: Array, limit: float) -> Array:
+    return np.minimum(np.maximum(v, -limit), limit)
+
+
+def round_to(v: Array, wire: Wire) -> Array:
+    """What arrives when v is sent.
+
+    >>> round_to(np.array([257.0, 259.0, -0.3]), "bf16").tolist()
+    [256.0, 260.0, -0.30078125]
+    """
+    return np.sign(v) if wire == "sign" else nearest(clamp(v, LIMIT[wire]), wire)
+
+
+@singledispatch
+def all_reduce(v: Array, wire: Wire) -> Array:
+    """The sum over replicas in a float type. The order is free; the oracle's is replica order."""
+    total: Array = v[0]
+    for term in v[1:]:
+        total = nearest(total + term, wire)
+    return total
+
+
+def wire_mean(v: Array, wire: Wire) -> Array:
+    """The mean over replicas, as each replica receives it."""
+    R = len(v)
+    if wire == "sign":
+        mean = np.sign(v).sum(axis=0) / R
+    else:
+        mean = all_reduce(nearest(clamp(v, LIMIT[wire]) / R, wire), wire)
+    return np.broadcast_to(mean, v.shape)
