@@ -38,11 +38,10 @@ def _call(command):
 
 
 class Links:
-    """`offload=True` lets the kernel pass many packets as one. That spares the CPU, but the
-    interface counters then miss most headers; the rate limit counts them either way."""
+    """Every packet costs CPU time, so use `mtu=9000` at 1 Gbps on a small machine."""
 
-    def __init__(self, nodes, rate, *, mtu=1500, offload=False):
-        self.nodes, self.rate, self.mtu, self.offload = nodes, rate, mtu, offload
+    def __init__(self, nodes, rate, *, mtu=1500):
+        self.nodes, self.rate, self.mtu = nodes, rate, mtu
         self.prefix = f"links-{os.getpid()}-{secrets.token_hex(3)}"
         self._runs = 0
 
@@ -90,8 +89,9 @@ class Links:
         _call(f"ip -n {namespace} route add 10.77.0.0/24 dev {DEVICE} congctl cubic")
 
     def _bring_up(self, namespace, device):
-        segments = "" if self.offload else "gso_max_segs 1"
-        _call(f"ip -n {namespace} link set {device} mtu {self.mtu} addrgenmode none {segments}")
+        # Without segmentation offload the counters see every packet's headers, as a wire does.
+        settings = f"mtu {self.mtu} gso_max_segs 1 addrgenmode none"
+        _call(f"ip -n {namespace} link set {device} {settings}")
         _call(f"ip -n {namespace} link set {device} up")
 
     def set_rate(self, rate, node=None):
@@ -129,7 +129,7 @@ class Links:
             return [(folder / f"{rank}.out").read_text() for rank in range(len(processes))]
 
     def _environment(self, rank, ranks_per_node):
-        shared = {name: getattr(self, name) for name in ("nodes", "mtu", "offload", "prefix")}
+        shared = {name: getattr(self, name) for name in ("nodes", "mtu", "prefix")}
         return os.environ | {
             "RANK": str(rank),
             "WORLD_SIZE": str(self.nodes * ranks_per_node),

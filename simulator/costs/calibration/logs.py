@@ -1,6 +1,7 @@
 """Reading nccl-tests logs as people save them. The probe writes the same format."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from simulator.workloads.files import read_text
 PROBE_VERSION = 1
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_DEBUG = re.compile(r"(?<!\S)(-1|sum|none)?\S*:\d+:\d+ \[\d+\] NCCL INFO .*")
 _TEST = re.compile(
     r"\b(all_?reduce|all_?gather|reduce_?scatter|alltoallv?|broadcast|sendrecv|hypercube"
     r"|reduce|gather|scatter)_perf",
@@ -54,7 +56,9 @@ def read_log(path: Path) -> Log:
 def parse_log(text: str, source: str) -> Log:
     """The out-of-place times of the collectives that the cost model knows."""
     log, test, others = Log(), None, set()
-    for line in _COLOURS.sub("", text).split("\n"):
+    if "Using network Socket" in text:
+        log.transport = "tcp"
+    for line in _join_rows(_COLOURS.sub("", text).split("\n")):
         if row := _ROW.search(line):
             kind = test or _kind_of_row(row)
             if kind not in KINDS:
@@ -70,10 +74,21 @@ def parse_log(text: str, source: str) -> Log:
     if not log.measurements:
         found = f"only results for {', '.join(sorted(others))}" if others else "no result rows"
         raise ValueError(
-            f"{source} has {found}; give the output of nccl-tests' all_reduce_perf, all_gather_perf "
-            "or reduce_scatter_perf, or a log saved by `detonation calibrate`"
+            f"{source} has {found}; give the output of nccl-tests' all_reduce_perf, "
+            "all_gather_perf or reduce_scatter_perf, or a log saved by `detonation calibrate`"
         )
     return log
+
+
+def _join_rows(lines: list[str]) -> Iterator[str]:
+    """Drop NCCL's debug lines, which also land inside a row while it waits for its timings."""
+    unfinished = ""
+    for line in lines:
+        if "NCCL INFO" in line:
+            unfinished += _DEBUG.sub(r"\1 ", line)
+        else:
+            yield line if _ROW.search(line) else unfinished + line
+            unfinished = ""
 
 
 def _read_setting(line: str, log: Log, source: str) -> None:
@@ -88,8 +103,6 @@ def _read_setting(line: str, log: Log, source: str) -> None:
                 f"({PROBE_VERSION})"
             )
         log.backend, log.transport = probe[2], "tcp"
-    elif "Using network Socket" in line:
-        log.transport = "tcp"
 
 
 def _number(text: str) -> float:
