@@ -1,0 +1,138 @@
+"""The DeMo scheme: what is encoded, and how the replicas' messages become one update."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from detonation import wire
+from detonation.descent import Patch, Signal
+from detonation.exchange import Collective, Exchange
+from detonation.schemes.compressor import Compressor
+from detonation.schemes.demo.bases import BASES, Basis
+from detonation.schemes.demo.blocks import Slab, Tiling, tile
+from detonation.schemes.demo.topk import extract_largest
+from detonation.shard import Shard, slab_size
+
+MAX_CHUNK = 4096  # A basis is a dense chunk x chunk matrix.
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeMo(Compressor):
+    """Send the `topk` largest DCT coefficients of each block of the momentum (arXiv 2411.19870).
+
+    On a sharded model this is FlexDeMo (arXiv 2502.06728). Blocks are `chunk` x `chunk` tiles, or
+    runs of `chunk` with `flat`. Unlike the released codes, edge blocks are simply smaller, and the
+    learning rate is not folded into the momentum.
+
+    A fixed transform is linear, so the momentum is held as coefficients, block after block. A step
+    then takes one forward transform and one inverse.
+
+    >>> print(DeMo(topk=8, wire="sign"))
+    demo:topk=8,wire=sign
+    """
+
+    topk: int = 32
+    chunk: int = 64
+    flat: bool = False
+    basis: str = "dct"
+    average: str = "senders"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_integer("topk", 1)
+        self._check_integer("chunk", 1, MAX_CHUNK)
+        self._check_flag("flat")
+        self._check_choice("basis", BASES)
+        self._check_choice("average", ("senders", "all"))
+
+    def combine(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
+        tiling = self._tiling(shard)
+        basis = Basis(self.basis, 0 if self._holds_coefficients else step)
+        message = self._encode(tiling, basis, shard.state["momentum"], g)
+        gathered = yield Collective("all_gather", "replica", message)
+        return self._decode(tiling, basis, shard, gathered, step)
+
+    def export_state(self, shard: Shard) -> dict[str, Tensor]:
+        state = super().export_state(shard)
+        if self._holds_coefficients:
+            held, basis = state["momentum"].double(), Basis(self.basis)
+            state["momentum"] = torch.empty_like(held)
+            for slab in self._tiling(shard).slabs:
+                slab.window(state["momentum"]).copy_(basis.inverse(slab, slab.coefficients(held)))
+        return state
+
+    def import_state(self, shard: Shard, state: dict[str, Tensor]) -> None:
+        super().import_state(shard, state)
+        if self._holds_coefficients and "momentum" in state:
+            held, basis = shard.state["momentum"], Basis(self.basis)
+            elements = state["momentum"].to(held.device, torch.float64).contiguous()
+            for slab in self._tiling(shard).slabs:
+                slab.coefficients(held).copy_(basis.forward(slab, elements))
+
+    @property
+    def _holds_coefficients(self) -> bool:
+        return self.basis != "random"
+
+    def _tiling(self, shard: Shard) -> Tiling:
+        size = slab_size(shard.weight.device)
+        return tile(shard.layout.shape, self.chunk, self.topk, self.flat, size)
+
+    def _encode(self, tiling: Tiling, basis: Basis, momentum: Tensor, g: Tensor) -> Tensor:
+        indices, values = g.new_empty(tiling.kept, dtype=torch.int32), g.new_empty(tiling.kept)
+        for slab in () if g.is_meta else tiling.slabs:
+            kept_indices, kept_values = self._extract(slab, basis, momentum, g)
+            indices[slab.sent], values[slab.sent] = kept_indices.flatten(), kept_values.flatten()
+        return wire.encode(indices, tiling.largest_block, values, self.wire)
+
+    def _extract(
+        self, slab: Slab, basis: Basis, momentum: Tensor, g: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Steps 1 to 3 of Algorithm 1, on one slab while it is in cache."""
+        if self._holds_coefficients:
+            coefficients = slab.coefficients(momentum)
+            basis.accumulate(coefficients, self.beta, slab, g)
+            return extract_largest(coefficients, slab.keep, self.alpha)
+        slab.window(momentum).mul_(self.beta).add_(slab.window(g))
+        coefficients = basis.forward(slab, momentum)
+        indices, values = extract_largest(coefficients, slab.keep, self.alpha)
+        selected = basis.inverse(slab, coefficients.zero_().scatter_(1, indices, values))
+        slab.window(momentum).sub_(selected, alpha=self.alpha)
+        return indices, values
+
+    def _decode(
+        self, tiling: Tiling, basis: Basis, shard: Shard, gathered: Tensor, step: int
+    ) -> Iterator[Patch]:
+        if not tiling.kept:
+            return
+        read = partial(wire.decode, gathered, tiling.largest_block, tiling.kept, self.wire)
+        indices, values = shard.once(step, read)
+        for slab in tiling.slabs:
+            merge = partial(self._merge, slab, basis, indices, values, shard.weight.dtype)
+            yield Patch(slab.window, shard.once((step, slab.corner), merge))
+
+    def _merge(
+        self, slab: Slab, basis: Basis, indices: Tensor, values: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        """One slab of Q, from every replica's indices and values."""
+        replicas = len(indices)
+        indices = indices[:, slab.sent].long().view(replicas, slab.blocks, slab.keep)
+        values = values[:, slab.sent].to(dtype).view(indices.shape)
+        totals, senders = values.new_zeros(2, slab.blocks, slab.height * slab.width)
+        ones = values.new_ones(1).expand(slab.blocks, slab.keep)
+        # One replica at a time: its indices are distinct, so the order of the sum is fixed.
+        for own_indices, own_values in zip(indices, values, strict=True):
+            totals.scatter_add_(1, own_indices, own_values)
+            senders.scatter_add_(1, own_indices, ones)
+        if not basis.is_few(slab, replicas * slab.keep):
+            divisor = senders.clamp_(min=1) if self.average == "senders" else replicas
+            return basis.inverse(slab, totals.div_(divisor))
+        # Each sender carries an equal part of the average, so that what cancels is exactly zero.
+        sent = indices.transpose(0, 1).flatten(1)
+        counts = senders.gather(1, sent)
+        parts = totals.gather(1, sent) / (
+            counts * (counts if self.average == "senders" else replicas)
+        )
+        return basis.inverse_of_few(slab, sent, parts)

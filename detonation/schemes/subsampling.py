@@ -1,0 +1,72 @@
+"""DeToNATION's two selectors that need no indices on the wire."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from detonation.randomness import distinct_indices
+from detonation.schemes.compressor import Selector
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subsample(Selector):
+    """Sends about `fraction` of the momentum, the same elements on every replica."""
+
+    shared: ClassVar[bool] = True
+
+    fraction: float = 1 / 16
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_number("fraction", "[1e-9, 1]")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Random(Subsample):
+    """Send ceil(fraction * n) elements of the momentum, drawn anew each step (arXiv 2502.06728).
+
+    >>> Random(fraction=0.1).count(30)
+    3
+    """
+
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_integer("seed", 0)
+
+    def count(self, size: int) -> int:
+        return math.ceil(self._ratio * size)
+
+    def select(self, momentum: Tensor, step: int, tensor: int) -> Tensor:
+        key, size = f"random,{self.seed},{step},{tensor}", len(momentum)
+        return distinct_indices(key, size, self.count(size), momentum.device)
+
+    @cached_property
+    def _ratio(self) -> Fraction:
+        return Fraction(self.fraction).limit_denominator(10**9)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Striding(Subsample):
+    """Send every p-th element, starting one further on each step (arXiv 2502.06728).
+
+    >>> Striding(fraction=1 / 4).select(torch.zeros(10), step=5, tensor=0)
+    tensor([1, 5, 9])
+    """
+
+    def count(self, size: int) -> int:
+        return -(-size // self._stride)
+
+    def select(self, momentum: Tensor, step: int, tensor: int) -> Tensor:
+        start = min(step % self._stride, len(momentum))
+        return torch.arange(start, len(momentum), self._stride, device=momentum.device)
+
+    @property
+    def _stride(self) -> int:
+        return math.floor(1 / self.fraction + 0.5)
