@@ -1,0 +1,1 @@
+"""The real driver: `torch.distributed`, FSDP2 and Distributed Checkpoint."""

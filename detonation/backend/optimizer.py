@@ -1,0 +1,214 @@
+"""The `torch.optim.Optimizer` that runs a scheme on real ranks."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from detonation.backend.agreement import require_agreement
+from detonation.backend.placement import layout_of, local_part, replica_group_of, shard_group_of
+from detonation.backend.transport import GroupTransport, Pending
+from detonation.engine import Engine, Handle, StepInput, Traffic
+from detonation.options import is_within
+from detonation.schemes.base import Scheme, parse_scheme
+
+STATE_FORMAT = 1
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Runs `scheme` between the ranks that hold the same shard of `params`.
+
+    Parameters may be plain tensors or FSDP2's. `replicas` is the process group to replicate over;
+    by default, the ranks that hold the same shard. Replicas must start from equal weights, and must
+    not be wrapped in DDP, which would average the whole gradient first. Weight decay is decoupled.
+    A parameter group may carry its own `scheme`.
+
+    >>> weight = torch.zeros(3, requires_grad=True)
+    >>> opt = Optimizer([weight], "demo", lr=0.5)
+    >>> weight.grad = torch.tensor([2.0, -3.0, 1.0])
+    >>> opt.step()
+    >>> weight.detach()
+    tensor([-0.5000,  0.5000, -0.5000])
+    """
+
+    # Without this, GradScaler would skip the step on the one rank that overflowed.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        scheme: Scheme | str,
+        lr: float = 1e-3,
+        weight_decay: float = 0.0,
+        replicas: dist.ProcessGroup | None = None,
+        *,
+        nonfinite: str = "zero",
+    ) -> None:
+        defaults = {"scheme": parse_scheme(scheme), "lr": lr, "weight_decay": weight_decay}
+        super().__init__(params, defaults)
+        parameters = [p for group in self.param_groups for p in group["params"]]
+        self._shard_group = shard_group_of(parameters)
+        self._replica_group = replica_group_of(self._shard_group) if replicas is None else replicas
+        self._nonfinite = nonfinite
+        self._trained: list[tuple[Tensor, Scheme]] = []
+        self._engine = self._new_engine([])
+        self._refresh()
+
+    @property
+    def traffic(self) -> Traffic:
+        return self._engine.traffic
+
+    @property
+    def steps_taken(self) -> int:
+        return self._engine.steps_taken
+
+    @property
+    def nonfinite_gradients(self) -> int:
+        """How many times a tensor's gradient on this rank was not finite, and counted as zero."""
+        return self._engine.nonfinite_gradients
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        settings = self.defaults | param_group
+        for name in ("lr", "weight_decay"):
+            value = settings[name]
+            if not is_within(value.item() if isinstance(value, Tensor) else value, "[0, inf)"):
+                raise ValueError(f"{name} must be a number in [0, inf), not {value!r}")
+        super().add_param_group(param_group | {"scheme": parse_scheme(settings["scheme"])})
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        groups = self._refresh()
+        inputs = [
+            StepInput(local_part(p), self._gradient(p), float(group["lr"]), group["weight_decay"])
+            for (p, _), group in zip(self._trained, groups, strict=True)
+        ]
+        with torch.autocast(inputs[0].weight.device.type, enabled=False):
+            self._drive(self._engine.step(inputs))
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's own state. Exchanges in flight are waited for, and saved unapplied."""
+        self._refresh()
+        self._drive(self._engine.settle())
+        saved = super().state_dict()
+        saved["state"] = {n: own | {"step": self.steps_taken} for n, own in saved["state"].items()}
+        # In the groups, because torch's state-dict helpers drop any other top-level entry.
+        counters = asdict(self.traffic) | {"nonfinite_gradients": self.nonfinite_gradients}
+        for group in saved["param_groups"]:
+            group |= {"scheme": str(group["scheme"]), **self._stamp(), "counters": counters}
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Unlike torch's, this keeps the state's type, and checks everything before any change."""
+        self._refresh()
+        states = self._matching_states(state_dict)
+        self._drive(self._engine.settle())
+        hidden = {*self._stamp(), "counters"}
+        groups = [
+            {key: value for key, value in saved.items() if key not in hidden}
+            | {"scheme": live["scheme"]}
+            for saved, live in zip(state_dict["param_groups"], self.param_groups, strict=True)
+        ]
+        super().load_state_dict({"state": {}, "param_groups": groups})
+        for (parameter, _), shard in zip(self._trained, self._engine.shards, strict=True):
+            self.state[parameter] = shard.state
+            self._engine.steps_taken = int(states[parameter]["step"])
+            for name, held in shard.state.items():
+                held.copy_(states[parameter][name])
+        counters = dict(state_dict["param_groups"][0]["counters"])
+        self._engine.nonfinite_gradients = counters.pop("nonfinite_gradients")
+        self._engine.traffic = Traffic(**counters)
+
+    def _stamp(self) -> dict[str, Any]:
+        group = self._shard_group
+        shard = f"{group.rank()} of {group.size()}" if group else "0 of 1"
+        return {"format": STATE_FORMAT, "shard": shard}
+
+    def _matching_states(self, state_dict: dict[str, Any]) -> dict[Tensor, dict[str, Any]]:
+        saved_groups = state_dict["param_groups"]
+        if [len(g["params"]) for g in saved_groups] != [
+            len(g["params"]) for g in self.param_groups
+        ]:
+            raise ValueError("the saved state has other parameter groups than this optimizer")
+        states = {}
+        for saved, live in zip(saved_groups, self.param_groups, strict=True):
+            for key, own in (self._stamp() | {"scheme": str(live["scheme"])}).items():
+                if saved.get(key) != own:
+                    raise ValueError(f"the saved state has {key} {saved.get(key)}, not {own}")
+            for number, parameter in zip(saved["params"], live["params"], strict=True):
+                states[parameter] = state_dict["state"].get(number, {})
+        for (parameter, _), shard in zip(self._trained, self._engine.shards, strict=True):
+            for name, held in shard.state.items():
+                if getattr(states[parameter].get(name), "shape", None) != held.shape:
+                    raise ValueError(
+                        f"the saved state has no {name} of shape {tuple(held.shape)}"
+                        f" for tensor {shard.index}"
+                    )
+        return states
+
+    def _refresh(self) -> list[dict[str, Any]]:
+        """Follow frozen, thawed and added parameters, and return each trained one's group."""
+        members = [(p, g) for g in self.param_groups for p in g["params"] if p.requires_grad]
+        if not members:
+            raise ValueError("none of the optimizer's parameters requires a gradient")
+        members.sort(key=lambda member: getattr(member[0], "_detonation_position", 0))
+        trained = [(p, parse_scheme(group["scheme"])) for p, group in members]
+        if [(id(p), s) for p, s in trained] != [(id(p), s) for p, s in self._trained]:
+            self._rebuild(trained)
+        return [group for _, group in members]
+
+    def _rebuild(self, trained: list[tuple[Tensor, Scheme]]) -> None:
+        self._drive(self._engine.settle())
+        facts = {"the number of trained tensors": str(len(trained))}
+        for index, (parameter, scheme) in enumerate(trained):
+            facts[f"the scheme of tensor {index}"] = str(scheme)
+            facts[f"the shape of tensor {index}"] = str(tuple(parameter.shape))
+            facts[f"the type of tensor {index}"] = str(parameter.dtype)
+        require_agreement(facts, [self._shard_group, self._replica_group])
+
+        old, engine = self._engine, self._new_engine(trained)
+        engine.steps_taken, engine.traffic = old.steps_taken, old.traffic
+        engine.nonfinite_gradients = old.nonfinite_gradients
+        kept = {(id(p), scheme): self.state.pop(p) for p, scheme in self._trained}
+        for (parameter, scheme), shard in zip(trained, engine.shards, strict=True):
+            shard.state = self.state[parameter] = kept.get((id(parameter), scheme), shard.state)
+        self._engine, self._trained = engine, trained
+
+    def _new_engine(self, trained: list[tuple[Tensor, Scheme]]) -> Engine:
+        return Engine(
+            [local_part(parameter) for parameter, _ in trained],
+            [layout_of(parameter) for parameter, _ in trained],
+            [scheme for _, scheme in trained],
+            GroupTransport({"replica": self._replica_group, "shard": self._shard_group}),
+            replicas=self._replica_group.size() if self._replica_group else 1,
+            shards=self._shard_group.size() if self._shard_group else 1,
+            nonfinite=self._nonfinite,
+        )
+
+    def _gradient(self, parameter: Tensor) -> Tensor | None:
+        gradient = parameter.grad
+        if gradient is not None:
+            gradient = local_part(gradient.to_dense() if gradient.is_sparse else gradient)
+        if self._shard_group and layout_of(parameter).shards == 1:
+            # FSDP left this tensor whole, so nothing has averaged its gradient inside the node.
+            own = torch.zeros_like(local_part(parameter)) if gradient is None else gradient
+            gradient = (own / self._shard_group.size()).contiguous()
+            dist.all_reduce(gradient, group=self._shard_group)
+        scale = getattr(self, "grad_scale", None)
+        return gradient if gradient is None or scale is None else gradient.div_(scale)
+
+    def _drive(self, handles: Iterator[Handle]) -> None:
+        with torch.no_grad():
+            for handle in handles:
+                assert isinstance(handle, Pending)
+                started = time.perf_counter()
+                handle.wait()
+                if handle.axis == "replica":
+                    self.traffic.wait_seconds += time.perf_counter() - started

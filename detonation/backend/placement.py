@@ -1,0 +1,60 @@
+"""Finds out from parameters how they are sharded, and which ranks hold the same shard."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Shard
+
+from detonation.shard import Layout
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """What this rank holds, outside autograd and with at least one axis."""
+    local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+    return local if local.dim() else local[None]
+
+
+def layout_of(parameter: Tensor) -> Layout:
+    group = _sharding_group(parameter)
+    if group is None:
+        return Layout.of(parameter.shape)
+    return Layout.of(parameter.shape, group.rank(), group.size())
+
+
+def shard_group_of(parameters: Sequence[Tensor]) -> dist.ProcessGroup | None:
+    """The ranks that split the parameters between them, or None if nothing is split."""
+    groups = [group for parameter in parameters if (group := _sharding_group(parameter))]
+    if len({tuple(dist.get_process_group_ranks(group)) for group in set(groups)}) > 1:
+        raise ValueError("the parameters are sharded over different meshes; use one for all")
+    return groups[0] if groups else None
+
+
+def replica_group_of(shard_group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
+    """The ranks that hold the same shard as this one. Every rank must call this."""
+    if not dist.is_initialized():
+        return None
+    if shard_group is None:
+        return dist.group.WORLD
+    shards: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(shards, shard_group.rank())
+    holders = [[r for r, held in enumerate(shards) if held == s] for s in sorted(set(shards))]
+    return dist.new_subgroups_by_enumeration(holders)[0]
+
+
+def _sharding_group(parameter: Tensor) -> dist.ProcessGroup | None:
+    if not isinstance(parameter, DTensor):
+        return None
+    mesh = parameter.device_mesh
+    split = [(axis, how) for axis, how in enumerate(parameter.placements) if mesh.size(axis) > 1]
+    if any(how.is_replicate() for _, how in split):
+        raise ValueError(
+            "these parameters are already replicated by HSDP, which sends whole gradients between"
+            " nodes; give fully_shard only the shard sub-mesh, or use detonation.prepare"
+        )
+    if len(split) > 1 or any(how != Shard(0) for _, how in split):
+        raise ValueError(
+            f"parameters must be sharded by rows on one mesh axis, not {parameter.placements}"
+        )
+    return mesh.get_group(split[0][0]) if split else None
