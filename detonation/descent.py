@@ -75,8 +75,9 @@ class Descent:
         elif isinstance(signal, Sparse) and not states:
             # A rule without state maps zero to zero, so only the selected elements move.
             if (direction := rule.direction(signal.values, (), ())) is not None:
-                _decay(x, lr * weight_decay)
-                x.view(-1).index_add_(0, signal.indices, direction, alpha=-lr)
+                flat = _decay(x, lr * weight_decay).view(-1)
+                moved = flat.index_select(0, signal.indices).sub_(direction, alpha=lr)
+                flat.index_copy_(0, signal.indices, moved)
         else:
             for window, values in _to_patches(signal, shard):
                 direction = rule.direction(values, [window(state) for state in states], ages)

@@ -13,6 +13,9 @@ Result = TypeVar("Result")
 
 MAX_ELEMENTS = 2**31 - 1
 
+# On a CPU, few enough to stay in cache. On a GPU, enough to hide the cost of launching kernels.
+SLAB_SIZES = {"cpu": 2**18, "cuda": 2**23, "meta": 2**62}
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -100,8 +103,5 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def slab_size(device: torch.device) -> int:
-    """How many elements to work on at a time.
-
-    On a CPU, few enough to stay in cache. On a GPU, enough to hide the cost of launching kernels.
-    """
-    return {"cpu": 2**18, "meta": 2**62}.get(device.type, 2**23)
+    """How many elements to work on at a time."""
+    return SLAB_SIZES.get(device.type, SLAB_SIZES["cuda"])

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo test lint bench notebooks lab
+
+demo: $(VENV)/.has-base
+	$(BIN)/detonation compare
+
+test: $(VENV)/.has-dev
+	$(BIN)/pytest
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.has-dev .peer
+	$(BIN)/python -m tests.benchmarks.speed --peer .peer
+
+notebooks: $(VENV)/.has-notebooks
+	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
+
+lab: $(VENV)/.has-lab
+	$(BIN)/jupyter lab notebooks
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed: make PYTHON=..." if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-base: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[$*]'
+	@touch $@
+
+# The paper's own code has our import name, so it is kept out of the environment.
+.peer: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-deps --target $@ detonation==0.5.2 mltiming einops

@@ -1,0 +1,113 @@
+"""Buckets, packing, slabs and the two drivers that need no network."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import detonation as dt
+from detonation import exchange
+from detonation.exchange import Collective
+from detonation.packing import pack, unpack
+from simulator.drivers.dry_run import dry_run
+from simulator.drivers.lockstep import Network, run_in_lockstep
+from tests.schemes.harness import Mesh, identical, random_weights
+
+SCHEMES = [
+    "demo:topk=3,chunk=8",
+    "demo:topk=3,chunk=8,flat=true,wire=sign",
+    "demo:topk=20,chunk=8,basis=random,update=muon",
+    "random:wire=bf16,update=adamw",
+    "powersgd:rank=2,update=muon",
+    "diloco:period=3,fragments=2,delay=2,compress=demo(topk=3,chunk=8),outer=muon",
+    "desloc:period=2",
+]
+START = random_weights((37, 29), (5, 30), (), (300,), (16, 16))
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.integers(0, 31), st.data())
+def test_packing_is_the_bits_of_one_little_endian_integer(width, data):
+    fields = data.draw(st.lists(st.integers(0, 2**width - 1), max_size=20))
+    whole = sum(field << width * place for place, field in enumerate(fields))
+    packed = pack(torch.tensor(fields, dtype=torch.int32), width)
+    assert bytes(packed.tolist()) == whole.to_bytes(-(-len(fields) * width // 8), "little")
+    assert unpack(packed.expand(2, -1), width, len(fields)).tolist() == [fields] * 2
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_buckets_change_the_collectives_and_nothing_else(scheme, monkeypatch):
+    whole = Mesh(scheme, START, shards=4).run(7)
+    monkeypatch.setattr(exchange, "SMALLEST_BUCKET", 1)
+    split = Mesh(scheme, START, shards=4).run(7)
+    assert identical(whole.weights[1], split.weights[1])
+    assert whole.ranks.traffic.payload_bytes == split.ranks.traffic.payload_bytes
+    assert whole.ranks.traffic.collectives < split.ranks.traffic.collectives
+
+
+@pytest.mark.parametrize("size", [20, 200])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_slabs_do_not_change_the_result(scheme, size, monkeypatch):
+    start = [weight.double() for weight in START]
+    whole = Mesh(scheme, start).run(7)
+    monkeypatch.setitem(dt.shard.SLAB_SIZES, "cpu", size)
+    torch.testing.assert_close(Mesh(scheme, start).run(7).weights, whole.weights)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_shared_decoding_changes_nothing(scheme):
+    shared, alone = (Mesh(scheme, START, 3, 2, share=share).run(7) for share in (True, False))
+    assert all(map(identical, shared.weights, alone.weights))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_dry_run_lists_the_collectives_that_are_made(scheme):
+    mesh = Mesh(scheme, START, shards=4).run(13)
+    for shard, engine in enumerate(mesh.ranks.engines[0]):
+        plan = dry_run(mesh.shapes, dt.parse_scheme(scheme), replicas=2, shards=4, shard=shard)
+        due = [stage for step in range(13) for stage in plan.stages if stage.timing.due(step)]
+        assert engine.traffic.collectives == sum(len(stage.payload) for stage in due)
+        assert engine.traffic.payload_bytes == sum(map(plan.payload_bytes_at, range(13)))
+        assert plan.state_bytes == sum(t.nbytes for s in engine.shards for t in s.state.values())
+
+
+def test_a_bucket_is_encoded_while_the_one_before_travels(monkeypatch):
+    monkeypatch.setattr(exchange, "SMALLEST_BUCKET", 1)
+    mesh = Mesh("demo", random_weights((8, 8), (8, 8), (8, 8)))
+    engine = mesh.ranks.engines[0][0]
+    step = engine.step([dt.engine.StepInput(w, w, 0.1, 0.0) for w in mesh.weights[0]])
+    next(step)  # Runs to the first wait.
+    assert engine.traffic.collectives == 2
+
+
+def test_ranks_that_ask_for_different_collectives_are_named():
+    network = Network(replicas=2, shards=1)
+    network.start(0, Collective("all_reduce", "replica", torch.zeros(3)))
+    with pytest.raises(RuntimeError, match=r"rank 0 for an all_reduce of 3 .* rank 1 for .* of 4"):
+        network.start(1, Collective("all_reduce", "replica", torch.zeros(4)))
+
+
+def test_a_rank_that_never_arrives_is_named():
+    meeting = Network(replicas=2, shards=1).start(
+        0, Collective("all_gather", "replica", torch.zeros(3))
+    )
+    with pytest.raises(RuntimeError, match=r"ranks \[0\] wait for .* ranks \[1\] never"):
+        run_in_lockstep([iter([meeting]), iter([])])
+
+
+def test_sixteen_bit_weights_accumulate_updates_below_their_resolution():
+    mesh = Mesh("full:update=sign", [torch.ones(4, dtype=torch.bfloat16)])
+    mesh.run(250, gradients=[[torch.ones(4)]] * 2, lr=1e-3)
+    assert mesh.weights[0][0].tolist() == [0.75] * 4
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_a_non_finite_gradient_counts_as_zero(value):
+    faulty, clean = Mesh("demo", START[:2]), Mesh("demo", START[:2])
+    gradients = faulty.random_gradients()
+    gradients[1][0][3, 3] = value
+    with pytest.warns(RuntimeWarning, match="tensor 0"):
+        faulty.step(gradients)
+    clean.step([gradients[0], [None, gradients[1][1]]])
+    assert identical(faulty.weights[0], clean.weights[0])
+    assert [own.nonfinite_gradients for (own,) in faulty.ranks.engines] == [0, 1]
