@@ -66,8 +66,16 @@ def test_several_collectives_in_one_file(layout, calibrate):
 @pytest.mark.parametrize("layout", ["new", "old"])
 @pytest.mark.parametrize(
     "prefix",
-    ["[1,0]<stdout>:", " 0: ", "node-17: ", "2025-01-31T10:00:07.123Z ", "\x1b[36m(pid=12)\x1b[0m "]
-    + ["[default0]:", "10.0.0.1: ", "1738317607 "],
+    [
+        "[1,0]<stdout>:",
+        " 0: ",
+        "node-17: ",
+        "2025-01-31T10:00:07.123Z ",
+        "\x1b[36m(pid=12)\x1b[0m ",
+        "[default0]:",
+        "10.0.0.1: ",
+        "1738317607 ",
+    ],
 )
 def test_launcher_prefixes(prefix, layout):
     text = hosts(4, 2) + table("all_gather", layout=layout) + table("all_reduce", layout=layout)

@@ -26,8 +26,21 @@ def test_a_bare_number_is_refused_naming_the_units(bare):
 
 @pytest.mark.parametrize(
     "text",
-    ["", "fast", "-1 Gbps", "0 Gbps", "1e999 Gbps", "nan Gbps", "10 ms", "1,500 Mbps", "100 MB"]
-    + ["100 MBPS", None, True, Duration(1)],
+    [
+        "",
+        "fast",
+        "-1 Gbps",
+        "0 Gbps",
+        "1e999 Gbps",
+        "nan Gbps",
+        "10 ms",
+        "1,500 Mbps",
+        "100 MB",
+        "100 MBPS",
+        None,
+        True,
+        Duration(1),
+    ],
 )
 def test_what_is_not_clearly_a_bandwidth_is_refused(text):
     with pytest.raises(ValueError, match="bandwidth"):

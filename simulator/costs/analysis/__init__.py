@@ -1,0 +1,1 @@
+"""Answers for people: predictions, sweeps, plans and timelines."""

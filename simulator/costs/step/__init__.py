@@ -1,0 +1,1 @@
+"""One training step: what it asks of the cluster, and how long that takes."""

@@ -1,0 +1,114 @@
+"""The mean and the longest step of a scheme's cycle, which may be millions of steps long."""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import count, groupby, islice, takewhile
+
+import numpy as np
+
+from simulator.costs.hardware.collectives import Numbers
+from simulator.costs.step.cost import StepCost, Transfer
+from simulator.costs.step.playback import Pace, play
+
+# Only delays and stragglers need playing. A queue settles within a few cycles; random slowness
+# needs more steps, but fewer the more nodes there are to average over.
+CYCLES_PLAYED = 6
+MOST_STEPS_PLAYED = 4000
+MOST_DRAWS = 4_000_000
+
+
+def mean_and_peak_seconds(cost: StepCost, pace: Pace) -> tuple[Numbers, Numbers]:
+    work = cost.work_seconds * pace.slowness.max()
+    blocking = [transfer for transfer in cost.transfers if not transfer.timing.delay]
+    mean = work + sum(transfer.exposed_seconds / transfer.timing.period for transfer in blocking)
+    peak = work + sum(transfer.exposed_seconds for transfer in _heaviest_step(blocking))
+    steady = mean
+    if len(blocking) < len(cost.transfers):
+        extra, longest = _played(cost, Pace(pace.slowness.max(keepdims=True)))
+        mean, peak = steady + extra, np.maximum(peak, longest)
+    if pace.stragglers is not None:
+        mean = steady + _played(cost, pace)[0]
+        peak = peak + work * (pace.stragglers.slowdown - 1)
+    return mean, np.maximum(peak, mean)
+
+
+def _played(cost: StepCost, pace: Pace) -> tuple[Numbers, Numbers]:
+    """The seconds a step that queues and stragglers add, and the longest step that was seen.
+
+    Blocking transfers are taken out of the first figure, because the steps played may hold too
+    few or too many of a rare one, and their exact share is known.
+    """
+    work = cost.work_seconds * pace.slowness.max()
+    steps, warm_up = _steps_to_play(cost.transfers, pace)
+    extra: Numbers = 0.0
+    longest: Numbers = 0.0
+    before: Numbers = 0.0
+    previous = -1
+    for played in play(cost, pace, steps):
+        now = played.finished.max(axis=0)
+        if played.step > warm_up:
+            waited = now - before - (played.step - previous) * work
+            blocked = sum(t.exposed_seconds for t, _, _ in played.sent if not t.timing.delay)
+            extra, longest = extra + waited - blocked, np.maximum(longest, work + waited)
+        before, previous = now, played.step
+    return extra / (steps[-1] - warm_up), longest
+
+
+def _steps_to_play(transfers: Sequence[Transfer], pace: Pace) -> tuple[list[int], int]:
+    """The steps where something starts or lands, and the last of them that is only warm-up."""
+    if not transfers:
+        return [10**9], -1  # nodes never meet, so their luck evens out over a long run
+    cycle = math.lcm(*(transfer.timing.period for transfer in transfers))
+    events = (step for step, _ in groupby(heapq.merge(*map(_events, transfers))))
+    if pace.stragglers is None:
+        events = takewhile(lambda step: step <= (CYCLES_PLAYED + 1) * cycle, events)
+    steps = list(islice(events, min(MOST_STEPS_PLAYED, max(MOST_DRAWS // len(pace.slowness), 16))))
+    # Measure whole cycles where there is room, so that what is in flight at both ends cancels.
+    span = steps[-1] - steps[len(steps) // 3]
+    return steps, steps[-1] - (span // cycle * cycle or span)
+
+
+def _events(transfer: Transfer) -> Iterator[int]:
+    timing = transfer.timing
+    for step in count(timing.first, timing.period):
+        yield from (step, step + timing.delay)
+
+
+def _heaviest_step(transfers: Sequence[Transfer]) -> list[Transfer]:
+    """The transfers that fall on one step and together send the most.
+
+    Some step has given remainders by several periods exactly if every two of them agree on their
+    common divisor, so the search picks at most one remainder for each period.
+    """
+    by_period: dict[int, dict[int, list[Transfer]]] = defaultdict(lambda: defaultdict(list))
+    for transfer in transfers:
+        timing = transfer.timing
+        by_period[timing.period][timing.first % timing.period].append(transfer)
+
+    def weight(chosen: list[Transfer]) -> int:
+        return sum(transfer.payload_bytes for transfer in chosen)
+
+    periods = [sorted(group.values(), key=weight, reverse=True) for group in by_period.values()]
+    best: list[Transfer] = []
+
+    def extend(chosen: list[Transfer], depth: int) -> None:
+        nonlocal best
+        if weight(chosen) + sum(weight(groups[0]) for groups in periods[depth:]) <= weight(best):
+            return
+        if depth == len(periods):
+            best = chosen
+            return
+        for group in periods[depth]:
+            if all(_can_meet(group[0], other) for other in chosen):
+                extend(chosen + group, depth + 1)
+        extend(chosen, depth + 1)
+
+    extend([], 0)
+    return best
+
+
+def _can_meet(first: Transfer, second: Transfer) -> bool:
+    divisor = math.gcd(first.timing.period, second.timing.period)
+    return (first.timing.first - second.timing.first) % divisor == 0

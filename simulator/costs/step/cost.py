@@ -1,0 +1,127 @@
+"""The price of each part of a step: the passes, the optimizer, and every transfer."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from detonation.exchange import Axis, Timing
+from simulator.costs.hardware.collectives import Cost, Network, Numbers, collective_cost
+from simulator.costs.step.demand import Demand
+from simulator.costs.step.job import Job
+from simulator.costs.step.sharding import fsdp_cost
+from simulator.drivers.dry_run import PlannedStage
+
+# Unfused kernels go over their tensors several times. A round figure: measure where it matters.
+OPTIMIZER_PASSES = 3
+
+
+class Transfer(NamedTuple):
+    """One stage's exchange between replicas."""
+
+    name: str
+    timing: Timing
+    payload_bytes: int  # one rank's
+    node_bytes: Numbers
+    seconds: Numbers
+    exposed_seconds: Numbers  # less what encoding and decoding other buckets overlaps
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """Seconds are those of a node of speed 1."""
+
+    shape: tuple[int, ...]  # of the arrays: an entry for each cluster
+    compute_seconds: float
+    optimizer_seconds: Numbers
+    sharding: Cost  # all that passes between the shards of a replica
+    sharding_seconds: Numbers  # the part of it that lengthens the step
+    transfers: tuple[Transfer, ...]
+
+    @property
+    def work_seconds(self) -> Numbers:
+        """What a replica does by itself in every step."""
+        return self.compute_seconds + self.sharding_seconds + self.optimizer_seconds
+
+
+def price_step(job: Job, demand: Demand, network: Network) -> StepCost:
+    shape = np.broadcast(job.nodes, network.bandwidth).shape
+    optimizer_seconds = _optimizer_seconds(job, demand)
+    (seconds, node_bytes), exposed = fsdp_cost(job, network)
+    every_step = sum(stage.elements for stage in demand.plan.stages if stage.timing.period == 1)
+    transfers = []
+    for stage in demand.plan.stages:
+        gathers = _stage_cost(stage, "shard", job, network, shape)
+        seconds = seconds + gathers.seconds / stage.timing.period
+        node_bytes = node_bytes + gathers.node_bytes / stage.timing.period
+        if job.optimizer_seconds is None or job.shard_group.nodes > 1:
+            exposed = exposed + gathers.seconds / stage.timing.period
+        if not stage.payload:
+            continue
+        sent = _stage_cost(stage, "replica", job, network, shape)
+        own = optimizer_seconds * stage.elements / every_step if stage.timing == Timing() else 0.0
+        # All but one bucket are encoded and decoded while another travels.
+        hidden = (1 - 1 / len(stage.buckets)) * np.minimum(own, sent.seconds)
+        transfers.append(
+            Transfer(
+                name=stage.name,
+                timing=stage.timing,
+                payload_bytes=sum(stage.payload),
+                node_bytes=sent.node_bytes,
+                seconds=sent.seconds,
+                exposed_seconds=sent.seconds - hidden,
+            )
+        )
+    return StepCost(
+        shape=shape,
+        compute_seconds=job.passes_seconds(),
+        optimizer_seconds=optimizer_seconds,
+        sharding=Cost(seconds, node_bytes),
+        sharding_seconds=exposed,
+        transfers=tuple(transfers),
+    )
+
+
+def _stage_cost(
+    stage: PlannedStage, axis: Axis, job: Job, network: Network, shape: tuple[int, ...]
+) -> Cost:
+    """The stage's collectives along one axis of the mesh."""
+    group = job.replica_group if axis == "replica" else job.shard_group
+    messages = [message for bucket in stage.buckets for message in bucket if message.axis == axis]
+    seconds: Numbers = 0.0
+    node_bytes: Numbers = 0.0
+    for kind in sorted({message.kind for message in messages}):
+        own = [float(message.nbytes) for message in messages if message.kind == kind]
+        sizes, counts = np.unique(own, return_counts=True)
+        whole = sizes.reshape(-1, *(1 for _ in shape)) * (
+            group.ranks if kind == "all_gather" else 1
+        )
+        cost = collective_cost(kind, whole, group, network, direct=True)
+        seconds = seconds + counts @ cost.seconds
+        node_bytes = node_bytes + counts @ cost.node_bytes
+    buckets = len(stage.buckets)
+    if network.backend == "gloo" and buckets > 1 and axis == "replica":
+        # NCCL runs collectives in turn. gloo runs two at once, so one uses the link while the other
+        # waits on latency, until both are waiting.
+        busy = node_bytes / network.bandwidth
+        seconds = np.maximum(
+            busy + (seconds - busy) / buckets, seconds * -(-buckets // 2) / buckets
+        )
+    return Cost(seconds, node_bytes)
+
+
+def _optimizer_seconds(job: Job, demand: Demand) -> Numbers:
+    """Unless measured: the time to read and write what it touches, and Muon's arithmetic."""
+    if job.optimizer_seconds is not None:
+        return job.optimizer_seconds
+    gradients_and_weights = 3 * 4 * job.architecture.trainable / job.shards
+    gathered = sum(
+        message.nbytes / stage.timing.period
+        for stage in demand.plan.stages
+        for bucket in stage.buckets
+        for message in bucket
+        if message[:2] == ("all_gather", "replica")
+    )
+    touched = gradients_and_weights + 2 * demand.plan.state_bytes + 3 * gathered * job.replicas
+    moving = OPTIMIZER_PASSES * touched / job.device.memory_bandwidth
+    return moving + demand.orthogonalising_flops / job.device.peak_flops("fp32")
