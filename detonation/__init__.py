@@ -4,6 +4,7 @@ The names below are the public interface. Modules inside the package are not.
 """
 
 from detonation.backend.optimizer import Optimizer
+from detonation.backend.preparation import prepare
 from detonation.rules import SGD, AdamW, Adopt, Muon, Sign
 from detonation.schemes.base import Scheme, parse_scheme
 from detonation.schemes.compressor import Selector
@@ -36,5 +37,6 @@ __all__ = [
     "drift_bounds",
     "half_life",
     "parse_scheme",
+    "prepare",
     "psi",
 ]

@@ -2,17 +2,22 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeAlias, TypeVar
 
 import torch.distributed as dist
 
+Value = TypeVar("Value")
 
-def require_agreement(facts: Mapping[str, str], groups: Sequence[dist.ProcessGroup | None]) -> None:
-    """Raise on all ranks of the mesh whose axes are `groups`, unless all state the same facts."""
+# The groups along the axes of a mesh. None stands for an axis of one rank.
+Axes: TypeAlias = Sequence[dist.ProcessGroup | None]
+
+
+def require_agreement(facts: Mapping[str, str], axes: Axes) -> None:
+    """Raise on all ranks of the mesh, unless all state the same facts."""
     digest = hashlib.sha256(repr(list(facts.items())).encode()).digest()
-    if len(set(_gather(digest, groups).values())) == 1:
+    if len(set(gather(digest, axes).values())) == 1:
         return
-    (first_rank, first), *others = sorted(_gather(dict(facts), groups).items())
+    (first_rank, first), *others = gather(dict(facts), axes).items()
     for rank, other in others:
         for name in {**first, **other}:
             if first.get(name) != other.get(name):
@@ -23,11 +28,16 @@ def require_agreement(facts: Mapping[str, str], groups: Sequence[dist.ProcessGro
     raise ValueError("ranks list the same parameters in different orders")
 
 
-def _gather(value: Any, groups: Sequence[dist.ProcessGroup | None]) -> dict[int, Any]:
+def gather(value: Value, axes: Axes) -> dict[int, Value]:
+    """Every rank's value, in order of rank."""
     by_rank = {dist.get_rank() if dist.is_initialized() else 0: value}
-    for group in groups:
-        if group is not None and group.size() > 1:
-            parts: list[Any] = [None] * group.size()
-            dist.all_gather_object(parts, by_rank, group=group)
-            by_rank = {rank: value for part in parts for rank, value in part.items()}
-    return by_rank
+    for group in real_axes(axes):
+        parts: list[dict[int, Value]] = [{}] * group.size()
+        dist.all_gather_object(parts, by_rank, group=group)
+        by_rank = {rank: value for part in parts for rank, value in part.items()}
+    return dict(sorted(by_rank.items()))
+
+
+def real_axes(axes: Axes) -> list[dist.ProcessGroup]:
+    """Those that have more than one rank."""
+    return [group for group in axes if group is not None and group.size() > 1]

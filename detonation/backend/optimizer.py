@@ -2,19 +2,24 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.optim.optimizer import ParamsT
 
-from detonation.backend.agreement import require_agreement
-from detonation.backend.placement import layout_of, local_part, replica_group_of, shard_group_of
+from detonation.backend.agreement import gather, require_agreement
+from detonation.backend.consensus import mean_buffers, mean_weights
+from detonation.backend.groups import checked_settings
+from detonation.backend.placement import groups_of, layout_of, local_part
+from detonation.backend.replication import differing
 from detonation.backend.transport import GroupTransport, Pending
 from detonation.engine import Engine, Handle, StepInput, Traffic
-from detonation.options import is_within
 from detonation.schemes.base import Scheme, parse_scheme
 
 STATE_FORMAT = 1
@@ -27,6 +32,10 @@ class Optimizer(torch.optim.Optimizer):
     by default, the ranks that hold the same shard. Replicas must start from equal weights, and must
     not be wrapped in DDP, which would average the whole gradient first. Weight decay is decoupled.
     A parameter group may carry its own `scheme`.
+
+    Given the `model`, tensors are numbered in its order whatever the groups, and `consensus` covers
+    its buffers and the weights that FSDP has gathered. A replicas x shards `mesh`, with axes named
+    "replica" and "shard", may take the place of `replicas`.
 
     >>> weight = torch.zeros(3, requires_grad=True)
     >>> opt = Optimizer([weight], "demo", lr=0.5)
@@ -48,12 +57,19 @@ class Optimizer(torch.optim.Optimizer):
         replicas: dist.ProcessGroup | None = None,
         *,
         nonfinite: str = "zero",
+        model: nn.Module | None = None,
+        mesh: DeviceMesh | None = None,
     ) -> None:
         defaults = {"scheme": parse_scheme(scheme), "lr": lr, "weight_decay": weight_decay}
         super().__init__(params, defaults)
         parameters = [p for group in self.param_groups for p in group["params"]]
-        self._shard_group = shard_group_of(parameters)
-        self._replica_group = replica_group_of(self._shard_group) if replicas is None else replicas
+        self.mesh, self.device = mesh, parameters[0].device
+        self._shard_group, self._replica_group = groups_of(parameters, replicas, mesh)
+        self._model = nn.Module() if model is None else model
+        self._sharded_modules = [m for m in self._model.modules() if isinstance(m, FSDPModule)]
+        self._reshard()
+        self._positions = {p: position for position, p in enumerate(self._model.parameters())}
+        self._lending_weights = False
         self._nonfinite = nonfinite
         self._trained: list[tuple[Tensor, Scheme]] = []
         self._engine = self._new_engine([])
@@ -73,17 +89,13 @@ class Optimizer(torch.optim.Optimizer):
         return self._engine.nonfinite_gradients
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        settings = self.defaults | param_group
-        for name in ("lr", "weight_decay"):
-            value = settings[name]
-            if not is_within(value.item() if isinstance(value, Tensor) else value, "[0, inf)"):
-                raise ValueError(f"{name} must be a number in [0, inf), not {value!r}")
-        super().add_param_group(param_group | {"scheme": parse_scheme(settings["scheme"])})
+        super().add_param_group(checked_settings(self.defaults | param_group))
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
+        self._require_own_weights("step")
         groups = self._refresh()
         inputs = [
             StepInput(local_part(p), self._gradient(p), float(group["lr"]), group["weight_decay"])
@@ -92,6 +104,41 @@ class Optimizer(torch.optim.Optimizer):
         with torch.autocast(inputs[0].weight.device.type, enabled=False):
             self._drive(self._engine.step(inputs))
         return loss
+
+    @contextmanager
+    def consensus(self) -> Iterator[None]:
+        """Inside, the model holds the replicas' mean weights and buffers; afterwards, its own.
+
+        Every rank must enter. Only tensors that differ are sent, and they do not count as traffic.
+        """
+        self._reshard()
+        parameters = [p for group in self.param_groups for p in group["params"]]
+        weights = {str(n): local_part(p).data for n, p in enumerate(parameters)}
+        states = {str(n): self.state.get(p, {}) for n, p in enumerate(parameters)}
+        residuals = {n: state["residual"] for n, state in states.items() if "residual" in state}
+        with ExitStack() as stack:
+            stack.enter_context(
+                mean_weights(weights, residuals, [self._replica_group], self.device)
+            )
+            stack.enter_context(mean_buffers(self._model, self._axes, self.device))
+            stack.callback(self._reshard)
+            stack.callback(setattr, self, "_lending_weights", self._lending_weights)
+            self._lending_weights = True
+            yield
+
+    def replicas_agree(self) -> bool:
+        """Whether all replicas hold the same weights, bit for bit, by a checksum of each tensor.
+
+        Under local steps, where weights part by design, the anchors are compared. Every rank must
+        call this, and all get the same answer.
+        """
+        self._refresh()
+        shared = {
+            str(shard.index): shard.state.get("anchor", local_part(parameter))
+            for (parameter, _), shard in zip(self._trained, self._engine.shards, strict=True)
+        }
+        unequal = differing(shared, [self._replica_group])
+        return not any(gather(bool(unequal), [self._shard_group]).values())
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's own state. Exchanges in flight are waited for, and saved unapplied."""
@@ -126,6 +173,20 @@ class Optimizer(torch.optim.Optimizer):
         self._engine.nonfinite_gradients = counters.pop("nonfinite_gradients")
         self._engine.traffic = Traffic(**counters)
 
+    @property
+    def _axes(self) -> list[dist.ProcessGroup | None]:
+        return [self._shard_group, self._replica_group]
+
+    def _reshard(self) -> None:
+        """After a forward pass with no backward, FSDP would reuse weights that it has gathered."""
+        for module in self._sharded_modules:
+            module.reshard()
+
+    def _require_own_weights(self, action: str) -> None:
+        if self._lending_weights:
+            raise RuntimeError(f"cannot {action} inside consensus(), where weights are borrowed")
+        self._reshard()
+
     def _stamp(self) -> dict[str, Any]:
         group = self._shard_group
         shard = f"{group.rank()} of {group.size()}" if group else "0 of 1"
@@ -158,7 +219,7 @@ class Optimizer(torch.optim.Optimizer):
         members = [(p, g) for g in self.param_groups for p in g["params"] if p.requires_grad]
         if not members:
             raise ValueError("none of the optimizer's parameters requires a gradient")
-        members.sort(key=lambda member: getattr(member[0], "_detonation_position", 0))
+        members.sort(key=lambda member: self._positions.get(member[0], len(self._positions)))
         trained = [(p, parse_scheme(group["scheme"])) for p, group in members]
         if [(id(p), s) for p, s in trained] != [(id(p), s) for p, s in self._trained]:
             self._rebuild(trained)
@@ -171,7 +232,7 @@ class Optimizer(torch.optim.Optimizer):
             facts[f"the scheme of tensor {index}"] = str(scheme)
             facts[f"the shape of tensor {index}"] = str(tuple(parameter.shape))
             facts[f"the type of tensor {index}"] = str(parameter.dtype)
-        require_agreement(facts, [self._shard_group, self._replica_group])
+        require_agreement(facts, self._axes)
 
         old, engine = self._engine, self._new_engine(trained)
         engine.steps_taken, engine.traffic = old.steps_taken, old.traffic
@@ -196,7 +257,7 @@ class Optimizer(torch.optim.Optimizer):
         gradient = parameter.grad
         if gradient is not None:
             gradient = local_part(gradient.to_dense() if gradient.is_sparse else gradient)
-        if self._shard_group and layout_of(parameter).shards == 1:
+        if self._shard_group is not None and layout_of(parameter).shards == 1:
             # FSDP left this tensor whole, so nothing has averaged its gradient inside the node.
             own = torch.zeros_like(local_part(parameter)) if gradient is None else gradient
             gradient = (own / self._shard_group.size()).contiguous()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from detonation.shard import Layout
@@ -23,7 +24,19 @@ def layout_of(parameter: Tensor) -> Layout:
     return Layout.of(parameter.shape, group.rank(), group.size())
 
 
-def shard_group_of(parameters: Sequence[Tensor]) -> dist.ProcessGroup | None:
+def groups_of(
+    parameters: Sequence[Tensor], replicas: dist.ProcessGroup | None, mesh: DeviceMesh | None
+) -> tuple[dist.ProcessGroup | None, dist.ProcessGroup | None]:
+    """This rank's shard group and replica group. Every rank must call this."""
+    shard_group = _shard_group_of(parameters)
+    if mesh is None:
+        return shard_group, _replica_group_of(shard_group) if replicas is None else replicas
+    if replicas is not None or mesh.mesh_dim_names != ("replica", "shard"):
+        raise ValueError('give either replicas, or a mesh with the axes ("replica", "shard")')
+    return mesh.get_group("shard") if mesh.size(1) > 1 else None, mesh.get_group("replica")
+
+
+def _shard_group_of(parameters: Sequence[Tensor]) -> dist.ProcessGroup | None:
     """The ranks that split the parameters between them, or None if nothing is split."""
     groups = [group for parameter in parameters if (group := _sharding_group(parameter))]
     if len({tuple(dist.get_process_group_ranks(group)) for group in set(groups)}) > 1:
@@ -31,8 +44,8 @@ def shard_group_of(parameters: Sequence[Tensor]) -> dist.ProcessGroup | None:
     return groups[0] if groups else None
 
 
-def replica_group_of(shard_group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
-    """The ranks that hold the same shard as this one. Every rank must call this."""
+def _replica_group_of(shard_group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
+    """The ranks that hold the same shard as this one."""
     if not dist.is_initialized():
         return None
     if shard_group is None:

@@ -1,0 +1,90 @@
+"""Joins the other ranks, and arranges them as replicas x shards."""
+
+import atexit
+import os
+import socket
+from datetime import timedelta
+from functools import lru_cache
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from detonation.backend.agreement import gather, require_agreement
+from detonation.options import is_integer, is_within
+
+
+def as_duration(timeout: float | timedelta) -> timedelta:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if not is_within(seconds, "[0.001, 1e9]"):
+        raise ValueError(f"timeout must be seconds in [0.001, 1e9] or a timedelta, not {timeout!r}")
+    return timedelta(seconds=float(seconds))
+
+
+def join(timeout: timedelta) -> torch.device:
+    """Start the process group unless it runs already, and return this rank's device."""
+    on_gpu = torch.cuda.is_available() and dist.is_nccl_available()
+    if dist.is_initialized():
+        on_gpu = on_gpu and "nccl" in dist.get_backend_config()
+    device = _claim_gpu() if on_gpu else torch.device("cpu")
+    if not dist.is_initialized():
+        backend = "nccl" if on_gpu else "gloo"
+        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        else:
+            store, rank, size = dist.HashStore(), 0, 1
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        atexit.register(_leave)
+    return device
+
+
+def build_mesh(device: torch.device, shards: int | None, timeout: timedelta) -> DeviceMesh:
+    """The mesh in which rank = replica * shards + shard. Every rank must call this."""
+    world, size = dist.group.WORLD, dist.get_world_size()
+    ranks_per_node = _ranks_per_node()
+    shards = ranks_per_node if shards is None else shards
+    require_agreement({"the number of shards": str(shards), "the time-out": str(timeout)}, [world])
+    if not is_integer(shards) or shards < 1 or size % shards:
+        choices = ", ".join(str(n) for n in range(1, size + 1) if size % n == 0)
+        hint = "; start more ranks with torchrun" if size == 1 else ""
+        raise ValueError(
+            f"shards must divide the number of ranks, {size}: choose from {choices},"
+            f" not {shards!r}{hint}"
+        )
+    return _mesh(world, device.type, int(shards), timeout)
+
+
+# Process groups hold threads and sockets until the process ends, so models share them.
+@lru_cache(maxsize=8)
+def _mesh(
+    world: dist.ProcessGroup, device_type: str, shards: int, timeout: timedelta
+) -> DeviceMesh:
+    ranks = torch.arange(world.size(), device="cpu").view(-1, shards)
+    groups = [
+        dist.new_subgroups_by_enumeration(axis.tolist(), timeout=timeout)[0]
+        for axis in (ranks.T, ranks)
+    ]
+    return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=("replica", "shard"))
+
+
+def _ranks_per_node() -> int:
+    hosts = list(gather(socket.gethostname(), [dist.group.WORLD]).values())
+    return int(os.environ.get("LOCAL_WORLD_SIZE", hosts.count(socket.gethostname())))
+
+
+def _claim_gpu() -> torch.device:
+    number, count = int(os.environ.get("LOCAL_RANK", -1)), torch.cuda.device_count()
+    if number >= count:
+        raise ValueError(
+            f"local rank {number} has no GPU, since this node has {count}; start fewer ranks,"
+            ' or set CUDA_VISIBLE_DEVICES="" to train on the CPU'
+        )
+    if number >= 0:
+        torch.cuda.set_device(number)
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _leave() -> None:
+    _mesh.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,136 @@
+"""From a plain model to a sharded one with its optimizer, in one call."""
+
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from detonation.backend.agreement import require_agreement
+from detonation.backend.blocks import Blocks, find_blocks
+from detonation.backend.groups import checked_settings, groups_by_name
+from detonation.backend.materialise import initialise, move, named_tensors
+from detonation.backend.mesh import as_duration, build_mesh, join
+from detonation.backend.optimizer import Optimizer
+from detonation.backend.placement import local_part
+from detonation.backend.replication import take_from_first
+from detonation.backend.sharding import Precision, as_policy, describe_whole_gradients, shard
+from detonation.schemes.base import Scheme
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def prepare(
+    model: Model,
+    scheme: Scheme | str,
+    lr: float = 1e-3,
+    *,
+    weight_decay: float = 0.0,
+    shards: int | None = None,
+    param_groups: Iterable[Mapping[str, Any]] | None = None,
+    blocks: Blocks | None = None,
+    precision: Precision | None = None,
+    init: Callable[[Model], object] | None = None,
+    timeout: float | timedelta = 1800,
+    nonfinite: str = "zero",
+) -> tuple[Model, Optimizer]:
+    """Shard `model` inside each node, and return it with an optimizer that joins the nodes.
+
+    Every rank calls this. It picks the device, starts the process group if need be, and gives all
+    ranks the weights and buffers of rank 0. Without torchrun there is one replica of one shard.
+    The model is changed in place.
+
+    Args:
+        shards: Ranks in a replica; rank = replica * shards + shard. Default: the ranks in a node.
+        param_groups: As for torch's optimizers, by parameter or by name; a group may have its own
+            `scheme`. Trainable parameters that are in no group form a last one.
+        blocks: The modules that are gathered one at a time: classes, their names, modules, or a
+            predicate. Default: the composite members of the outermost lists of layers.
+        precision: "bf16" or "fp16" to compute in that type. Weights keep their own.
+        init: For a model on the meta device. `init(model)` is called once, after sharding, and
+            sets every parameter and buffer in place.
+        timeout: Seconds to wait for another rank before raising an error.
+        nonfinite: "zero" counts a gradient with a NaN or an infinity as zero; "raise" raises.
+
+    >>> import torch
+    >>> model, opt = prepare(nn.Linear(4, 2), "demo:topk=2", lr=0.01)
+    >>> model(torch.ones(4, device=opt.device)).sum().backward()
+    >>> opt.step()
+    >>> opt.steps_taken, tuple(opt.mesh.shape)
+    (1, (1, 1))
+    """
+    duration, policy = as_duration(timeout), as_policy(precision)
+    defaults = checked_settings({"scheme": scheme, "lr": lr, "weight_decay": weight_decay})
+    _check_model(model, init)
+    groups = [checked_settings(defaults | group) for group in groups_by_name(model, param_groups)]
+    units = find_blocks(model, blocks)
+
+    device = join(duration)
+    mesh = build_mesh(device, shards, duration)
+    facts = _facts(model, groups, units) | {"the precision": str(precision)}
+    require_agreement(facts | {"whether init is given": str(bool(init))}, [dist.group.WORLD])
+
+    # Inside the node before sharding and between nodes after, so that weights cross the slow link
+    # at most once.
+    take_from_first(_local_values(named_tensors(model)), mesh.get_group("shard"), device)
+    is_sharded = mesh["shard"].size() > 1 or precision is not None
+    if is_sharded:
+        shard(model, units, mesh["shard"], policy)
+    move(model, device)
+    if init:
+        initialise(model, init, mesh, device)  # type: ignore[arg-type]
+        whole = {name: t for name, t in named_tensors(model).items() if not isinstance(t, DTensor)}
+        take_from_first(_local_values(whole), mesh.get_group("shard"), device)
+    take_from_first(_local_values(named_tensors(model)), mesh.get_group("replica"), device)
+    if is_sharded:
+        describe_whole_gradients(model, mesh["shard"])
+
+    for group in groups:
+        group["params"] = [model.get_parameter(name) for name in group["params"]]
+    return model, Optimizer(groups, **defaults, nonfinite=nonfinite, model=model, mesh=mesh)
+
+
+def _check_model(model: nn.Module, init: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"model must be an nn.Module, not a {type(model).__name__}")
+    wrapped = (DistributedDataParallel, FSDPModule)
+    if any(isinstance(module, wrapped) for module in model.modules()):
+        raise ValueError(
+            "the model is already wrapped in DDP or FSDP; give prepare a plain model, or use"
+            " detonation.Optimizer on one that you shard yourself"
+        )
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ValueError("none of the model's parameters requires a gradient")
+    if init is not None and not callable(init):
+        raise ValueError(f"init must be a function of the model, not {init!r}")
+    for name, tensor in named_tensors(model).items():
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} has no shape yet; run one batch through the model first")
+        if tensor.is_meta and init is None:
+            raise ValueError(
+                f"{name} is on the meta device; pass init, a function that sets the model's values"
+            )
+
+
+def _facts(
+    model: nn.Module, groups: list[dict[str, Any]], units: list[nn.Module]
+) -> dict[str, str]:
+    """What ranks must have in common for their collectives to match."""
+    facts = {}
+    for name, tensor in named_tensors(model).items():
+        facts[f"the shape of {name}"] = str(tuple(tensor.shape))
+        facts[f"the type of {name}"] = str(tensor.dtype)
+        facts[f"whether {name} is trained"] = str(tensor.requires_grad)
+        facts[f"whether {name} is on the meta device"] = str(tensor.is_meta)
+    for group in groups:
+        for setting in ("scheme", "lr", "weight_decay"):
+            facts |= {f"the {setting} of {name}": str(group[setting]) for name in group["params"]}
+    return facts | {"the blocks": str([name for name, m in model.named_modules() if m in units])}
+
+
+def _local_values(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: local_part(tensor) for name, tensor in tensors.items() if not tensor.is_meta}
