@@ -44,5 +44,6 @@ def _compute(job: Job) -> str:
         return f"compute takes {Duration(job.compute_seconds)}, as given"
     peak = f"{job.device.peak_flops(job.precision) / 1e12:,g} TFLOPS in {job.precision}"
     if job.arithmetic_seconds < job.launch_seconds:
-        return f"compute is bound by launching kernels, at {Duration(LAUNCH_SECONDS_PER_TENSOR)} a tensor"
+        each = Duration(LAUNCH_SECONDS_PER_TENSOR)
+        return f"compute is bound by launching kernels, at {each} a tensor"
     return f"compute runs at {job.mfu:.0%} of {peak}"

@@ -99,7 +99,7 @@ def make_job(architecture: Architecture, cluster: Cluster, options: Options) -> 
         device=cluster.device,
         nodes=cluster.nodes,
         gpus_per_node=cluster.gpus_per_node,
-        shards=_shards(given.get("shards", cluster.gpus_per_node), cluster),
+        shards=check_shards(given.get("shards", cluster.gpus_per_node), cluster),
         batch_size=whole_number("batch_size", given.get("batch_size", architecture.batch_size)),
         seq_len=whole_number("seq_len", given.get("seq_len", architecture.seq_len)),
         accumulate=whole_number("accumulate", given.get("accumulate", 1)),
@@ -114,7 +114,7 @@ def make_job(architecture: Architecture, cluster: Cluster, options: Options) -> 
     )
 
 
-def _shards(shards: object, cluster: Cluster) -> int:
+def check_shards(shards: object, cluster: Cluster) -> int:
     shards, gpus = whole_number("shards", shards), cluster.gpus_per_node
     if cluster.ranks % shards or (gpus % shards and shards % gpus):
         valid = [n for n in range(1, gpus + 1) if gpus % n == 0]

@@ -1,0 +1,32 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from simulator import costs
+from simulator.cli.options import Json, Scheme, check_output, print_json
+from simulator.cli.setting import ModelName, Setting, takes_setting
+from simulator.costs.analysis.timeline import SUFFIXES
+
+
+@takes_setting
+def predict(
+    setting: Setting,
+    model: ModelName = "olmo-1b",
+    scheme: Scheme = "demo",
+    timeline: Annotated[
+        Path | None,
+        typer.Option(help="Write the first steps as a Chrome trace (.json) or a plot (.png)."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Predict a step's bytes, time and memory on a cluster, without training."""
+    cluster, options = setting.single()
+    if timeline is not None:
+        check_output(timeline, *SUFFIXES)
+        costs.timeline(model, scheme, cluster, **options).save(timeline)
+    prediction = costs.predict(model, scheme, cluster, **options)
+    if as_json:
+        print_json(prediction.to_dict())
+    else:
+        print(prediction)

@@ -1,0 +1,135 @@
+"""The cluster and job options that `predict`, `plan` and `sweep` share."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import typer
+
+from simulator.costs.checks import whole_number
+from simulator.costs.hardware.cluster import OPTIONS, Cluster
+from simulator.costs.hardware.devices import DEVICES
+from simulator.costs.models.presets import PRESETS
+from simulator.costs.units import Bandwidth, Duration, Quantity
+
+MAX_RANGE_POINTS = 10_000
+
+ModelName = Annotated[
+    str,
+    typer.Argument(
+        metavar="[MODEL]",
+        help=f"{', '.join(PRESETS)}; a workload; or a Hugging Face config.json.",
+    ),
+]
+
+
+class _Option(NamedTuple):
+    kind: type
+    help: str
+
+
+_SHARED = {
+    "nodes": _Option(int, "Number of nodes. Default: 2."),
+    "gpus_per_node": _Option(int, "Ranks on each node. Default: 1."),
+    "bandwidth": _Option(Bandwidth, "One node's link, each way. Default: 1Gbps."),
+    "latency": _Option(Duration, "One way between nodes. Default: 1ms."),
+    "device": _Option(str, f"{', '.join(DEVICES)}. Default: h100."),
+    "backend": _Option(str, "nccl or gloo. Default: the device's."),
+    "shards": _Option(int, "Ranks in a replica. Default: a node's."),
+    "batch_size": _Option(int, "Sequences in one rank's micro-batch. Default: the model's."),
+    "seq_len": _Option(int, "Tokens in a sequence. Default: the model's."),
+    "accumulate": _Option(int, "Micro-batches in a step. Default: 1."),
+    "precision": _Option(str, "bf16, fp16 or fp32. Default: bf16 on a GPU."),
+    "mfu": _Option(float, "The share of peak FLOPS that compute attains. Default: 0.4."),
+    "compute_seconds": _Option(str, "Instead of --mfu, a step's passes as measured on one node."),
+    "optimizer_seconds": _Option(str, "The optimizer's step as measured on one node."),
+    "total_tokens": _Option(str, "The length of the run, such as 20B."),
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The cluster from the file, or the default one, and the values of each option given."""
+
+    base: Cluster
+    values: dict[str, list[Any]]
+
+    def single(self) -> tuple[Cluster, dict[str, Any]]:
+        """The cluster and `predict`'s options, where every option has one value."""
+        for name, values in self.values.items():
+            if len(values) > 1:
+                raise ValueError(
+                    f"{_flag(name)} takes one value here; `sweep` takes several, and a --cluster "
+                    "file takes one for each node"
+                )
+        chosen = {name: values[0] for name, values in self.values.items()}
+        changes = {name: chosen.pop(name) for name in OPTIONS if name in chosen}
+        return self.base.replace(**changes), chosen
+
+
+def takes_setting(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the shared options, which reach it as its parameter `setting`."""
+
+    @wraps(command)
+    def with_setting(cluster: Path | None, recompute: bool, **given: Any) -> None:
+        texts = {name: given.pop(name) for name in _SHARED}
+        values = {name: _values(name, own) for name, own in texts.items() if own}
+        base = Cluster() if cluster is None else Cluster.load(cluster)
+        command(setting=Setting(base, values | {"recompute": [recompute]}), **given)
+
+    def parameter(name: str, kind: Any, help_: str, default: Any = None, **more: Any) -> Any:
+        annotation = Annotated[kind, typer.Option(_flag(name), help=help_, **more)]
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        return inspect.Parameter(name, keyword, default=default, annotation=annotation)
+
+    own = inspect.signature(command).parameters
+    parameters = [
+        *(own[name] for name in own if name != "setting"),
+        parameter("cluster", Path | None, "A TOML file, which the options below override."),
+        *(parameter(n, list[str] | None, o.help, metavar="VALUE") for n, o in _SHARED.items()),
+        parameter("recompute", bool, "Activation checkpointing.", default=False),
+    ]
+    vars(with_setting)["__signature__"] = inspect.Signature(parameters)
+    with_setting.__annotations__ = {each.name: each.annotation for each in parameters}
+    return with_setting
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _values(name: str, texts: list[str]) -> list[Any]:
+    """Lists such as `2,4,8`, and geometric ranges such as `10Mbps..10Gbps:7`."""
+    values = []
+    for item in ",".join(texts).split(","):
+        low, is_range, rest = item.partition("..")
+        values += _range(name, low, *rest.split(":", 1)) if is_range else [_value(name, item)]
+    return values
+
+
+def _value(name: str, text: str) -> Any:
+    kind = _SHARED[name].kind
+    if issubclass(kind, Quantity):
+        return kind.parse(text, _flag(name))
+    try:
+        return kind(text.strip())
+    except ValueError:
+        wanted = "a whole number" if kind is int else "a number"
+        raise ValueError(f"{_flag(name)} must be {wanted}, not {text!r}") from None
+
+
+def _range(name: str, first: str, last: str, points: str | None = None) -> list[Any]:
+    kind, low, high = _SHARED[name].kind, _value(name, first), _value(name, last)
+    if kind is str or not 0 < low < high < np.inf:
+        raise ValueError(f"{_flag(name)} has no range {first}..{last}; it must rise from above 0")
+    if points is None:  # whole numbers double; other quantities take four steps to grow tenfold
+        count = 1 + max(1, round(np.log2(high / low) if kind is int else 4 * np.log10(high / low)))
+    else:
+        asked = int(points) if points.isdecimal() else points
+        count = whole_number(f"the points of {_flag(name)}", asked, 2, MAX_RANGE_POINTS)
+    spaced = np.geomspace(float(low), float(high), count)
+    return list(dict.fromkeys(round(value) if kind is int else kind(value) for value in spaced))

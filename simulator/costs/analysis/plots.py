@@ -1,0 +1,106 @@
+"""Drawing sweeps. Matplotlib is imported only when something is drawn."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+from pandas.api.types import is_bool_dtype, is_numeric_dtype
+
+from simulator.costs.analysis.sweep import RESULTS
+from simulator.costs.analysis.table import heading, show
+from simulator.costs.checks import one_of
+from simulator.palette import line_styles
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+MAX_PANELS = 9
+_LABELS = {
+    "bandwidth_mbps": "bandwidth of a node's link",
+    "latency_ms": "one-way latency",
+    "step_seconds": "predicted time for a step",
+    "payload_bytes": "payload of a rank in a step",
+    "inter_node_bytes": "sent by a node in a step",
+    "memory_bytes": "memory of a GPU",
+}
+
+
+def new_figure(width: float, height: float) -> "Figure":
+    """A figure that a notebook shows once, as a cell's result, and that needs no closing."""
+    from matplotlib import pyplot
+
+    figure = pyplot.figure(figsize=(width, height), layout="constrained")
+    pyplot.close(figure)
+    return figure
+
+
+def plot_sweep(frame: pd.DataFrame, x: str | None = None, y: str = "step_seconds") -> "Figure":
+    """Draw a sweep, or some of its rows, with a line for each scheme.
+
+    `x` is by default the option with the most values. Other options that vary get a panel for each
+    combination, up to nine.
+    """
+    numeric = [c for c in frame if is_numeric_dtype(frame[c]) and not is_bool_dtype(frame[c])]
+    varying = [c for c in frame if c not in (*RESULTS, "scheme") and frame[c].nunique() > 1]
+    if x is None:
+        x = max(
+            (c for c in varying if c in numeric), key=lambda c: frame[c].nunique(), default=None
+        )
+    if x is None:
+        raise ValueError("nothing to plot against: sweep a number, such as nodes or bandwidth")
+    x, y = _column(x, numeric), _column(y, numeric)
+    others = [column for column in varying if column not in (x, y)]
+    panels = list(frame.groupby(others, sort=False, dropna=False)) if others else [((), frame)]
+    if len(panels) > MAX_PANELS:
+        raise ValueError(
+            f"{', '.join(others)} make {len(panels)} panels, and the limit is {MAX_PANELS}; "
+            "plot fewer of their values"
+        )
+    across = 2 if len(panels) == 4 else min(len(panels), 3)
+    down = -(-len(panels) // across)
+    figure = new_figure(max(4.2 * across, 7), 3.4 * down + 1)
+    schemes = list(frame["scheme"].unique())
+    styles: list[dict[str, Any]] = list(line_styles(schemes))
+    first = None
+    for number, (values, rows) in enumerate(panels, start=1):
+        axes = figure.add_subplot(down, across, number, sharex=first, sharey=first)
+        first = first or axes
+        for scheme, style in zip(schemes, styles, strict=True):
+            line = rows[rows["scheme"] == scheme].sort_values(x)
+            axes.plot(line[x], line[y], label=scheme, marker="." * (len(line) < 20), **style)
+        title = (f"{heading(name)} {show(name, v)}" for name, v in zip(others, values, strict=True))
+        axes.set_title(", ".join(title), fontsize="medium")
+        _dress(axes, "x", frame[x])
+        _dress(axes, "y", frame[y])
+    assert first is not None
+    handles, labels = first.get_legend_handles_labels()
+    columns = max(1, int(11 * figure.get_figwidth()) // (max(map(len, labels)) + 6))
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
+    return figure
+
+
+def _column(name: str, columns: list[str]) -> str:
+    """The unit at the end of a column's name may be left out."""
+    short = {heading(column).replace(" ", "_"): column for column in columns}
+    return short.get(name) or one_of("column", name, columns)
+
+
+def _dress(axes: "Axes", side: str, values: pd.Series) -> None:
+    from matplotlib.ticker import FuncFormatter, NullFormatter
+
+    name, axis = str(values.name), getattr(axes, f"{side}axis")
+    if values.min() > 0 and values.max() >= 10 * values.min() and name != "utilisation":
+        axes.set(**{f"{side}scale": "log"})
+    if values.dtype.kind == "i" and values.nunique() <= 12:
+        axis.set_ticks(values.unique())
+    axis.set_major_formatter(FuncFormatter(partial(_tick, name)))
+    axis.set_minor_formatter(NullFormatter())
+    axis.set_label_text(_LABELS.get(name, heading(name)))
+    axis.grid(alpha=0.3)
+
+
+def _tick(column: str, value: float, position: int) -> str:
+    if column.endswith("_seconds") and value >= 60:
+        return f"{value:,.0f} s"  # powers of ten are not round numbers of minutes
+    return show(column, value).removesuffix(".0")

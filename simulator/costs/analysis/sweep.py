@@ -1,0 +1,173 @@
+"""`sweep`: predictions over a grid."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from math import prod
+from os import PathLike
+from typing import Any, cast
+
+import numpy as np
+import pandas as pd
+from torch import nn
+
+import detonation as dt
+from detonation.wire import message_format
+from simulator.costs.analysis.figures import figures
+from simulator.costs.analysis.table import Table
+from simulator.costs.checks import one_of
+from simulator.costs.hardware.cluster import OPTIONS, Cluster
+from simulator.costs.hardware.collectives import Network
+from simulator.costs.models.architecture import Architecture
+from simulator.costs.models.describe import Model, describe
+from simulator.costs.step.demand import find_demand
+from simulator.costs.step.job import Job, Options, check_shards, make_job
+from simulator.costs.step.playback import Pace
+from simulator.workloads import Workload
+
+MAX_POINTS = 1_000_000
+RESULTS = (
+    *("payload_bytes", "inter_node_bytes", "comm_seconds", "step_seconds", "peak_step_seconds"),
+    *("utilisation", "tokens_per_second", "days", "memory_bytes", "fits", "bottleneck"),
+)
+_LINKS = ("bandwidth", "latency", "intra_bandwidth", "intra_latency")
+_ALWAYS_LISTED = ("nodes", "gpus_per_node", "bandwidth_mbps", "latency_ms")
+
+
+def sweep(
+    model: Model | Sequence[Model],
+    schemes: dt.Scheme | str | Iterable[dt.Scheme | str],
+    cluster: Cluster | Iterable[Cluster] | None = None,
+    **grid: Any,
+) -> pd.DataFrame:
+    """Predict every combination of models, schemes, clusters and options, one in each row.
+
+    Each keyword is an option of `Cluster` or of `predict`, with one value or a list to sweep over.
+    The result has the numeric fields of `Prediction`; `plot_sweep` draws it.
+
+    >>> frame = sweep("gpt2", ["full", "demo"], nodes=[2, 8], bandwidth=["100 Mbps", "10 Gbps"])
+    >>> len(frame), frame.scheme[frame.step_seconds.idxmax()]
+    (8, 'full')
+    """
+    for name in grid:
+        one_of("option", name, (*OPTIONS, *Options.__annotations__))
+    axes = {name: as_list(name, values) for name, values in grid.items()}
+    bases = as_list("cluster", Cluster() if cluster is None else cluster)
+    if wrong := [base for base in bases if not isinstance(base, Cluster)]:
+        raise ValueError(f"cluster must be a Cluster or a list of them, not {wrong[0]!r}")
+    models, parsed = _models(model), [*map(dt.parse_scheme, as_list("schemes", schemes))]
+    points = prod(map(len, (models, parsed, bases, *axes.values())))
+    if points > MAX_POINTS:
+        raise ValueError(
+            f"the sweep has {points:,} points, about {points * 500 / 1e9:,.1f} GB of table; "
+            f"the limit is {MAX_POINTS:,}"
+        )
+    changes = list(_combinations({name: axes[name] for name in axes if name in OPTIONS}))
+    clusters = [base.replace(**change) if change else base for base in bases for change in changes]
+    settings = list(_combinations({name: axes[name] for name in axes if name not in OPTIONS}))
+    batches, described = _batches(clusters, axes.get("shards", [None])), _describe(clusters)
+    swept = [name for name in axes if name not in OPTIONS and len(axes[name]) > 1]
+    frames = []
+    for architecture, options in product(map(describe, models), settings):
+        jobs = [_job(architecture, batch, cast(Options, options)) for batch in batches.values()]
+        for scheme in parsed:
+            labels = {"model": architecture.name, "scheme": str(scheme)}
+            chosen = {name: options[name] for name in swept}
+            frames.append(labels | described | chosen | _results(scheme, jobs, batches))
+    table = Table(pd.concat(map(pd.DataFrame, frames), ignore_index=True))
+    constant = [name for name in ("model", *_ALWAYS_LISTED) if table[name].nunique() == 1]
+    table.attrs["unshown"] = [*constant, "comm_seconds", "peak_step_seconds", "tokens_per_second"]
+    return table
+
+
+def as_list(name: str, values: Any) -> list[Any]:
+    single = isinstance(values, str) or not isinstance(values, Iterable)
+    listed = [values] if single else list(values)
+    if not listed:
+        raise ValueError(f"{name} has no values")
+    return listed
+
+
+def _models(model: Any) -> list[Model]:
+    """A list is several models, unless it is one model's shapes."""
+    kinds = (str, PathLike, nn.Module, Workload, Architecture)
+    several = isinstance(model, list | tuple) and model and all(isinstance(m, kinds) for m in model)
+    return list(model) if several else [model]
+
+
+def _combinations(axes: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
+    return (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
+
+
+class _Batch:
+    """Clusters that differ only in their links and number of nodes, and are priced as arrays."""
+
+    def __init__(self, clusters: list[Cluster]) -> None:
+        self.first = clusters[0]
+        self.nodes = np.array([cluster.nodes for cluster in clusters])
+        self.of_each_size = {cluster.nodes: cluster for cluster in clusters}.values()
+        networks = [cluster.network() for cluster in clusters]
+        links: dict[str, Any] = {n: np.array([getattr(x, n) for x in networks]) for n in _LINKS}
+        self.network: Network = replace(networks[0], **links)
+
+
+def _batches(clusters: list[Cluster], shardings: list[Any]) -> dict[tuple[int, ...], _Batch]:
+    """Each batch under the positions of its clusters."""
+    positions: dict[Hashable, list[int]] = defaultdict(list)
+    for position, c in enumerate(clusters):
+        shards = (
+            s if isinstance(s, int | np.integer) and s > 0 else c.gpus_per_node for s in shardings
+        )
+        messages = tuple((c.ranks > s, message_format(int(c.ranks // s))) for s in shards)
+        pace = (c.speed, c.stragglers and (c.stragglers, c.nodes))
+        key = (c.gpus_per_node, c.device, c.backend, c.transport, c.mtu, pace, messages)
+        positions[key].append(position)
+    return {tuple(own): _Batch([clusters[i] for i in own]) for own in positions.values()}
+
+
+def _job(architecture: Architecture, batch: _Batch, options: Options) -> Job:
+    """The job on one of the batch's clusters, once the options are known to suit them all."""
+    if options.get("shards") is not None:
+        for cluster in batch.of_each_size:
+            check_shards(options["shards"], cluster)
+    return make_job(architecture, batch.first, options)
+
+
+def _results(
+    scheme: dt.Scheme, jobs: list[Job], batches: dict[tuple[int, ...], _Batch]
+) -> dict[str, np.ndarray]:
+    parts = defaultdict(list)
+    for job, batch in zip(jobs, batches.values(), strict=True):
+        pace = Pace.of(batch.first, job.shards)
+        found = figures(
+            replace(job, nodes=batch.nodes), find_demand(job, scheme), batch.network, pace
+        )
+        for name in RESULTS:
+            if found[name] is not None:
+                parts[name].append(np.broadcast_to(found[name], batch.nodes.shape))
+    order = np.argsort(np.concatenate(list(batches)))
+    return {name: np.concatenate(values)[order] for name, values in parts.items()}
+
+
+def _describe(clusters: list[Cluster]) -> dict[str, list[Any]]:
+    """Columns for the clusters: the usual ones, and any other that differs between them."""
+    networks = [cluster.network() for cluster in clusters]
+    columns: dict[str, list[Any]] = {}
+    for name in OPTIONS:
+        values = [getattr(each, name) for each in (networks if name in _LINKS else clusters)]
+        if name.endswith("bandwidth"):
+            name, values = f"{name}_mbps", [8 * value / 1e6 for value in values]
+        elif name.endswith("latency"):
+            name, values = f"{name}_ms", [1e3 * value for value in values]
+        elif name == "device":
+            values = [device.name for device in values]
+        elif name == "stragglers":
+            values = [str(value or "none") for value in values]
+        elif name == "speed":
+            values = [
+                np.min(value).item() if isinstance(value, tuple) else value for value in values
+            ]
+        if name in _ALWAYS_LISTED or len(set(values)) > 1:
+            columns[name] = values
+    return columns

@@ -1,0 +1,152 @@
+"""`timeline`: what each node and the link do, step by step."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from html import escape
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Unpack
+
+import numpy as np
+import pandas as pd
+
+from simulator.costs.analysis.plots import new_figure
+from simulator.costs.checks import one_of, whole_number
+from simulator.costs.clock import Clock
+from simulator.costs.hardware.cluster import Cluster
+from simulator.costs.models.describe import Model
+from simulator.costs.step.demand import ParamGroups, Schemes
+from simulator.costs.step.job import Options
+from simulator.palette import colour
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MAX_STEPS = 20_000
+NODES_SHOWN = 8
+SUFFIXES = (".json", ".png", ".svg", ".pdf")
+_COLOURS = {
+    "compute": "#88CCAA",
+    "sharding": "#DDCC77",
+    "optimizer": "#AA99DD",
+    "waiting": "#DDDDDD",
+}
+
+
+class Span(NamedTuple):
+    lane: str
+    activity: str
+    step: int
+    start_seconds: float
+    end_seconds: float
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Timeline:
+    """`spans` has a row for each activity: its lane, step, start and end."""
+
+    scheme: str
+    cluster: Cluster
+    spans: pd.DataFrame
+
+    def plot(self) -> "Figure":
+        lanes = list(self.spans["lane"].unique())
+        figure = new_figure(9, 1.6 + 0.4 * len(lanes))
+        axes = figure.add_subplot()
+        sent = [name for name in self.spans["activity"].unique() if name not in _COLOURS]
+        labelled = set()
+        for (lane, activity), spans in self.spans.groupby(["lane", "activity"], sort=False):
+            lengths = spans["end_seconds"] - spans["start_seconds"]
+            axes.broken_barh(
+                list(zip(spans["start_seconds"], lengths, strict=True)),
+                (lanes.index(lane) - 0.35, 0.7),
+                facecolor=_COLOURS.get(activity) or colour(self.scheme),
+                alpha=1 / (1 + sent.index(activity)) if activity in sent else 1,
+                edgecolor="white",
+                linewidth=0.5 if len(spans) < 100 else 0,
+                label="" if activity in labelled else activity,
+            )
+            labelled.add(activity)
+        axes.set_yticks(range(len(lanes)), lanes)
+        axes.set(xlabel="predicted time (s)", xlim=(0, None), ylim=(len(lanes) - 0.5, -0.5))
+        axes.set_title(f"{self.scheme} on {self.cluster}", fontsize="medium")
+        figure.legend(loc="outside lower center", ncols=min(len(labelled), 5), frameon=False)
+        return figure
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a Chrome trace (.json, for Perfetto or chrome://tracing) or the plot."""
+        path = Path(path).expanduser()
+        if one_of("kind of file", path.suffix, SUFFIXES) != ".json":
+            self.plot().savefig(path, dpi=150)
+            return
+        lanes = {lane: number for number, lane in enumerate(self.spans["lane"].unique())}
+        events = [
+            {"ph": "M", "name": "thread_name", "pid": 0, "tid": number, "args": {"name": lane}}
+            for lane, number in lanes.items()
+        ]
+        events += [
+            {"ph": "X", "name": activity, "pid": 0, "tid": lanes[lane], "args": {"step": step}}
+            | {"ts": 1e6 * start, "dur": 1e6 * (end - start)}
+            for lane, activity, step, start, end in self.spans.itertuples(index=False)
+        ]
+        path.write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
+
+    def _totals(self) -> pd.DataFrame:
+        lengths = self.spans["end_seconds"] - self.spans["start_seconds"]
+        totals = lengths.groupby([self.spans["lane"], self.spans["activity"]], sort=False).sum()
+        return totals.to_frame("seconds")
+
+    def __repr__(self) -> str:
+        return f"{self.scheme} on {self.cluster}\n{self._totals()}"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{escape(f'{self.scheme} on {self.cluster}')}</p>{self._totals().to_html()}"
+
+
+def timeline(
+    model: Model,
+    scheme: Schemes,
+    cluster: Cluster,
+    *,
+    steps: int | None = None,
+    param_groups: ParamGroups | None = None,
+    **options: Unpack[Options],
+) -> Timeline:
+    """The first `steps` of a run; by default, enough for two of its commonest exchange.
+
+    Nodes that are alike share a lane. Otherwise the first eight have one each. Other options are
+    `predict`'s.
+
+    >>> timeline("gpt2", "full", Cluster(), steps=1).spans.activity.tolist()
+    ['compute', 'optimizer', 'waiting', 'sending gradient']
+    """
+    clock = Clock(model, scheme, cluster, param_groups=param_groups, **options)
+    if steps is None:
+        timings = [transfer.timing for transfer in clock.cost.transfers]
+        enough = min((2 * timing.period + timing.delay + 1 for timing in timings), default=3)
+        steps = min(enough, MAX_STEPS)
+    spans = pd.DataFrame(_spans(clock, whole_number("steps", steps, high=MAX_STEPS)))
+    spans = spans[spans["end_seconds"] > spans["start_seconds"]]
+    spans = spans.sort_values("lane", key=lambda lanes: lanes == "link", kind="stable")
+    name = " + ".join(map(str, clock.demand.schemes))
+    return Timeline(name, cluster, spans.reset_index(drop=True))
+
+
+def _spans(clock: Clock, steps: int) -> Iterator[Span]:
+    cluster, cost = clock.cluster, clock.cost
+    alike = cluster.stragglers is None and not isinstance(cluster.speed, tuple)
+    lanes = ["each node"] if alike else [f"node {n}" for n in range(cluster.nodes)[:NODES_SHOWN]]
+    parts = np.cumsum([0, cost.compute_seconds, cost.sharding_seconds, cost.optimizer_seconds])
+    starts = np.zeros(len(lanes))
+    for played in islice(clock.played(each_node=not alike), steps):
+        for node, lane in enumerate(lanes):
+            start, worked = starts[node], played.worked[node]
+            edges = [*np.interp(parts[:-1], (0, parts[-1]), (start, worked)), worked]
+            edges.append(played.finished[node])
+            for activity, begin, end in zip(_COLOURS, edges, edges[1:], strict=False):
+                yield Span(lane, activity, played.step, begin, end)
+        for transfer, begin, end in played.sent:
+            yield Span("link", f"sending {transfer.name}", played.step, float(begin), float(end))
+        starts = played.finished
