@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import singledispatch
+from functools import lru_cache, singledispatch
 
 import numpy as np
 import scipy.fft
@@ -31,6 +31,7 @@ def as_matrix(shape: tuple[int, ...], flat: bool) -> tuple[int, int]:
     return (1, math.prod(shape)) if flat or len(shape) < 2 else (shape[0], math.prod(shape[1:]))
 
 
+@lru_cache(maxsize=256)
 def basis(kind: Basis, d: int, t: int) -> Array:
     if kind == "identity" or d == 1:
         return np.eye(d)

@@ -14,7 +14,6 @@ def shrinks(shape: tuple[int, ...], k: int) -> bool:
     return len(shape) >= 2 and k * (a + b) < a * b
 
 
-@singledispatch
 def norm(columns: Array) -> Array:
     return np.sqrt(np.square(columns).sum(axis=-2, keepdims=True))
 

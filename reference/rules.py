@@ -23,14 +23,18 @@ def decays(rule: Rule) -> dict[str, float]:
     return {}
 
 
+def iterate(X: Array) -> Array:
+    a, b, c = NEWTON_SCHULZ
+    A = X @ X.T
+    return a * X + (b * A + c * A @ A) @ X
+
+
 @singledispatch
 def newton_schulz(U: Array, steps: int) -> Array:
     """Muon's iteration on a matrix with no more rows than columns."""
-    a, b, c = NEWTON_SCHULZ
     X: Array = U / (np.linalg.norm(U) + 1e-7)
     for _ in range(steps):
-        A = X @ X.T
-        X = a * X + (b * A + c * A @ A) @ X
+        X = iterate(X)
     return X
 
 

@@ -1,0 +1,114 @@
+"""How the kit talks to an implementation: NumPy in, NumPy out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from hypothesis.strategies import SearchStrategy
+
+from reference import oracle
+from reference.conformance import strategies
+from reference.conformance.cases import Fault
+from reference.options import Setup
+from reference.payload import mean_payload_bytes, payload_bytes
+from reference.wire import Array
+
+# For each rank and tensor: the shard's weights as "x", and its state by the specification's names.
+Shards = Sequence[Sequence[Mapping[str, Array]]]
+
+
+class Adapter(ABC):
+    """Subclass this, and write `start`, `step` and `state`.
+
+    The three attributes say what to generate. Each optional method turns on more checks.
+    """
+
+    schemes: Mapping[str, SearchStrategy[Any]] = strategies.SCHEMES
+    meshes: Sequence[strategies.Mesh] = strategies.MESHES
+    faults: Sequence[Fault] = strategies.FAULTS
+
+    @abstractmethod
+    def start(self, setup: Setup, weights: Sequence[Array]) -> None:
+        """Forget any earlier run, and begin one with these whole tensors on every replica."""
+
+    @abstractmethod
+    def step(self, gradients: oracle.Gradients, lrs: Sequence[float]) -> None:
+        """Take a step. `gradients[rank][i]` is a rank's gradient of the whole tensor, or None."""
+
+    @abstractmethod
+    def state(self) -> Shards:
+        """`[rank][i]` maps "x" and each state's name to that rank's shard of it.
+
+        A state that is left out counts as still having its initial value.
+        """
+
+    def supports(self, setup: Setup) -> bool:
+        """Optional: whether to run a generated setup, for limits the attributes cannot state."""
+        return True
+
+    def payload_bytes(self) -> Sequence[int]:
+        """Optional: what each rank has handed to collectives between replicas since `start`."""
+        raise NotImplementedError
+
+    def predicted_bytes(self) -> Mapping[str, float]:
+        """Optional: the busiest rank's mean bytes a step, by the name of each cost model."""
+        raise NotImplementedError
+
+    def reload(self) -> None:
+        """Optional: save a checkpoint, build everything anew, and load it."""
+        raise NotImplementedError
+
+    def close(self) -> None:  # noqa: B027
+        """Optional: release what outlives a run, such as worker processes."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def offers(adapter: Adapter, method: str) -> bool:
+    return getattr(type(adapter), method) is not getattr(Adapter, method)
+
+
+def place(setup: Setup, rank: int, i: int, name: str) -> tuple[int, int | slice]:
+    """Where a rank's shard lies in the oracle's array of that name."""
+    r, s = divmod(rank, setup.shards)
+    return r, s if name == "factor" else setup.tensors[i].rows(setup.shards)[s]
+
+
+def with_lrs(setup: Setup, lrs: Sequence[float]) -> Setup:
+    pairs = zip(setup.tensors, lrs, strict=True)
+    return replace(setup, tensors=tuple(replace(tensor, lr=lr) for tensor, lr in pairs))
+
+
+class Oracle(Adapter):
+    """The oracle itself as an implementation: an adapter to read, and one to try the kit on."""
+
+    def start(self, setup: Setup, weights: Sequence[Array]) -> None:
+        self.setup, self.t = setup, 0
+        self.held = oracle.initial_state(setup, weights)
+        self.sent = np.zeros(setup.ranks, dtype=int)
+
+    def step(self, gradients: oracle.Gradients, lrs: Sequence[float]) -> None:
+        self.held = oracle.step(with_lrs(self.setup, lrs), self.t, self.held, gradients)
+        self.sent += payload_bytes(self.setup, self.t)
+        self.t += 1
+
+    def state(self) -> Shards:
+        return [
+            [
+                {name: array[place(self.setup, rank, i, name)] for name, array in own.items()}
+                for i, own in enumerate(self.held)
+            ]
+            for rank in range(self.setup.ranks)
+        ]
+
+    def payload_bytes(self) -> Sequence[int]:
+        return self.sent.tolist()
+
+    def predicted_bytes(self) -> Mapping[str, float]:
+        return {"closed form": float(max(mean_payload_bytes(self.setup)))}

@@ -1,0 +1,125 @@
+"""One example: a setup, and a recipe for its weights and gradients.
+
+A case is a small record and not the arrays themselves, so it shrinks fast, and its `repr` is all
+that is needed to run it again.
+"""
+
+import math
+from dataclasses import MISSING, dataclass, fields, is_dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from reference.options import Setup
+from reference.randomness import gaussian
+from reference.wire import Array, nearest
+
+Values = Literal["normal", "integers", "ones", "zeros", "sparse", "spread", "rank-one", "positive"]
+Replicas = Literal["differ", "same", "opposite"]
+Fault = Literal["missing", "nan", "inf"]
+
+SMALLEST, LARGEST = 2.0**-59, 2.0**59  # Just inside the specification's range for gradients.
+
+
+def _draw(values: Values, shape: tuple[int, ...], *key: object) -> Array:
+    a, b = gaussian(2, math.prod(shape), *key).reshape(2, *shape)
+    match values:
+        case "normal":
+            return a
+        case "integers":  # Full of exact ties and exact zeros.
+            return np.rint(1.5 * a)
+        case "ones":
+            return np.ones(shape)
+        case "zeros":
+            return np.zeros(shape)
+        case "sparse":
+            return np.where(b > 0.7, a, 0.0)
+        case "spread":
+            return a * 2 ** np.rint(8 * b)
+        case "rank-one":
+            return a[:1] * b[..., :1] if len(shape) > 1 else a
+        case "positive":
+            return 1.5 + np.tanh(a) / 2
+
+
+@dataclass(frozen=True)
+class Step:
+    """What happens in one step. Gradients are `values` times 2 ** `exponent`.
+
+    Each of `faults` is (kind, rank, tensor), the last two modulo their counts. `reload` saves and
+    loads before the step.
+    """
+
+    values: Values = "normal"
+    exponent: int = 0
+    replicas: Replicas = "differ"
+    faults: tuple[tuple[Fault, int, int], ...] = ()
+    lr_factor: float = 1.0
+    reload: bool = False
+
+
+@dataclass(frozen=True)
+class Case:
+    """`steps` steps that go round `pattern`, with new random numbers each time."""
+
+    setup: Setup
+    steps: int = 1
+    pattern: tuple[Step, ...] = (Step(),)
+    start: Values = "zeros"
+    seed: int = 0
+
+    def step(self, t: int) -> Step:
+        return self.pattern[t % len(self.pattern)]
+
+    def weights(self) -> list[Array]:
+        return [
+            np.asarray(nearest(_draw(self.start, tensor.shape, "weights", self.seed, i), "fp32"))
+            for i, tensor in enumerate(self.setup.tensors)
+        ]
+
+    def lrs(self, t: int) -> list[float]:
+        return [tensor.lr * self.step(t).lr_factor for tensor in self.setup.tensors]
+
+    def gradients(self, t: int) -> list[list[Array | None]]:
+        """Each rank's gradient of each whole tensor. All are float32 numbers."""
+        tensors, ranks = range(len(self.setup.tensors)), range(self.setup.ranks)
+        gradients: list[list[Array | None]] = [
+            [self._gradient(t, rank, i) for i in tensors] for rank in ranks
+        ]
+        for kind, rank, i in self.step(t).faults:
+            rank, i = rank % len(ranks), i % len(tensors)
+            g = self._gradient(t, rank, i)
+            if kind != "missing":
+                g.flat[(self.seed + t) % g.size] = float(kind)
+            gradients[rank][i] = None if kind == "missing" else g
+        return gradients
+
+    def _gradient(self, t: int, rank: int, i: int) -> Array:
+        step = self.step(t)
+        source = rank if step.replicas == "differ" else 0
+        g = _draw(step.values, self.setup.tensors[i].shape, "gradient", self.seed, t, source, i)
+        if step.replicas == "opposite" and rank // self.setup.shards % 2:
+            g = -g
+        size = np.clip(abs(g) * 2.0**step.exponent, SMALLEST, LARGEST)
+        return np.array(np.sign(g) * nearest(size, "fp32"))
+
+    def __repr__(self) -> str:
+        return source_code(self)
+
+
+def source_code(value: Any) -> str:
+    """Like `repr`, without the options that are at their defaults.
+
+    >>> source_code(Step(values="ones", exponent=0))
+    "Step(values='ones')"
+    """
+    if isinstance(value, tuple):
+        return f"({', '.join(map(source_code, value))}{',' * (len(value) == 1)})"
+    if not is_dataclass(value):
+        return repr(value)
+    given = [
+        f"{field.name}={source_code(getattr(value, field.name))}"
+        for field in fields(value)
+        if field.init and (field.default is MISSING or getattr(value, field.name) != field.default)
+    ]
+    return f"{type(value).__name__}({', '.join(given)})"

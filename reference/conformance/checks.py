@@ -1,0 +1,177 @@
+"""Search for a case that breaks a check, and shrink it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import hypothesis
+from hypothesis import strategies as st
+from hypothesis.errors import Flaky, Unsatisfiable
+from hypothesis.stateful import run_state_machine_as_test
+
+from reference.conformance import laws, strategies
+from reference.conformance.adapter import Adapter
+from reference.conformance.cases import Case
+from reference.conformance.comparison import matches_oracle
+from reference.conformance.machine import follows_history, machine
+from reference.conformance.run import ConformanceError, NotApplicable, Tally
+
+CHECKS: dict[str, Callable[[Adapter, Case, Tally], None]] = {
+    "oracle": matches_oracle,
+    "bytes": laws.bytes_as_predicted,
+    "conserve": laws.conserves_momentum,
+    "agree": laws.replicas_agree,
+    "repeat": laws.repeats,
+    "reload": laws.survives_reload,
+    "reach": laws.reaches_every_coordinate,
+    "zero": laws.zero_in_zero_out,
+    "machine": follows_history,
+}
+# Examples for each scheme: against the oracle, and for every other check.
+PROFILES = {"quick": (30, 5), "thorough": (600, 60)}
+SHRINK_ATTEMPTS = 300
+
+
+def choose(kind: str, name: str, choices: Iterable[str]) -> str:
+    if name not in choices:
+        raise ValueError(f"unknown {kind} {name!r}; choose from {', '.join(choices)}")
+    return name
+
+
+@dataclass
+class Result:
+    """The outcome of one check. With no examples and no failure, the check did not apply."""
+
+    check: str
+    examples: int = 0
+    tally: Tally = field(default_factory=Tally)
+    case: Case | None = None
+    error: Exception | None = None
+
+    @property
+    def failure(self) -> str | None:
+        """What went wrong in the smallest failing case, and how to run that case again."""
+        if self.error is None:
+            return None
+        what = str(self.error)
+        if not isinstance(self.error, ConformanceError):
+            what = f"the implementation raised {type(self.error).__name__}: {what}"
+        return (
+            f"{what}\nTo rerun it:\n"
+            "    from reference import *; from reference.conformance import *\n"
+            f"    replay(adapter, {self.check!r}, {self.case!r})"
+        )
+
+
+class _Search:
+    """Runs Hypothesis's examples, and remembers the last one that failed: the most shrunk."""
+
+    def __init__(self, result: Result, shrink_attempts: int) -> None:
+        self.result, self.attempts_left = result, shrink_attempts
+
+    def attempt(self, case: Case, work: Callable[[], Any], completes: bool = False) -> bool:
+        """Do part of an example, or with `completes` its last part. False if it does not apply."""
+        result = self.result
+        if result.error is not None:
+            self.attempts_left -= 1
+            if self.attempts_left < 0:
+                raise _Enough
+        try:
+            work()
+        except NotApplicable:
+            return False
+        except Exception as error:
+            result.case, result.error = case, error
+            # One origin for all errors, so that Hypothesis shrinks freely from one to another.
+            raise _Failed from None
+        result.examples += completes
+        return True
+
+
+class _Failed(Exception):
+    pass
+
+
+class _Enough(BaseException):
+    """Ends the shrinking. Hypothesis lets through what is not an Exception."""
+
+
+def search(
+    adapter: Adapter,
+    check: str,
+    scheme: Any,
+    *,
+    profile: str = "quick",
+    seed: int = 0,
+    examples: int | None = None,
+    shrink_attempts: int = SHRINK_ATTEMPTS,
+) -> Result:
+    """Like `check`, but a failure is returned and not raised."""
+    law = CHECKS[choose("check", check, CHECKS)]
+    if examples is None:
+        examples = PROFILES[choose("profile", profile, PROFILES)][check != "oracle"]
+    if examples < 1:
+        raise ValueError(f"examples is {examples}; it must be at least 1")
+    if isinstance(scheme, str):
+        scheme = adapter.schemes[choose("scheme", scheme, adapter.schemes)]
+    schemes = scheme if isinstance(scheme, st.SearchStrategy) else st.just(scheme)
+    setups = strategies.setups(schemes, adapter.meshes).filter(adapter.supports)
+    result = Result(check)
+    attempt = _Search(result, shrink_attempts).attempt
+    settings = hypothesis.settings(
+        max_examples=examples,
+        stateful_step_count=8,
+        deadline=None,
+        database=None,
+        derandomize=False,
+        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        suppress_health_check=list(hypothesis.HealthCheck),
+        report_multiple_bugs=False,
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+
+    @hypothesis.seed(seed)
+    @settings
+    @hypothesis.given(strategies.cases(setups, adapter.faults))
+    def run(case: Case) -> None:
+        attempt(case, lambda: law(adapter, case, result.tally), completes=True)
+
+    try:
+        if check == "machine":
+            training = machine(adapter, setups, result.tally, attempt)
+            run_state_machine_as_test(hypothesis.seed(seed)(training), settings=settings)
+        else:
+            run()
+    except Unsatisfiable:
+        raise ValueError("supports() refuses every setup; narrow `schemes` and `meshes`") from None
+    except (_Failed, _Enough, Flaky):
+        if result.error is None:
+            raise
+    return result
+
+
+def check(adapter: Adapter, name: str, scheme: Any, **options: Any) -> Result:
+    """Run one of `CHECKS` on generated cases, and raise `ConformanceError` if one fails.
+
+    `scheme` is a name in `adapter.schemes`, a scheme, or a strategy for schemes. The options are
+    `profile` ("quick" or "thorough"), `seed`, and `examples` in place of the profile's number.
+
+    >>> from reference.conformance import Oracle
+    >>> check(Oracle(), "conserve", "striding").examples
+    5
+    """
+    result = search(adapter, name, scheme, **options)
+    if result.error is not None:
+        cause = None if isinstance(result.error, ConformanceError) else result.error
+        raise ConformanceError(result.failure) from cause
+    return result
+
+
+def replay(adapter: Adapter, name: str, case: Case) -> Tally:
+    """Run one of `CHECKS` on one case, such as the one that a failure printed."""
+    tally = Tally()
+    try:
+        CHECKS[choose("check", name, CHECKS)](adapter, case, tally)
+    except NotApplicable:
+        raise ValueError(f"the check {name!r} does not apply to this adapter and case") from None
+    return tally

@@ -1,0 +1,96 @@
+"""A stateful search: steps, rate changes, missing gradients and checkpoints in any order."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+
+from reference.conformance import strategies
+from reference.conformance.adapter import Adapter, offers
+from reference.conformance.cases import Case, Step, Values
+from reference.conformance.comparison import Comparison, is_specified
+from reference.conformance.laws import expect_agreement
+from reference.conformance.run import Run, Tally
+from reference.options import Setup
+
+
+class History:
+    """A run that grows a step at a time, under the oracle where it knows the schemes."""
+
+    def __init__(self, adapter: Adapter, case: Case, tally: Tally) -> None:
+        self.run = Run(adapter, case)
+        self.stepper = Comparison(self.run, tally) if is_specified(case.setup) else self.run
+
+    def extend(self, case: Case) -> None:
+        """Take the steps of `case` that have not been taken."""
+        run = self.run
+        run.case = case
+        for t in range(run.steps, case.steps):
+            if case.step(t).reload:
+                saved = run.state
+                run.reload()
+                run.expect_state("were changed by saving and loading", saved)
+            self.stepper.step()
+            expect_agreement(run)
+
+    def replay(self) -> None:
+        """The same steps, with no checkpoint between them, give the same bits."""
+        final = self.run.state
+        unbroken = Run(self.run.adapter, self.run.case).finish()
+        unbroken.expect_state("differ between an unbroken run and one that was saved", final)
+
+
+def follows_history(adapter: Adapter, case: Case, tally: Tally) -> None:
+    """Any mix of steps, rate changes, missing gradients and checkpoints ends where it should."""
+    history = History(adapter, case, tally)
+    history.extend(case)
+    history.replay()
+
+
+def machine(
+    adapter: Adapter,
+    setups: st.SearchStrategy[Setup],
+    tally: Tally,
+    attempt: Callable[..., bool],
+) -> type[RuleBasedStateMachine]:
+    """The machine for an adapter. All its work goes through `attempt`, with the case so far."""
+
+    class Training(RuleBasedStateMachine):
+        history: History | None = None
+        lr_factor, reload = 1.0, False
+
+        @initialize(setup=setups, start=strategies.starts)
+        def begin(self, setup: Setup, start: Values) -> None:
+            self.case = Case(setup, steps=0, pattern=(), start=start)
+            attempt(self.case, lambda: setattr(self, "history", History(adapter, self.case, tally)))
+
+        @rule(step=strategies.steps(), times=st.integers(1, 3))
+        def take_steps(self, step: Step, times: int) -> None:
+            step = replace(step, lr_factor=self.lr_factor)
+            pattern = (*self.case.pattern, replace(step, reload=self.reload), *[step] * (times - 1))
+            self.case, self.reload = replace(self.case, steps=len(pattern), pattern=pattern), False
+            history, self.history = self.history, None
+            if history is not None and attempt(self.case, lambda: history.extend(self.case)):
+                self.history = history
+
+        @precondition(lambda self: bool(adapter.faults))
+        @rule(step=strategies.steps(faults=strategies.faults(adapter.faults)))
+        def lose_gradients(self, step: Step) -> None:
+            self.take_steps(step=step, times=1)
+
+        @rule(factor=st.sampled_from([1.0, 0.3, 0.0, 2.0]))
+        def change_the_rate(self, factor: float) -> None:
+            self.lr_factor = factor
+
+        @precondition(lambda self: offers(adapter, "reload"))
+        @rule(step=strategies.steps())
+        def save_load_and_step(self, step: Step) -> None:
+            self.reload = True
+            self.take_steps(step=step, times=1)
+
+        def teardown(self) -> None:
+            if self.history is not None and self.case.steps:
+                attempt(self.case, self.history.replay, completes=True)
+
+    return Training

@@ -1,0 +1,112 @@
+"""An implementation running one case, and the words in which it fails."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from reference.conformance.adapter import Adapter, Shards
+from reference.conformance.cases import Case
+from reference.wire import Array
+
+
+class ConformanceError(AssertionError):
+    """An implementation broke the specification or a law."""
+
+
+class NotApplicable(Exception):
+    """A check has nothing to say about this scheme or this adapter."""
+
+
+@dataclass
+class Tally:
+    """How many elements were held against the oracle, and how many were excused."""
+
+    compared: int = 0
+    excused: int = 0
+
+
+class Run:
+    """Steps an adapter through a case, and keeps a copy of its latest state."""
+
+    def __init__(self, adapter: Adapter, case: Case) -> None:
+        self.adapter, self.case, self.setup = adapter, case, case.setup
+        self.steps = 0
+        self._state: Shards | None = None
+        adapter.start(case.setup, case.weights())
+
+    @property
+    def state(self) -> Shards:
+        if self._state is None:
+            self._state = [
+                [{name: _copy(array) for name, array in shard.items()} for shard in rank]
+                for rank in self.adapter.state()
+            ]
+            counts = [sum("x" in shard for shard in rank) for rank in self._state]
+            if counts != [len(self.setup.tensors)] * self.setup.ranks:
+                raise ConformanceError(
+                    f"state() must give, for each of {self.setup.ranks} ranks, "
+                    f"{len(self.setup.tensors)} dictionaries with the key 'x'; it gave {counts}"
+                )
+        return self._state
+
+    def step(self) -> None:
+        self.adapter.step(self.case.gradients(self.steps), self.case.lrs(self.steps))
+        self.steps += 1
+        self._state = None
+
+    def reload(self) -> None:
+        self.adapter.reload()
+        self._state = None
+
+    def __iter__(self) -> Iterator[int]:
+        """Take the case's remaining steps, yielding the number of each when it is done."""
+        while self.steps < self.case.steps:
+            self.step()
+            yield self.steps - 1
+
+    def finish(self) -> "Run":
+        while self.steps < self.case.steps:
+            self.step()
+        return self
+
+    def shards(self) -> Iterator[tuple[int, int]]:
+        """Every pair of rank and tensor."""
+        return np.ndindex(self.setup.ranks, len(self.setup.tensors))
+
+    def where(self, rank: int, i: int | None = None) -> str:
+        replica, shard = divmod(rank, self.setup.shards)
+        when = f"step {self.steps - 1}" if self.steps else "before step 0"
+        tensor = "" if i is None else f", tensor {i} of shape {self.setup.tensors[i].shape}"
+        return f"rank {rank} (replica {replica}, shard {shard}), {when}{tensor}"
+
+    def expect(
+        self, why: str, rank: int, i: int, name: str, value: Array, radius: Array | float = 0.0
+    ) -> None:
+        """Fail unless a shard's array is within `radius` of `value`. A NaN never is."""
+        actual = self.state[rank][i].get(name)
+        if actual is None or actual.size != value.size:
+            found = "nothing" if actual is None else f"shape {actual.shape}"
+            raise ConformanceError(
+                f"{self.where(rank, i)}, {name}: expected shape {value.shape}, actual {found}"
+            )
+        actual = actual.reshape(value.shape)
+        wrong = ~(np.abs(actual - value) <= radius)
+        if wrong.any():
+            at = tuple(np.argwhere(wrong)[0].tolist())
+            margin = np.broadcast_to(radius, value.shape)[at]
+            raise ConformanceError(
+                f"{self.where(rank, i)}, {name}{list(at)}: expected {value[at]:.9g}"
+                f"{f' ± {margin:.2g}' if margin else ' exactly'}, actual {actual[at]:.9g} "
+                f"({wrong.sum()} of the shard's {wrong.size} elements {why})"
+            )
+
+    def expect_state(self, why: str, state: Shards) -> None:
+        """Fail unless everything equals `state` exactly."""
+        for rank, i in self.shards():
+            for name, value in state[rank][i].items():
+                self.expect(why, rank, i, name, value)
+
+
+def _copy(array: Array) -> Array:
+    return np.atleast_1d(np.asarray(array).astype(np.float64))

@@ -1,0 +1,179 @@
+"""Hypothesis strategies for shapes, options, meshes and gradient sequences.
+
+Each scheme's strategy takes keywords that fix or narrow its options, so that an implementation
+of part of the specification is asked only for that part: `demo(wire="fp32", basis="dct")`.
+The simplest choice comes first everywhere, because that is where a failure shrinks to.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, get_args
+
+from hypothesis import strategies as st
+from hypothesis.strategies import SearchStrategy
+
+from reference import options
+from reference.conformance.cases import Case, Fault, Step
+from reference.options import Setup, Tensor
+from reference.rules import decays
+
+Mesh = tuple[int, int]
+MESHES: tuple[Mesh, ...] = ((1, 1), (2, 1), (1, 2), (2, 2), (3, 1))
+FAULTS: tuple[Fault, ...] = get_args(Fault)
+
+
+def _of(*choices: Any) -> SearchStrategy[Any]:
+    return st.sampled_from(choices)
+
+
+def _options(record: Callable[..., Any], **usual: Any) -> Callable[..., SearchStrategy[Any]]:
+    def strategy(**given: Any) -> SearchStrategy[Any]:
+        drawn = {
+            name: value if isinstance(value, SearchStrategy) else st.just(value)
+            for name, value in (usual | given).items()
+        }
+        return st.fixed_dictionaries(drawn).map(lambda chosen: record(**chosen))
+
+    return strategy
+
+
+_BETAS = _of((0.9, 0.999), (0.5, 0.75), (0.0, 0.9), (0.8, 0.95))
+_MOMENTA = _of(0.9, 0.5)
+_FRACTIONS = _of(0.5, 0.25, 1.0, 1 / 16, 0.1, 1 / 3, 0.4, 0.7)
+_FLOAT_WIRES = _of("fp32", "bf16", "fp16")
+
+wires = _of("fp32", "sign", "bf16", "fp16")
+rules = st.one_of(
+    _of(options.SGD()),
+    _of(options.Sign()),
+    st.builds(options.SGD, momentum=_MOMENTA, nesterov=st.booleans()),
+    st.builds(options.AdamW, betas=_BETAS, eps=_of(1e-8, 1e-2), bias_correction=_of(True, False)),
+    st.builds(options.Adopt, betas=_BETAS, eps=_of(1e-6, 0.3)),
+    st.builds(options.Muon, momentum=_of(0.95, 0.5, 0.0), steps=_of(1, 2, 5)),
+)
+
+_ALGORITHM_1 = {
+    "beta": _of(0.999, 0.5, 0.9, 1.0, 0.0),
+    "alpha": _of(1.0, 0.5, 0.2, 0.0),
+    "wire": wires,
+    "update": rules,
+}
+demo = _options(
+    options.DeMo,
+    topk=_of(1, 2, 3, 5, 32),
+    chunk=_of(4, 3, 64, 8, 2),
+    flat=_of(False, False, True),
+    basis=_of("dct", "identity", "random"),
+    average=_of("senders", "all"),
+    **_ALGORITHM_1,
+)
+random = _options(options.Random, fraction=_FRACTIONS, seed=_of(0, 1, 2**40), **_ALGORITHM_1)
+striding = _options(options.Striding, fraction=_FRACTIONS, **_ALGORITHM_1)
+full = _options(options.Full, update=rules, wire=wires)
+nosync = _options(options.NoSync, update=rules)
+powersgd = _options(options.PowerSGD, rank=_of(1, 2, 3), update=rules)
+
+compressors = st.one_of([selector(update=options.Sign()) for selector in (striding, random, demo)])
+
+
+def _local(record: type[options.Local], **usual: Any) -> Callable[..., SearchStrategy[Any]]:
+    def within_limits(**chosen: Any) -> options.Local:
+        """Fit the options that depend on others, which is cheaper than rejecting the draw."""
+        scheme = record(**chosen)
+        periods = scheme.state_periods and scheme.state_periods[: len(decays(scheme.inner))]
+        return replace(
+            scheme,
+            fragments=min(scheme.fragments, scheme.period),
+            delay=min(scheme.delay, scheme.period - 1),
+            state_periods=periods or None,
+        )
+
+    shared = {
+        "period": _of(2, 1, 3, 4),
+        "wire": _FLOAT_WIRES,
+        "compress": st.booleans().flatmap(lambda on: compressors if on else st.none()),
+        "fragments": _of(1, 2, 3),
+        "delay": _of(0, 1, 0, 2),
+        "mix": _of(0.0, 0.5, 0.0, 0.25),
+    }
+    return _options(within_limits, **shared, **usual)
+
+
+_OUTER = {"outer": rules, "outer_lr": _of(1.0, 0.7)}
+_STATE_PERIOD = _of(2, 1, 3, "reset", "never", "half-life")
+diloco = _local(options.DiLoCo, inner=rules, **_OUTER)
+desloc = _local(
+    options.DesLoc,
+    inner=rules,
+    state_periods=st.one_of(st.none(), st.tuples(_STATE_PERIOD, _STATE_PERIOD)),
+    clip=_of(1.0, None, 0.3),
+    order=_of("before", "after"),
+    **_OUTER,
+)
+localadam = _local(options.LocalAdam)
+localsgd = _local(options.LocalSGD, inner=_of(options.SGD(), options.SGD(momentum=0.9)))
+
+SCHEMES: dict[str, SearchStrategy[Any]] = {
+    "demo": demo(),
+    "random": random(),
+    "striding": striding(),
+    "full": full(),
+    "nosync": nosync(),
+    "powersgd": powersgd(),
+    "diloco": diloco(),
+    "desloc": desloc(),
+    "localadam": localadam(),
+    "localsgd": localsgd(),
+}
+# A tuple of schemes is dealt out to the tensors, as parameter groups with their own rates.
+SCHEMES["groups"] = st.tuples(*[st.one_of(list(SCHEMES.values()))] * 2)
+
+_MATRICES = st.tuples(st.integers(1, 12), st.integers(1, 8))
+shapes: SearchStrategy[tuple[int, ...]] = st.one_of(
+    st.tuples(st.integers(1, 19)),
+    _MATRICES,
+    _of((), (5, 3), (6, 2, 3), (3, 2, 2, 2), (8, 8), (14, 7), (12, 3, 2)),
+)
+
+
+@st.composite
+def setups(draw: st.DrawFn, schemes: SearchStrategy[Any], meshes: Sequence[Mesh] = MESHES) -> Setup:
+    drawn = draw(schemes)
+    groups = [
+        (scheme, draw(_of(0.125, 0.01, 1.0)), draw(_of(0.0, 0.1)))
+        for scheme in (drawn if isinstance(drawn, tuple) else (drawn,))
+    ]
+    sizes = draw(st.lists(shapes, min_size=len(groups), max_size=len(groups) + 2))
+    tensors = (Tensor(shape, *groups[i % len(groups)]) for i, shape in enumerate(sizes))
+    return Setup(tuple(tensors), *draw(_of(*meshes)))
+
+
+def faults(kinds: Sequence[Fault] = FAULTS) -> SearchStrategy[tuple[tuple[Fault, int, int], ...]]:
+    """Up to three gradients that are missing or not finite."""
+    if not kinds:
+        return st.just(())
+    fault = st.tuples(_of(*kinds), st.integers(0, 5), st.integers(0, 3))
+    return st.lists(fault, min_size=1, max_size=3).map(tuple)
+
+
+steps = _options(
+    Step,
+    values=_of(*["normal", "integers"] * 3, "sparse", "spread", "rank-one", "ones", "zeros"),
+    exponent=_of(*[0] * 6, -4, 4, -20, 20, -57, 57),
+    replicas=_of(*["differ"] * 4, "same", "opposite"),
+    lr_factor=_of(1.0, 1.0, 1.0, 0.3, 0.0),
+)
+starts = _of("zeros", "normal", "integers")
+
+
+def cases(setups: SearchStrategy[Setup], kinds: Sequence[Fault] = FAULTS) -> SearchStrategy[Case]:
+    """Runs of up to 13 steps, with zeros, ties, extreme scales and the `kinds` of fault."""
+    sometimes = _of(False, False, False, True).flatmap(lambda on: faults(kinds if on else ()))
+    return st.builds(
+        Case,
+        setup=setups,
+        steps=_of(1, 2, 3, 4, 5, 5, 7, 7, 9, 13),
+        pattern=st.lists(steps(faults=sometimes), min_size=1, max_size=3).map(tuple),
+        start=starts,
+        seed=st.integers(0, 99),
+    )

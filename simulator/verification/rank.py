@@ -1,0 +1,113 @@
+"""One real rank under test. It trains as a user would: `prepare`, `backward`, `step`."""
+
+import io
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import detonation as dt
+from detonation.backend.placement import local_part
+from detonation.engine import Engine
+from reference import Setup
+from reference.wire import Array
+
+
+def export(engine: Engine, weights: Sequence[Tensor]) -> list[dict[str, Array]]:
+    """A rank's weights and state in the specification's form."""
+    return [
+        {name: t.detach().numpy() for name, t in (scheme.export_state(shard) | {"x": x}).items()}
+        for scheme, shard, x in zip(engine.schemes, engine.shards, weights, strict=True)
+    ]
+
+
+class _Linear(nn.Module):
+    """Its loss is Σ w · g, so a real backward pass gives exactly the gradients asked for."""
+
+    def __init__(self, weights: Sequence[Array]) -> None:
+        super().__init__()
+        for i, w in enumerate(weights):
+            self.register_parameter(f"w{i}", nn.Parameter(torch.tensor(w, dtype=torch.float32)))
+
+    def forward(self, gradients: Mapping[int, Array]) -> Tensor:
+        terms = [
+            (getattr(self, f"w{i}") * torch.tensor(g, dtype=torch.float32)).sum()
+            for i, g in gradients.items()
+        ]
+        return torch.stack(terms).sum()
+
+
+class Rank:
+    """Lives in a worker process. The adapter calls its methods on every rank at once."""
+
+    def start(
+        self,
+        setup: Setup,
+        schemes: Sequence[dt.Scheme],
+        weights: Sequence[Array],
+        environment: Mapping[str, str | None],
+    ) -> None:
+        warnings.filterwarnings("ignore", ".*not finite")
+        for name, value in environment.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+        self.setup = setup
+        self.groups: dict[tuple[dt.Scheme, float, float], list[int]] = {}
+        for i, (tensor, scheme) in enumerate(zip(setup.tensors, schemes, strict=True)):
+            self.groups.setdefault((scheme, tensor.lr, tensor.weight_decay), []).append(i)
+        self._prepare(weights)
+
+    def _prepare(self, weights: Sequence[Array]) -> None:
+        model = _Linear(weights)
+        parameters = list(model.parameters())
+        groups: list[dict[str, Any]] = [
+            {"params": [parameters[i] for i in members], "scheme": s, "lr": lr, "weight_decay": wd}
+            for (s, lr, wd), members in self.groups.items()
+        ]
+        self.model, self.opt = dt.prepare(
+            model, groups[0]["scheme"], shards=self.setup.shards, param_groups=groups
+        )
+
+    def step(self, gradients: Sequence[Array | None], lrs: Sequence[float]) -> None:
+        given = {i: g for i, g in enumerate(gradients) if g is not None}
+        sharded = [i for i, tensor in enumerate(self.setup.tensors) if tensor.shape]
+        if self.setup.shards > 1 and sharded and not given.keys() & sharded:
+            # FSDP waits for a rank whose backward pass skips a whole block.
+            given[sharded[0]] = np.zeros(self.setup.tensors[sharded[0]].shape)
+        if given:
+            self.model(given).backward()
+        for group, members in zip(self.opt.param_groups, self.groups.values(), strict=True):
+            group["lr"] = lrs[members[0]]
+        self.opt.step()
+        self.opt.zero_grad()
+
+    def state(self) -> list[dict[str, Array]]:
+        self.opt.state_dict()  # Waits for exchanges in flight.
+        return export(self.opt._engine, self._local_weights())
+
+    def payload_bytes(self) -> int:
+        return self.opt.traffic.payload_bytes
+
+    def reload_state_dict(self) -> None:
+        saved = io.BytesIO()
+        torch.save(([w.clone() for w in self._local_weights()], self.opt.state_dict()), saved)
+        self._forget()
+        weights, state = torch.load(io.BytesIO(saved.getvalue()), weights_only=True)
+        torch._foreach_copy_(self._local_weights(), weights)
+        self.opt.load_state_dict(state)
+
+    def reload_files(self, folder: Path) -> None:
+        dt.save(folder, self.model, self.opt)
+        self._forget()
+        dt.load(folder, self.model, self.opt)
+
+    def _forget(self) -> None:
+        self._prepare([np.full(tensor.shape, 7.0) for tensor in self.setup.tensors])
+
+    def _local_weights(self) -> list[Tensor]:
+        return [local_part(parameter).detach() for parameter in self.model.parameters()]

@@ -1,0 +1,55 @@
+"""The adapter for virtual ranks."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+
+from reference import Setup
+from reference.conformance.adapter import Shards
+from reference.oracle import Gradients
+from reference.wire import Array
+from simulator.drivers.virtual import VirtualRanks
+from simulator.verification.common import OurAdapter
+from simulator.verification.rank import export
+
+
+class OnVirtualRanks(OurAdapter):
+    """The simulator's ranks, all in this process. Any mesh will do."""
+
+    def start(self, setup: Setup, weights: Sequence[Array]) -> None:
+        super().start(setup, weights)
+        self.weights = [
+            [torch.tensor(w, dtype=torch.float32) for w in weights] for _ in range(setup.replicas)
+        ]
+        self.ranks = VirtualRanks(self.weights, self.backend_schemes, setup.shards)
+
+    def step(self, gradients: Gradients, lrs: Sequence[float]) -> None:
+        S = self.setup.shards
+
+        def mean(shares: Sequence[Array | None]) -> torch.Tensor | None:
+            given = [torch.tensor(g, dtype=torch.float32) / S for g in shares if g is not None]
+            return torch.stack(given).sum(dim=0) if given else None
+
+        means = [
+            [mean(shares) for shares in zip(*gradients[first : first + S], strict=True)]
+            for first in range(0, self.setup.ranks, S)
+        ]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*not finite")
+            self.ranks.step(means, lrs, [tensor.weight_decay for tensor in self.setup.tensors])
+
+    def state(self) -> Shards:
+        self.ranks.settle()
+        return [
+            export(engine, [s.layout.cut(w) for s, w in zip(engine.shards, weights, strict=True)])
+            for engines, weights in zip(self.ranks.engines, self.weights, strict=True)
+            for engine in engines
+        ]
+
+    def payload_bytes(self) -> Sequence[int]:
+        return [e.traffic.payload_bytes for engines in self.ranks.engines for e in engines]
+
+    def reload(self) -> None:
+        """Virtual ranks write no checkpoints. A resize likewise rebuilds them from state alone."""
+        self.ranks.resize(self.weights)
