@@ -1,1 +1,10 @@
-"""Training on virtual ranks."""
+"""Training on virtual ranks, with real gradients and a simulated clock."""
+
+from simulator.training.budget import at_budget
+from simulator.training.comparison import Comparison, compare
+from simulator.training.learning_rates import default_lr
+from simulator.training.loop import train
+from simulator.training.run import Run
+from simulator.training.tuning import Tuning, tune
+
+__all__ = ["Comparison", "Run", "Tuning", "at_budget", "compare", "default_lr", "train", "tune"]

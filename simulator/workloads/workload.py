@@ -25,6 +25,7 @@ class Workload:
         loss: `loss(model, batch)` gives the batch's mean loss as a scalar tensor.
         batch_size: The default number of examples on a rank.
         seq_len: Tokens in an example, from which the cost model estimates compute time.
+            The default is the length of the first example's token ids, or 1 if it has none.
         collate: Turns a list of examples into a batch. The default is `DataLoader`'s.
         labels: One sortable key for each training example, by which a non-IID split groups
             them. The default is their order in the dataset.
@@ -44,7 +45,7 @@ class Workload:
     loss: Callable[[Any, Any], Tensor]
     name: str = "custom"
     batch_size: int = 16
-    seq_len: int = 1
+    seq_len: int | None = None
     collate: Callable[[list[Any]], Any] | None = None
     labels: Sequence[Any] | np.ndarray | Tensor | None = field(default=None, repr=False)
 
@@ -62,6 +63,9 @@ class Workload:
                 )
             if len(dataset) == 0:
                 raise ValueError(f"the {name} dataset is empty")
+        if self.seq_len is None:
+            with seeded(0):
+                object.__setattr__(self, "seq_len", _token_count(self.train[0]))
         require_counts(batch_size=self.batch_size, seq_len=self.seq_len)
         if self.labels is not None and len(self.labels) != len(self.train):
             raise ValueError(
@@ -92,6 +96,21 @@ class Workload:
                 batch = to_device(self.fetch(self.validation, indices), device)
                 total += float(self.loss(model, batch)) * len(indices)
         return total / count
+
+
+def _token_count(example: Any) -> int:
+    """The length of the longest vector of integers in an example."""
+    if isinstance(example, Mapping):
+        example = list(example.values())
+    if isinstance(example, np.ndarray) and example.dtype.kind in "iu" and example.ndim == 1:
+        return max(1, len(example))
+    if isinstance(example, Tensor) and not example.is_floating_point() and example.dim() == 1:
+        return max(1, len(example))
+    if not isinstance(example, list | tuple) or not example:
+        return 1
+    if all(isinstance(item, int) for item in example):
+        return len(example)
+    return max(map(_token_count, example))
 
 
 @contextmanager

@@ -104,6 +104,14 @@ def test_batches_are_what_a_data_loader_makes():
     assert custom(collate=sum).fetch([5, 6, 7], np.array([0, 2])) == 12
 
 
+@pytest.mark.parametrize(
+    ("example", "tokens"),
+    [({"input_ids": torch.arange(9), "label": 1}, 9), ([1, 2, 3], 3), ((torch.ones(5), 1), 1)],
+)
+def test_the_sequence_length_is_read_off_the_token_ids(example, tokens):
+    assert custom(train=[example]).seq_len == tokens
+
+
 def test_nested_batches_move_to_a_device():
     moved = to_device({"x": (torch.ones(1), "text")}, "meta")
     assert moved["x"][0].is_meta

@@ -1,0 +1,126 @@
+"""Several schemes on one workload, side by side."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+from tabulate import tabulate
+
+import detonation as dt
+from simulator.costs import Cluster
+from simulator.costs.units import Duration, Size, three_digits
+from simulator.training.groups import as_scheme, make_group
+from simulator.training.loop import as_workload, train
+from simulator.training.run import Run
+from simulator.workloads import Workload
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+HEADINGS = ("scheme", "lr", "val loss", "sent a step", "less sent", "simulated time", "speed-up")
+
+
+class Comparison(Mapping[str, Run]):
+    """Runs by label. It prints as a table, in which the first run is the baseline."""
+
+    def __init__(self, runs: Mapping[str, Run]) -> None:
+        if not runs:
+            raise ValueError("a comparison needs at least one run")
+        self._runs = dict(runs)
+
+    def __getitem__(self, label: str) -> Run:
+        return self._runs[label]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._runs)
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each run. `compression` and `speedup` are against the first, at equal steps."""
+        table = pd.DataFrame(
+            [
+                (label, run.lr, run.val_loss, run.bytes_per_step, run.seconds)
+                for label, run in self.items()
+            ],
+            columns=["scheme", "lr", "val_loss", "bytes_per_step", "seconds"],
+        )
+        table.insert(4, "compression", table["bytes_per_step"][0] / table["bytes_per_step"])
+        return table.assign(speedup=table["seconds"][0] / table["seconds"])
+
+    def retime(self, cluster: Cluster) -> "Comparison":
+        """The same runs on another network, without training again."""
+        return Comparison({label: run.retime(cluster) for label, run in self.items()})
+
+    def plot(self, path: str | PathLike[str] | None = None) -> "Figure":
+        """Loss against steps and against simulated time, also saved to `path` if one is given."""
+        from simulator.training.plots import plot_losses  # Matplotlib is slow to import
+
+        return plot_losses(self, path)
+
+    def _tabulate(self, style: str) -> str:
+        rows = [
+            (
+                row.scheme,
+                f"{row.lr:.2g}",
+                f"{row.val_loss:.3f}" if abs(row.val_loss) < 1e6 else "diverged",
+                str(Size(row.bytes_per_step)),
+                f"{three_digits(row.compression)}x" if row.bytes_per_step else "-",
+                str(Duration(row.seconds)),
+                f"{three_digits(row.speedup)}x",
+            )
+            for row in self.table.itertuples()
+        ]
+        alignment = ["left"] + ["right"] * (len(HEADINGS) - 1)
+        return tabulate(rows, HEADINGS, style, disable_numparse=True, colalign=alignment)
+
+    def __repr__(self) -> str:
+        return self._tabulate("simple")
+
+    def _repr_html_(self) -> str:
+        return str(self._tabulate("html"))
+
+
+def compare(
+    workload: Workload | str,
+    schemes: Iterable[dt.Scheme | str] | Mapping[str, dt.Scheme | str],
+    cluster: Cluster | None = None,
+    *,
+    lr: float | Sequence[float | None] | None = None,
+    **options: Any,
+) -> Comparison:
+    """Train each scheme from the same weights on the same batches.
+
+    Args:
+        schemes: A list, or a mapping from labels to schemes. The first is the baseline.
+        lr: One rate for all, or one for each. Where it is None, a scheme gets its default.
+        options: `train`'s.
+    """
+    if isinstance(schemes, str | dt.Scheme):
+        schemes = [schemes]
+    if isinstance(schemes, Mapping):
+        labels, chosen = [str(label) for label in schemes], [*map(as_scheme, schemes.values())]
+    else:
+        chosen = [as_scheme(scheme) for scheme in schemes]
+        labels = [str(scheme) for scheme in chosen]
+    rates = list(lr) if isinstance(lr, Sequence) else [lr] * len(chosen)
+    if len(rates) != len(chosen):
+        raise ValueError(f"there are {len(rates)} learning rates for {len(chosen)} schemes")
+    # Every scheme and rate is checked before the first is trained.
+    groups = [make_group(scheme, rate, 0.0) for scheme, rate in zip(chosen, rates, strict=True)]
+    labels = [
+        f"{label} (lr {group.lr:g})" if labels.count(label) > 1 else label
+        for label, group in zip(labels, groups, strict=True)
+    ]
+    if repeated := [label for label in labels if labels.count(label) > 1]:
+        raise ValueError(f"{repeated[0]} is given twice")
+    workload = as_workload(workload)
+    return Comparison(
+        {
+            label: train(workload, scheme, cluster, lr=rate, **options)
+            for label, scheme, rate in zip(labels, chosen, rates, strict=True)
+        }
+    )

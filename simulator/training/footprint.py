@@ -1,0 +1,75 @@
+"""Refusing a run that this machine cannot hold, before any of it is allocated."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from simulator.costs.units import Size
+from simulator.workloads.workload import Workload, evaluating
+
+# Float32 copies of a weight on each replica: itself, its gradient, two moments, an anchor, an
+# outer momentum and a message in flight. That is DiLoCo's count; most schemes need fewer.
+COPIES = 7
+HISTORY_BYTES_A_STEP = 200
+CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def machine_memory() -> float:
+    """Physical memory or the container's limit, whichever is less; infinite if neither is known."""
+    limits = [float("inf")]
+    with suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for path in CGROUP_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+def outline(workload: Workload) -> nn.Module | None:
+    """The model on the meta device, or None if its factory needs real tensors."""
+    # Whatever else is wrong with the factory is raised again when it is called in earnest.
+    with suppress(Exception), torch.device("meta"):
+        return workload.build_model(seed=0)
+    return None
+
+
+def activation_bytes(workload: Workload, model: nn.Module, batch_size: int) -> float:
+    """What autograd keeps for one batch, scaled up from two examples, and a check of the loss."""
+    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+    saved: dict[int, int] = {}
+
+    def record(tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided and tensor.untyped_storage().data_ptr() not in weights:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    examples = np.arange(min(2, batch_size)) % len(workload.train)
+    with evaluating(model), torch.autograd.graph.saved_tensors_hooks(record, lambda kept: kept):
+        loss = workload.loss(model, workload.fetch(workload.train, examples))
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise ValueError(f"loss(model, batch) must return a scalar tensor, not {found}")
+    return sum(saved.values()) * batch_size / len(examples)
+
+
+def check_fits(
+    model: nn.Module, replicas: int, shards: int, steps: int, activations: float = 0.0
+) -> None:
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    parts = {
+        f"{replicas:,} replicas of {trained:,} weights": 4 * COPIES * trained * replicas,
+        "frozen weights": sum(p.nbytes for p in model.parameters() if not p.requires_grad),
+        "buffers": sum(buffer.nbytes for buffer in model.buffers()) * replicas * shards,
+        "one batch's activations": activations,
+        f"the history of {steps:,} steps": HISTORY_BYTES_A_STEP * steps,
+    }
+    if (needed := sum(parts.values())) > (available := machine_memory()):
+        raise ValueError(
+            f"this run needs about {Size(needed)} of memory, mostly for "
+            f"{max(parts, key=lambda part: parts[part])}, and this machine has {Size(available)}; "
+            "make it smaller, or use predict, which gives bytes and time without training"
+        )

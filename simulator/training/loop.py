@@ -1,0 +1,246 @@
+"""The training loop on virtual ranks."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+import detonation as dt
+from simulator.costs import Cluster
+from simulator.costs.checks import positive_number, whole_number
+from simulator.costs.models.describe import describe
+from simulator.drivers.virtual import VirtualRanks
+from simulator.training import footprint
+from simulator.training.groups import Group, assign_groups, make_group
+from simulator.training.replicas import Gradients, Replicas
+from simulator.training.run import Run, Timing
+from simulator.training.schedules import Schedule, lr_factor
+from simulator.workloads import Workload, load_workload
+from simulator.workloads.sampler import Sampler
+from simulator.workloads.workload import seeded
+
+
+def train(
+    workload: Workload | str,
+    scheme: dt.Scheme | str,
+    cluster: Cluster | None = None,
+    *,
+    steps: int = 400,
+    lr: float | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+    accumulate: int = 1,
+    schedule: Schedule = "wsd",
+    weight_decay: float = 0.0,
+    clip_norm: float | None = None,
+    shards: int | None = None,
+    param_groups: Sequence[Mapping[str, Any]] = (),
+    resize: Mapping[int, int] | None = None,
+    skew: float = 0.0,
+    partition: Sequence[Sequence[int]] | None = None,
+    eval_every: int | None = None,
+    compute_seconds: float | None = None,
+    progress: bool | None = None,
+) -> Run:
+    """Train with real gradients on every rank of a cluster, all in this process.
+
+    Args:
+        workload: `"lm"`, `"vit"`, `"seq2seq"` or a `Workload`.
+        cluster: Gives the number of ranks and the simulated time. The default is `Cluster()`.
+        lr: The peak learning rate. The default is `default_lr(scheme)`.
+        batch_size: Examples in one micro-batch of one rank; a step takes `accumulate` of them.
+        schedule: `"wsd"`, `"cosine"`, `"linear"`, `"constant"`, or a factor for each step.
+        clip_norm: Each replica scales its own gradient down to this norm.
+        shards: Ranks in a replica. The default is a node's.
+        param_groups: Dicts whose `"params"` are patterns for names, such as `"*norm*"`, with their
+            own `"scheme"`, `"lr"` or `"weight_decay"`. A tensor goes to the first that matches.
+        resize: `{step: nodes}`: nodes join or leave before these steps.
+        skew, partition: Non-IID data; see `Sampler`.
+        eval_every: Also measure the validation loss after every so many steps.
+        compute_seconds: A measured compute time for a step, in place of the cost model's.
+        progress: Whether to show a bar. By default, in a terminal or notebook.
+
+    >>> run = train("vit", dt.Random(fraction=1 / 4), steps=3)
+    >>> list(run.history)
+    ['step', 'loss', 'seconds', 'bytes', 'drift', 'lr', 'replicas', 'val_loss']
+    """
+    cluster = Cluster() if cluster is None else cluster
+    steps = whole_number("steps", steps)
+    shards = _checked_shards(cluster, shards)
+    resize = _checked_resize(resize, steps)
+    main = make_group(scheme, lr, weight_decay)
+    lr_factor(schedule, 0, steps)
+    eval_every = steps if eval_every is None else whole_number("eval_every", eval_every)
+    clip_norm = None if clip_norm is None else positive_number("clip_norm", clip_norm)
+    workload = as_workload(workload)
+    sampler = Sampler(
+        workload,
+        seed=seed,
+        batch_size=batch_size,
+        accumulate=accumulate,
+        shards=shards,
+        skew=skew,
+        partition=partition,
+    )
+    replica_counts = {
+        step: nodes * cluster.gpus_per_node // shards
+        for step, nodes in ({0: cluster.nodes} | resize).items()
+    }
+
+    with seeded(seed), torch.enable_grad():
+        model = _own_model(sampler, max(replica_counts.values()), steps)
+        defaults = {"scheme": main.scheme, "lr": lr, "weight_decay": weight_decay}
+        groups = assign_groups(model, defaults, param_groups)
+        timing = Timing(
+            model=describe(model),
+            schemes=[group.scheme for group in groups],
+            steps=steps,
+            resize=resize,
+            options={
+                "shards": shards,
+                "batch_size": sampler.batch_size,
+                "seq_len": workload.seq_len,
+                "accumulate": accumulate,
+                "compute_seconds": compute_seconds,
+            },
+        )
+        seconds = timing.seconds(cluster)
+        trainer = Trainer(model, sampler, groups, replica_counts[0], clip_norm)
+        rows = []
+        hidden = None if progress is None else not progress
+        with tqdm(range(steps), str(main.scheme), leave=False, unit="step", disable=hidden) as bar:
+            for step in bar:
+                trainer.resize(replica_counts.get(step, trainer.count))
+                factor = lr_factor(schedule, step, steps)
+                loss = trainer.step(step, factor)
+                evaluate = (step + 1) % eval_every == 0 or step + 1 == steps
+                rows.append(
+                    {
+                        "step": step,
+                        "loss": loss,
+                        "seconds": seconds[step],
+                        "bytes": trainer.ranks.traffic.payload_bytes,
+                        "drift": trainer.replicas.drift(),
+                        "lr": main.lr * factor,
+                        "replicas": trainer.count,
+                        "val_loss": trainer.validation_loss() if evaluate else math.nan,
+                    }
+                )
+                bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+
+    return Run(
+        workload=workload.name,
+        scheme=main.scheme,
+        cluster=cluster,
+        lr=main.lr,
+        seed=seed,
+        history=pd.DataFrame(rows),
+        model=trainer.replicas.consensus().eval(),
+        _timing=timing,
+    )
+
+
+class Trainer:
+    """Takes every replica's gradient and hands them to the virtual ranks."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        sampler: Sampler,
+        groups: list[Group],
+        count: int,
+        clip_norm: float | None,
+    ) -> None:
+        self.sampler, self.groups, self.clip_norm = sampler, groups, clip_norm
+        self.replicas = Replicas(model, count, sampler.shards)
+        schemes = [group.scheme for group in groups]
+        self.ranks = VirtualRanks(self.replicas.weights, schemes, sampler.shards)
+
+    @property
+    def count(self) -> int:
+        return len(self.replicas.weights)
+
+    def resize(self, count: int) -> None:
+        if count != self.count:
+            self.replicas.resize(count)
+            self.ranks.resize(self.replicas.weights)
+
+    def step(self, step: int, factor: float) -> float:
+        """Train one step at `factor` times each group's rate, and return the ranks' mean loss."""
+        shards = self.sampler.shards
+        losses, gradients = [], []
+        for replica in range(self.count):
+            batches = [
+                self.sampler.batches(step, replica * shards + shard, self.count * shards)
+                for shard in range(shards)
+            ]
+            loss, gradient = self.replicas.gradient(replica, batches, self.sampler.workload.loss)
+            if self.clip_norm is not None:
+                _clip(gradient, self.clip_norm)
+            losses.append(loss)
+            gradients.append(gradient)
+        self.ranks.step(
+            gradients,
+            [group.lr * factor for group in self.groups],
+            [group.weight_decay for group in self.groups],
+        )
+        return sum(losses) / self.count
+
+    def validation_loss(self) -> float:
+        # With generators of its own, so that evaluating does not alter the run.
+        with seeded(self.sampler.seed):
+            return self.sampler.workload.validation_loss(self.replicas.consensus())
+
+
+def as_workload(workload: Workload | str) -> Workload:
+    return workload if isinstance(workload, Workload) else load_workload(workload)
+
+
+def _clip(gradient: Gradients, most: float) -> None:
+    """As `clip_grad_norm_` does: a norm that is not finite spoils every tensor, so none is used."""
+    present = [tensor for tensor in gradient if tensor is not None]
+    scale = (most / (nn.utils.get_total_norm(present) + 1e-6)).clamp(max=1.0)
+    for tensor in present:
+        tensor.mul_(scale)
+
+
+def _own_model(sampler: Sampler, replicas: int, steps: int) -> nn.Module:
+    """The initial model, once it is known that the run fits and that the loss works."""
+    workload = sampler.workload
+    if (outline := footprint.outline(workload)) is not None:
+        footprint.check_fits(outline, replicas, sampler.shards, steps)
+    # A factory may hand out the same object every time, and that one must not be trained.
+    model = copy.deepcopy(workload.build_model(sampler.seed))
+    if any(parameter.device.type != "cpu" for parameter in model.parameters()):
+        raise ValueError("the simulator trains on the CPU; build the model there")
+    activations = footprint.activation_bytes(workload, model, sampler.batch_size)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ValueError("the model has no trainable parameters")
+    footprint.check_fits(model, replicas, sampler.shards, steps, activations)
+    sampler.parts(replicas)
+    model.zero_grad()
+    return model
+
+
+def _checked_shards(cluster: Cluster, shards: int | None) -> int:
+    if not isinstance(cluster, Cluster):
+        raise ValueError(f"cluster must be a Cluster, such as Cluster(nodes=2), not {cluster!r}")
+    gpus = cluster.gpus_per_node
+    if shards is not None and gpus % whole_number("shards", shards):
+        choices = ", ".join(str(count) for count in range(1, gpus + 1) if gpus % count == 0)
+        raise ValueError(f"shards={shards} does not divide a node's {gpus} GPUs; choose {choices}")
+    return shards or gpus
+
+
+def _checked_resize(resize: Mapping[int, int] | None, steps: int) -> dict[int, int]:
+    if not isinstance(resize, Mapping | None):
+        raise ValueError(f"resize maps steps to numbers of nodes, as {{200: 4}}, not {resize!r}")
+    return {
+        whole_number("a step in resize", step, high=steps - 1): whole_number("nodes", nodes)
+        for step, nodes in (resize or {}).items()
+    }

@@ -1,0 +1,117 @@
+"""One learning-rate search for every scheme, so that comparisons are fair."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import detonation as dt
+from simulator.costs import Cluster
+from simulator.costs.checks import positive_number, whole_number
+from simulator.training.groups import as_scheme
+from simulator.training.learning_rates import default_lr
+from simulator.training.loop import as_workload, train
+from simulator.training.run import Run
+from simulator.workloads import Workload
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tuning:
+    """`search` has each rate tried and its validation loss; `runs` has the best rate's seeds."""
+
+    search: pd.DataFrame
+    runs: list[Run]
+
+    @property
+    def lr(self) -> float:
+        return self.runs[0].lr
+
+    @property
+    def val_loss(self) -> float:
+        """The mean over the seeds."""
+        return float(np.mean([run.val_loss for run in self.runs]))
+
+    @property
+    def spread(self) -> float:
+        """The sample standard deviation over the seeds; NaN for one seed."""
+        return float(pd.Series([run.val_loss for run in self.runs]).std(skipna=False))
+
+    def __repr__(self) -> str:
+        spread = f" ± {self.spread:.3f} over {len(self.runs)} seeds" if len(self.runs) > 1 else ""
+        return (
+            f"{self.runs[0].scheme}: validation loss {self.val_loss:.3f}{spread} at lr "
+            f"{self.lr:.3g}, the best of {len(self.search)} rates"
+        )
+
+
+def tune(
+    workload: Workload | str,
+    scheme: dt.Scheme | str,
+    cluster: Cluster | None = None,
+    *,
+    seeds: int | Sequence[int] = 3,
+    lr: float | None = None,
+    factor: float = 2.0,
+    max_rates: int = 12,
+    **options: Any,
+) -> Tuning:
+    """Find the learning rate with the lowest validation loss, then repeat it on several seeds.
+
+    The search trains the first seed at `lr` (default: `default_lr(scheme)`) and at that rate
+    divided and multiplied by `factor`. The grid grows until its best rate has a neighbour on each
+    side, or warns at `max_rates`. Other options are `train`'s.
+    """
+    if not isinstance(seeds, Sequence):
+        seeds = range(whole_number("seeds", seeds))
+    if "seed" in options or not seeds or len(set(seeds)) < len(seeds):
+        raise ValueError("tune takes seeds: how many, or a list of different seeds")
+    if positive_number("factor", factor) <= 1:
+        raise ValueError(f"factor must be above 1, not {factor!r}")
+    whole_number("max_rates", max_rates, low=3)
+    workload, scheme = as_workload(workload), as_scheme(scheme)
+    start = default_lr(scheme) if lr is None else positive_number("lr", lr)
+    first_seed, *other_seeds = seeds
+    runs: dict[float, Run] = {}
+
+    def val_loss(rate: float) -> float:
+        runs[rate] = train(workload, scheme, cluster, lr=rate, seed=first_seed, **options)
+        return runs[rate].val_loss
+
+    best = search_rates(val_loss, start, factor, max_rates)
+    return Tuning(
+        search=pd.DataFrame(
+            [(rate, runs[rate].val_loss) for rate in sorted(runs)], columns=["lr", "val_loss"]
+        ),
+        runs=[
+            runs[best],
+            *(train(workload, scheme, cluster, lr=best, seed=s, **options) for s in other_seeds),
+        ],
+    )
+
+
+def search_rates(loss: Callable[[float], float], start: float, factor: float, most: int) -> float:
+    """The rate of lowest loss on a geometric grid that grows until that rate is inside it.
+
+    >>> search_rates(lambda rate: abs(rate - 15), start=1.0, factor=2.0, most=12)
+    16.0
+    """
+    losses: dict[int, float] = {}
+    wanted = [-1, 0, 1]
+    while wanted and len(losses) < most:
+        for power in wanted:
+            value = loss(start * factor**power)
+            losses[power] = value if math.isfinite(value) else math.inf
+        # Ties go to the lower rate, which leads down out of a region where every run diverges.
+        best = min(sorted(losses), key=lambda power: losses[power])
+        wanted = [power for power in (best - 1, best + 1) if power not in losses]
+    if wanted:
+        warnings.warn(
+            f"the best of {most} learning rates, {start * factor**best:.3g}, is at the edge of the "
+            "grid; start from another lr, or raise factor or max_rates",
+            stacklevel=3,
+        )
+    return start * factor**best

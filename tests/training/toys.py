@@ -1,0 +1,41 @@
+"""Workloads small enough to train in milliseconds."""
+
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import simulator as sim
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
+
+
+def squared_error(model, batch):
+    return (model(batch[0]).squeeze(1) - batch[1]).square().mean()
+
+
+def regression(model=mlp, loss=squared_error):
+    inputs = torch.randn(320, 8, generator=torch.Generator().manual_seed(0))
+    targets = inputs[:, 0] - inputs[:, 1]
+    return sim.Workload(
+        model=model,
+        train=TensorDataset(inputs[:256], targets[:256]),
+        validation=TensorDataset(inputs[256:], targets[256:]),
+        loss=loss,
+        batch_size=8,
+    )
+
+
+def one_vector(rows, size=1):
+    """A weight vector that starts at zero, and whose gradient for an example is that example."""
+
+    def model():
+        layer = nn.Linear(size, 1, bias=False)
+        nn.init.zeros_(layer.weight)
+        return layer
+
+    data = TensorDataset(torch.tensor(rows, dtype=torch.float32).view(-1, size))
+    return sim.Workload(
+        model=model, train=data, validation=data, loss=lambda m, batch: m(batch[0]).mean()
+    )
