@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from detonation.compiled import kernels_for
+
 
 def packed_bytes(count: int, width: int) -> int:
     return -(-count * width // 8)
@@ -24,8 +26,12 @@ def pack(fields: Tensor, width: int) -> Tensor:
     'bc 3a 12 56 04'
     """
     count = fields.numel()
-    if not count * width:
-        return fields.new_empty(0, dtype=torch.uint8)
+    if not count * width or fields.is_meta:
+        return fields.new_empty(packed_bytes(count, width), dtype=torch.uint8)
+    if kernels := kernels_for(fields):
+        packed = fields.new_empty(packed_bytes(count, width), dtype=torch.uint8)
+        kernels.pack(fields.numpy(), width, packed.numpy())
+        return packed
     per_group, group_bytes = _group(width)
     groups = pad(fields, (0, -count % per_group)).view(-1, per_group)
     packed = fields.new_zeros(len(groups), group_bytes, dtype=torch.uint8)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import detonation as dt
@@ -25,9 +25,9 @@ SCHEMES = [
 START = random_weights((37, 29), (5, 30), (), (300,), (16, 16))
 
 
-@settings(derandomize=True, deadline=None)
-@given(st.integers(0, 31), st.data())
-def test_packing_is_the_bits_of_one_little_endian_integer(width, data):
+@settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(width=st.integers(0, 31), data=st.data())
+def test_packing_is_the_bits_of_one_little_endian_integer(kernel, width, data):
     fields = data.draw(st.lists(st.integers(0, 2**width - 1), max_size=20))
     whole = sum(field << width * place for place, field in enumerate(fields))
     packed = pack(torch.tensor(fields, dtype=torch.int32), width)
@@ -52,6 +52,14 @@ def test_slabs_do_not_change_the_result(scheme, size, monkeypatch):
     whole = Mesh(scheme, start).run(7)
     monkeypatch.setitem(dt.shard.SLAB_SIZES, "cpu", size)
     torch.testing.assert_close(Mesh(scheme, start).run(7).weights, whole.weights)
+
+
+@pytest.mark.parametrize("options", ["topk=2", "topk=40,average=all", "flat=true,basis=random"])
+def test_compiled_kernels_agree_with_torch(options, monkeypatch):
+    scheme, start = f"demo:{options},update=sgd", random_weights((130, 70), (300,))
+    compiled = Mesh(scheme, start, replicas=3).run(4)
+    monkeypatch.setenv("DETONATION_KERNEL", "torch")
+    torch.testing.assert_close(Mesh(scheme, start, replicas=3).run(4).weights, compiled.weights)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

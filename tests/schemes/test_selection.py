@@ -18,9 +18,11 @@ def payload(shape, scheme, replicas=2):
     return dry_run([shape], dt.parse_scheme(scheme), replicas=replicas).payload_bytes
 
 
-@pytest.fixture(params=["torch", "compiled"])
-def kernel(request, monkeypatch):
-    monkeypatch.setenv("DETONATION_KERNEL", request.param)
+def extract(blocks, keep, alpha):
+    indices = torch.empty(len(blocks), keep, dtype=torch.int32)
+    values = blocks.new_empty(indices.shape)
+    extract_largest(blocks, alpha, indices.view(-1), values.view(-1))
+    return indices.long(), values
 
 
 @pytest.mark.parametrize("scheme", ["demo", "random", "striding", "powersgd"])
@@ -76,19 +78,24 @@ def test_every_element_is_sent(scheme, size, steps):
 
 @pytest.mark.parametrize(("size", "count"), [(4096, 256), (8191, 512), (50_000, 25_000)])
 def test_random_elements_are_distinct_and_neighbours_uncorrelated(size, count):
-    for step in range(20):
+    """Pairs at a fixed distance are drawn as often, and as variably, as by a fair draw."""
+    draws, pairs = 200, []
+    for step in range(draws):
         mask = torch.zeros(size)
         mask[distinct_indices(f"random,0,{step},0", size, count, torch.device("cpu"))] = 1
         assert mask.sum() == count
-        for lag in (1, 2, 16, 64):
-            correlation = torch.corrcoef(torch.stack([mask, mask.roll(lag)]))[0, 1]
-            assert abs(correlation) < 5 / math.sqrt(size)  # Five standard errors.
+        pairs.append([mask @ mask.roll(lag) for lag in (1, 2, 16, 64)])
+    share = count / size
+    expected, spread = count * (count - 1) / (size - 1), share * (1 - share) * math.sqrt(size)
+    scores = (torch.tensor(pairs) - expected) / spread
+    assert (scores.mean(0).abs() < 4 / math.sqrt(draws)).all()  # Four standard errors, each.
+    assert ((scores.std(0) - 1).abs() < 4 / math.sqrt(2 * draws)).all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("row", [[2.0, -2.0, 2.0, 0.0], [0.0] * 4, [1.0] * 4096])
 def test_ties_go_to_the_lowest_index(row, dtype, kernel):
-    indices, _ = extract_largest(torch.tensor([row], dtype=dtype), 2, 1.0)
+    indices, _ = extract(torch.tensor([row], dtype=dtype), 2, 1.0)
     assert sorted(indices[0].tolist()) == [0, 1]
 
 
@@ -100,10 +107,10 @@ def test_top_k_is_a_stable_sort(size, levels, kernel):
     order = blocks.abs().argsort(dim=1, descending=True, stable=True)
     for keep in (k for k in (1, 3, 8, 32, 128, 600, size) if k <= size):
         left = blocks.clone()
-        indices, values = extract_largest(left, keep, 0.5)
-        assert torch.equal(indices.long().sort().values, order[:, :keep].sort().values)
-        assert torch.equal(values, blocks.gather(1, indices.long()))
-        assert torch.equal(left, blocks.scatter(1, indices.long(), values / 2))
+        indices, values = extract(left, keep, 0.5)
+        assert torch.equal(indices.sort().values, order[:, :keep].sort().values)
+        assert torch.equal(values, blocks.gather(1, indices))
+        assert torch.equal(left, blocks.scatter(1, indices, values / 2))
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -141,7 +148,7 @@ def test_large_values_stay_finite_on_the_fp16_wire(scheme, replicas):
 
 
 @pytest.mark.parametrize("scheme", ["full", "demo", "demo:topk=2", "random", "random:wire=sign"])
-def test_opposite_gradients_cancel_exactly(scheme):
+def test_opposite_gradients_cancel_exactly(scheme, kernel):
     start, (g,) = [torch.zeros(70, 70)], random_weights((70, 70))
     assert identical(Mesh(scheme, start).run(3, gradients=[[g], [-g]]).weights[0], start)
 

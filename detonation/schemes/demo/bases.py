@@ -28,9 +28,9 @@ class Basis:
             torch.add(x.transpose(1, 2), held, alpha=beta, out=held)
             return
         if slab.height > 1:
-            x = (self._matrix(slab.height, x) @ x.flatten(2)).view(x.shape).transpose(1, 2)
+            x = (self.matrix(slab.height, x) @ x.flatten(2)).view(x.shape).transpose(1, 2)
         rows = x.reshape(-1, slab.width)
-        coefficients.view(-1, slab.width).addmm_(rows, self._matrix(slab.width, x).T, beta=beta)
+        coefficients.view(-1, slab.width).addmm_(rows, self.matrix(slab.width, x).T, beta=beta)
 
     def forward(self, slab: Slab, elements: Tensor) -> Tensor:
         coefficients = elements.new_zeros(slab.blocks, slab.height * slab.width)
@@ -41,28 +41,12 @@ class Basis:
         """The elements, in the shape of `slab.window`."""
         x = coefficients.view(slab.blocks, slab.height, slab.width)
         if self.name != "identity":
-            x = x @ self._matrix(slab.width, x)
-            x = self._matrix(slab.height, x).T @ x if slab.height > 1 else x
-        return _as_window(slab, x)
+            x = x @ self.matrix(slab.width, x)
+            x = self.matrix(slab.height, x).T @ x if slab.height > 1 else x
+        return slab.arrange(x)
 
-    def inverse_of_few(self, slab: Slab, indices: Tensor, values: Tensor) -> Tensor:
-        """The inverse of a few coefficients a block, as a sum of products of basis rows."""
-        flat = indices.reshape(-1)
-        left = self._matrix(slab.height, values).index_select(0, flat // slab.width)
-        right = self._matrix(slab.width, values).index_select(0, flat % slab.width)
-        left = left.mul_(values.reshape(-1, 1)).view(slab.blocks, -1, slab.height)
-        return _as_window(slab, left.mT @ right.view(slab.blocks, -1, slab.width))
-
-    def is_few(self, slab: Slab, count: int) -> bool:
-        """Whether `inverse_of_few` is cheaper than `inverse` for `count` coefficients a block."""
-        return self.name != "identity" and count <= min(slab.height, slab.width)
-
-    def _matrix(self, size: int, like: Tensor) -> Tensor:
+    def matrix(self, size: int, like: Tensor) -> Tensor:
         return _matrix(self.name, size, self.step, like.dtype, like.device)
-
-
-def _as_window(slab: Slab, blocks: Tensor) -> Tensor:
-    return blocks.view(slab.down, slab.across, slab.height, slab.width).transpose(1, 2)
 
 
 @lru_cache(maxsize=256)

@@ -34,6 +34,10 @@ class Slab:
             tensor.storage_offset() + self.corner,
         )
 
+    def arrange(self, blocks: Tensor) -> Tensor:
+        """Blocks that follow one another, as a view in the shape of `window`."""
+        return blocks.view(self.down, self.across, self.height, self.width).transpose(1, 2)
+
     def coefficients(self, held: Tensor) -> Tensor:
         """This slab's part of a shard's coefficients, with a row for each block."""
         size = self.height * self.width

@@ -11,6 +11,7 @@ from detonation import wire
 from detonation.descent import Patch, Signal
 from detonation.exchange import Collective, Exchange
 from detonation.schemes.compressor import Compressor
+from detonation.schemes.demo.average import inverse_of_average
 from detonation.schemes.demo.bases import BASES, Basis
 from detonation.schemes.demo.blocks import Slab, Tiling, tile
 from detonation.schemes.demo.topk import extract_largest
@@ -83,24 +84,22 @@ class DeMo(Compressor):
     def _encode(self, tiling: Tiling, basis: Basis, momentum: Tensor, g: Tensor) -> Tensor:
         indices, values = g.new_empty(tiling.kept, dtype=torch.int32), g.new_empty(tiling.kept)
         for slab in () if g.is_meta else tiling.slabs:
-            kept_indices, kept_values = self._extract(slab, basis, momentum, g)
-            indices[slab.sent], values[slab.sent] = kept_indices.flatten(), kept_values.flatten()
+            self._extract(slab, basis, momentum, g, indices[slab.sent], values[slab.sent])
         return wire.encode(indices, tiling.largest_block, values, self.wire)
 
     def _extract(
-        self, slab: Slab, basis: Basis, momentum: Tensor, g: Tensor
-    ) -> tuple[Tensor, Tensor]:
+        self, slab: Slab, basis: Basis, momentum: Tensor, g: Tensor, indices: Tensor, values: Tensor
+    ) -> None:
         """Steps 1 to 3 of Algorithm 1, on one slab while it is in cache."""
         if self._holds_coefficients:
             coefficients = slab.coefficients(momentum)
             basis.accumulate(coefficients, self.beta, slab, g)
-            return extract_largest(coefficients, slab.keep, self.alpha)
-        slab.window(momentum).mul_(self.beta).add_(slab.window(g))
-        coefficients = basis.forward(slab, momentum)
-        indices, values = extract_largest(coefficients, slab.keep, self.alpha)
-        selected = basis.inverse(slab, coefficients.zero_().scatter_(1, indices, values))
-        slab.window(momentum).sub_(selected, alpha=self.alpha)
-        return indices, values
+            extract_largest(coefficients, self.alpha, indices, values)
+        else:
+            slab.window(momentum).mul_(self.beta).add_(slab.window(g))
+            extract_largest(basis.forward(slab, momentum), self.alpha, indices, values)
+            selected = inverse_of_average(slab, basis, indices[None], values[None], by_senders=True)
+            slab.window(momentum).sub_(selected, alpha=self.alpha)
 
     def _decode(
         self, tiling: Tiling, basis: Basis, shard: Shard, gathered: Tensor, step: int
@@ -109,30 +108,10 @@ class DeMo(Compressor):
             return
         read = partial(wire.decode, gathered, tiling.largest_block, tiling.kept, self.wire)
         indices, values = shard.once(step, read)
-        for slab in tiling.slabs:
-            merge = partial(self._merge, slab, basis, indices, values, shard.weight.dtype)
-            yield Patch(slab.window, shard.once((step, slab.corner), merge))
 
-    def _merge(
-        self, slab: Slab, basis: Basis, indices: Tensor, values: Tensor, dtype: torch.dtype
-    ) -> Tensor:
-        """One slab of Q, from every replica's indices and values."""
-        replicas = len(indices)
-        indices = indices[:, slab.sent].long().view(replicas, slab.blocks, slab.keep)
-        values = values[:, slab.sent].to(dtype).view(indices.shape)
-        totals, senders = values.new_zeros(2, slab.blocks, slab.height * slab.width)
-        ones = values.new_ones(1).expand(slab.blocks, slab.keep)
-        # One replica at a time: its indices are distinct, so the order of the sum is fixed.
-        for own_indices, own_values in zip(indices, values, strict=True):
-            totals.scatter_add_(1, own_indices, own_values)
-            senders.scatter_add_(1, own_indices, ones)
-        if not basis.is_few(slab, replicas * slab.keep):
-            divisor = senders.clamp_(min=1) if self.average == "senders" else replicas
-            return basis.inverse(slab, totals.div_(divisor))
-        # Each sender carries an equal part of the average, so that what cancels is exactly zero.
-        sent = indices.transpose(0, 1).flatten(1)
-        counts = senders.gather(1, sent)
-        parts = totals.gather(1, sent) / (
-            counts * (counts if self.average == "senders" else replicas)
-        )
-        return basis.inverse_of_few(slab, sent, parts)
+        def average(slab: Slab) -> Tensor:
+            own = indices[:, slab.sent], values[:, slab.sent].to(shard.weight.dtype)
+            return inverse_of_average(slab, basis, *own, by_senders=self.average == "senders")
+
+        for slab in tiling.slabs:
+            yield Patch(slab.window, shard.once((step, slab.corner), partial(average, slab)))

@@ -3,13 +3,18 @@
 import torch
 from torch import Tensor
 
+from detonation.compiled import kernels_for
 
-def extract_largest(blocks: Tensor, keep: int, alpha: float) -> tuple[Tensor, Tensor]:
-    """The indices and values of each row's largest entries, which lose the share `alpha`."""
-    indices = largest(blocks, keep)
-    values = blocks.gather(1, indices)
-    blocks.scatter_(1, indices, values * (1 - alpha))
-    return indices, values
+
+def extract_largest(blocks: Tensor, alpha: float, indices: Tensor, values: Tensor) -> None:
+    """Fill the flat `indices` and `values` with each row's largest entries, which lose `alpha`."""
+    if kernels := kernels_for(blocks):
+        kernels.extract_largest(blocks.numpy(), alpha, indices.numpy(), values.numpy())
+        return
+    chosen = largest(blocks, len(indices) // len(blocks))
+    kept = torch.gather(blocks, 1, chosen, out=values.view(chosen.shape))
+    blocks.scatter_(1, chosen, kept * (1 - alpha))
+    indices.copy_(chosen.flatten())
 
 
 def largest(blocks: Tensor, keep: int) -> Tensor:
@@ -44,5 +49,6 @@ def _top(bits: Tensor, indices: Tensor, keep: int) -> Tensor:
 
 def _group_size(size: int, keep: int) -> int:
     """The size that leaves the least to search over both levels; 1 for a single level."""
-    sizes = [1, *(group for group in (8, 16, 32) if size % group == 0)]
+    # A CPU takes the maximum of fewer than 32 neighbours several times more slowly.
+    sizes = [1, *(group for group in (32, 64) if size % group == 0)]
     return min(sizes, key=lambda group: size if group == 1 else size // group + keep * group)

@@ -1,0 +1,27 @@
+"""Optional CPU kernels, compiled by Numba. Each has a torch twin that passes the same checks."""
+
+import os
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+
+from torch import Tensor
+
+_CHOICES = ("compiled", "torch")
+
+
+def kernels_for(tensor: Tensor) -> ModuleType | None:
+    """The kernels, if they are installed, can serve this tensor, and are not switched off."""
+    choice = os.environ.get("DETONATION_KERNEL", "compiled")
+    if choice not in _CHOICES:
+        raise ValueError(f"DETONATION_KERNEL must be one of {', '.join(_CHOICES)}, not {choice!r}")
+    serves = tensor.is_cpu and tensor.element_size() <= 4
+    return _load() if serves and choice == "compiled" else None
+
+
+@cache
+def _load() -> ModuleType | None:
+    try:
+        return import_module(f"{__name__}.kernels")
+    except ImportError:
+        return None

@@ -1,0 +1,106 @@
+"""Times whole optimizer steps on GPT-2-shaped parameters. Runs as each of two gloo ranks.
+
+The paper's own code has our import name, so this file imports `detonation` late and is started by
+its path: with the peer's folder on PYTHONPATH it measures the peer, and otherwise us.
+"""
+
+import contextlib
+import ctypes
+import json
+import math
+import os
+import re
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+WIDTH = 768
+
+
+def gpt2_shapes(layers=12, vocabulary=50257):
+    block = [(WIDTH,), (WIDTH,)] * 2
+    for inputs, outputs in [(1, 3), (1, 1), (1, 4), (4, 1)]:
+        block += [(inputs * WIDTH, outputs * WIDTH), (outputs * WIDTH,)]
+    return [(vocabulary, WIDTH), (1024, WIDTH), *block * layers, (WIDTH,), (WIDTH,)]
+
+
+def our_optimizer(parameters, case):
+    if case["scheme"] == "fused adamw":
+        return torch.optim.AdamW(parameters, fused=True)
+    import detonation
+
+    os.environ["DETONATION_KERNEL"] = case.get("kernel", "compiled")
+    return detonation.Optimizer(parameters, case["scheme"], lr=1e-3)
+
+
+def peer_optimizer(parameters, case):
+    import detonation
+
+    alone, _ = dist.new_subgroups(1)
+    return detonation.DeToSGD(
+        parameters,
+        lr=1e-3,
+        sharding_parallel_group=alone,
+        replication_parallel_group=dist.group.WORLD,
+        replicator=getattr(detonation, case["replicator"])(**case["options"]),
+    )
+
+
+def resident_bytes(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def temporary_bytes(step):
+    """How far the process's resident memory rises during a step, from a trimmed heap."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+    before = resident_bytes("VmRSS")
+    step()
+    return resident_bytes("VmHWM") - before
+
+
+def measure(case, noise):
+    shapes = gpt2_shapes(**case.get("size", {}))
+    shapes = [(math.prod(shape),) for shape in shapes] if case.get("flat") else shapes
+    parameters = [torch.full(shape, 0.5, requires_grad=True) for shape in shapes]
+    optimizer = (peer_optimizer if "replicator" in case else our_optimizer)(parameters, case)
+
+    def timed_step():
+        dist.barrier()
+        started = time.perf_counter()
+        optimizer.step()
+        return time.perf_counter() - started
+
+    seconds = []
+    for _ in range(1 + case["steps"]):
+        for parameter in parameters:  # Fresh gradients, far more cheaply than by drawing them.
+            start, size = int(torch.randint(2**20, ())), parameter.numel()
+            if parameter.grad is None:
+                parameter.grad = torch.empty_like(parameter)
+            parameter.grad.view(-1).copy_(noise[start : start + size])
+        seconds.append(timed_step())
+    result = {"seconds": statistics.median(seconds[1:]), "elements": sum(map(math.prod, shapes))}
+    if hasattr(optimizer, "traffic"):
+        result["collectives"] = optimizer.traffic.collectives / len(seconds)
+        result["temporary_bytes"] = temporary_bytes(timed_step)
+    return result
+
+
+def main():
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
+    noise = torch.randn(50257 * WIDTH + 2**20)
+    with contextlib.redirect_stdout(sys.stderr):
+        results = {name: measure(case, noise) for name, case in json.loads(sys.argv[1]).items()}
+    if dist.get_rank() == 0:
+        print(json.dumps(results))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
