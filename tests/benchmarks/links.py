@@ -15,12 +15,13 @@ import secrets
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from simulator.costs.units import Bandwidth
+from simulator.costs.units import Bandwidth, Duration
 
 DEVICE = "eth0"
 FIRST_PORT = 29500
@@ -38,9 +39,14 @@ def _call(command):
 
 
 class Links:
-    """Every packet costs CPU time, so use `mtu=9000` at 1 Gbps on a small machine."""
+    """Every packet costs CPU time, so use `mtu=9000` at 1 Gbps on a small machine.
 
-    def __init__(self, nodes, rate, *, mtu=1500):
+    With a one-way `latency`, such as "10 ms", a Python process takes the bridge's place. It keeps
+    up with a few thousand packets a second.
+    """
+
+    def __init__(self, nodes, rate, *, mtu=1500, latency=None):
+        self.latency = latency and Duration.parse(latency, "latency")
         self.nodes, self.rate, self.mtu = nodes, rate, mtu
         self.prefix = f"links-{os.getpid()}-{secrets.token_hex(3)}"
         self._runs = 0
@@ -65,6 +71,8 @@ class Links:
             for node in range(self.nodes):
                 self._add_node(node, switch, undo)
             self.set_rate(self.rate)
+            if self.latency:
+                self._start_delay_line(switch, undo)
             self._undo = undo.pop_all()
         return self
 
@@ -80,13 +88,23 @@ class Links:
     def _add_node(self, node, switch, undo):
         namespace = self._add_namespace(node, undo)
         _call(f"ip -n {switch} link add port{node} type veth peer {DEVICE} netns {namespace}")
-        _call(f"ip -n {switch} link set port{node} master bridge0")
+        if not self.latency:
+            _call(f"ip -n {switch} link set port{node} master bridge0")
         _call(f"ip -n {namespace} link set lo up")
         _call(f"ip -n {namespace} address add 10.77.0.{node + 1}/24 dev {DEVICE} noprefixroute")
         self._bring_up(switch, f"port{node}")
         self._bring_up(namespace, DEVICE)
         # Linux's usual congestion control, whatever this host prefers.
         _call(f"ip -n {namespace} route add 10.77.0.0/24 dev {DEVICE} congctl cubic")
+
+    def _start_delay_line(self, switch, undo):
+        script = Path(__file__).with_name("delay_line.py")
+        command = [sys.executable, str(script), str(self.nodes), str(float(self.latency))]
+        line = subprocess.Popen(["ip", "netns", "exec", switch, *command], stdout=subprocess.PIPE)
+        undo.enter_context(line)
+        undo.callback(line.kill)
+        if not line.stdout.readline():
+            raise OSError("the delay line did not start")
 
     def _bring_up(self, namespace, device):
         # Without segmentation offload the counters see every packet's headers, as a wire does.

@@ -43,7 +43,6 @@ def figures(job: Job, demand: Demand, network: Network, pace: Pace) -> dict[str,
     memory = memory_parts(job, demand.plan)
     memory_bytes = sum(memory.values())
     fits = memory_bytes <= USABLE_SHARE * job.device.memory
-    largest = np.array(list(time))[np.argmax(np.broadcast_arrays(*time.values()), axis=0)]
     steps = np.ceil(job.total_tokens / job.tokens_per_step) if job.total_tokens else None
     return {
         "payload_bytes": demand.plan.payload_bytes,
@@ -56,10 +55,17 @@ def figures(job: Job, demand: Demand, network: Network, pace: Pace) -> dict[str,
         "days": None if steps is None else steps * step / 86400,
         "memory_bytes": memory_bytes,
         "fits": fits,
-        "bottleneck": np.where(fits, largest, "memory"),
+        "bottleneck": np.where(fits, _largest_part(time), "memory"),
         "time": time,
         "memory": memory,
     }
+
+
+def _largest_part(time: dict[str, Numbers]) -> np.ndarray:
+    """The network competes as one part, under the name of its larger cause."""
+    network, by_latency = time["bandwidth"] + time["latency"], time["latency"] > time["bandwidth"]
+    parts = time | {"bandwidth": network * ~by_latency, "latency": network * by_latency}
+    return np.array(list(parts))[np.argmax(np.broadcast_arrays(*parts.values()), axis=0)]
 
 
 def _share(part: Numbers, whole: Numbers) -> Numbers:

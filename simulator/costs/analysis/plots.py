@@ -59,7 +59,7 @@ def plot_sweep(frame: pd.DataFrame, x: str | None = None, y: str = "step_seconds
         )
     across = 2 if len(panels) == 4 else min(len(panels), 3)
     down = -(-len(panels) // across)
-    figure = new_figure(max(4.2 * across, 7), 3.4 * down + 1)
+    figure = new_figure(max(4.8 * across, 7), 3.4 * down + 1)
     schemes = list(frame["scheme"].unique())
     styles: list[dict[str, Any]] = list(line_styles(schemes))
     first = None

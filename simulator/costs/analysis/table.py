@@ -44,7 +44,9 @@ def show(column: str, value: Any) -> str:
 
 
 def heading(column: str) -> str:
-    for unit in ("_seconds", "_mbps", "_ms"):
+    if column == "inter_node_bytes":
+        return "sent by node"
+    for unit in ("_bytes", "_seconds", "_mbps", "_ms"):
         column = column.removesuffix(unit)
     return column.replace("_", " ")
 

@@ -19,6 +19,7 @@ from simulator.costs.hardware.cluster import Cluster
 from simulator.costs.models.describe import Model
 from simulator.costs.step.demand import ParamGroups, Schemes
 from simulator.costs.step.job import Options
+from simulator.costs.units import Duration
 from simulator.palette import colour
 
 if TYPE_CHECKING:
@@ -96,7 +97,7 @@ class Timeline:
     def _totals(self) -> pd.DataFrame:
         lengths = self.spans["end_seconds"] - self.spans["start_seconds"]
         totals = lengths.groupby([self.spans["lane"], self.spans["activity"]], sort=False).sum()
-        return totals.to_frame("seconds")
+        return totals.map(lambda seconds: str(Duration(seconds))).unstack(sort=False, fill_value="")
 
     def __repr__(self) -> str:
         return f"{self.scheme} on {self.cluster}\n{self._totals()}"

@@ -1,0 +1,60 @@
+"""How long `predict` and `sweep` take: python -m tests.benchmarks.predict_speed
+
+Each case has a new process, so that nothing is cached. Imports are timed apart, for comparison.
+"""
+
+import json
+import resource
+import subprocess
+import sys
+import time
+
+from tabulate import tabulate
+
+SCHEMES = [
+    *("full", "demo", "random", "striding", "powersgd", "diloco", "desloc", "localadam"),
+    *("diloco:fragments=8,delay=5", "diloco:compress=demo(topk=64)"),
+]
+GRID = {
+    "nodes": [2**power for power in range(1, 11)],
+    "bandwidth": [f"{10 * 1.6**power} Mbps" for power in range(20)],
+    "latency": ["0.1 ms", "1 ms", "10 ms", "30 ms", "100 ms"],
+}
+
+
+def predict_70b(scheme):
+    return lambda sim: sim.predict("llama-70b", scheme, sim.Cluster(nodes=1024, gpus_per_node=8))
+
+
+def sweep(model, **grid):
+    return lambda sim: sim.sweep(model, SCHEMES, gpus_per_node=8, **grid)
+
+
+CASES = {
+    **{f"predict, 70B on 1,024 nodes, {s}": predict_70b(s) for s in SCHEMES[1::5] + SCHEMES[-2:]},
+    "sweep, 1B, 10 schemes x 1,000 clusters": sweep("olmo-1b", **GRID),
+    "sweep, 70B, 10 schemes x 1,000 clusters": sweep("llama-70b", **GRID),
+    "sweep, 70B, 10 schemes x 1,000 node counts": sweep("llama-70b", nodes=range(1, 1001)),
+}
+
+
+def measure(case):
+    start = time.perf_counter()
+    import simulator
+
+    imported, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    CASES[case](simulator)
+    seconds = time.perf_counter() - imported
+    megabytes = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / 1e6
+    return [case, seconds, seconds / (imported - start), megabytes]
+
+
+def main():
+    commands = ([sys.executable, "-m", __spec__.name, case] for case in CASES)
+    rows = [json.loads(subprocess.check_output(command)) for command in commands]
+    headers = ["case", "seconds", "over the imports' time", "MB beyond the imports"]
+    print(tabulate(rows, headers, tablefmt="github", floatfmt=("", ".2f", ".2f", ".0f")))
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(sys.argv[1]))) if sys.argv[1:] else main()

@@ -1,0 +1,204 @@
+"""Train on rate-limited links, and hold `predict` against the clock and the kernel's counters.
+
+    python -m tests.benchmarks.validation                  # every suite; needs root and iproute2
+    python -m tests.benchmarks.validation --suite 2x1 --save results
+    python -m tests.benchmarks.validation --load results --plot docs/images/validation.png
+
+A prediction knows two things: the cluster that the probe fitted, and the compute and optimizer
+times of a single-node run. It is made before the run that it predicts, and never sees the rate.
+"""
+
+import argparse
+import json
+import math
+import os
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+import detonation as dt
+import simulator as sim
+from simulator.costs.calibration.fit import fit
+from simulator.costs.calibration.logs import parse_log
+from simulator.costs.calibration.probe import probe
+from simulator.drivers.dry_run import dry_run
+from simulator.workloads.sampler import Sampler
+from tests.benchmarks.links import Links, own_sent_bytes
+from tests.benchmarks.validation_report import report
+
+# Short periods keep the runs short, and mild compression keeps most messages above 100 kB.
+SCHEMES = (
+    "full:wire=bf16",
+    "demo:topk=192",
+    "random",
+    "powersgd:rank=16",
+    "diloco:period=4,wire=bf16",
+    "diloco:period=8,wire=bf16,fragments=2,delay=3",
+    "nosync",
+    "striding",
+    "random:fraction=1,wire=sign",
+    "diloco:period=4,compress=demo(topk=192)",
+    "desloc:period=4,state_periods=(8,8),wire=bf16",
+    "localadam:period=4,wire=bf16",
+    "localsgd:period=4,wire=bf16",
+)
+PROBE_SECONDS = 8
+SLOW_LINK_MBPS = 100  # above it, a small machine needs jumbo frames to keep up
+
+
+class Suite(NamedTuple):
+    nodes: int
+    shards: int = 1
+    mbps: tuple[int, ...] = (10, 100, 1000)
+    latency: str | None = None
+    schemes: tuple[str, ...] = SCHEMES
+    width: int = 128
+    batch_size: int = 8
+
+
+SUITES = {
+    "2x1": Suite(2),
+    "4x1": Suite(4),
+    "2x2": Suite(2, shards=2, mbps=(100,), schemes=SCHEMES[:6]),
+    "2x1-far": Suite(2, mbps=(100,), latency="20 ms", schemes=SCHEMES[:6]),
+    "4x1-far": Suite(4, mbps=(100,), latency="20 ms", schemes=SCHEMES[:6]),
+    # Large enough for several buckets, whose encoding overlaps sending.
+    "2x1-large": Suite(2, mbps=(1000,), schemes=SCHEMES[:5], width=640, batch_size=1),
+}
+
+
+class Trainer:
+    def __init__(self, workload, suite, scheme):
+        self.workload = workload
+        self.model, self.together = dt.prepare(workload.build_model(seed=0), scheme)
+        self.sampler = Sampler(workload, batch_size=suite.batch_size, shards=suite.shards)
+        shapes = [tuple(parameter.shape) for parameter in self.model.parameters()]
+        plan = dry_run(shapes, dt.parse_scheme(scheme), replicas=suite.nodes, shards=suite.shards)
+        self.cycle = math.lcm(*(stage.timing.period for stage in plan.stages))
+        self.lead_in = self.cycle * any(stage.timing.delay for stage in plan.stages)
+
+    def train(self, optimizer, steps):
+        """This rank's seconds for a step, and the part of them in the optimizer."""
+        start, stepping = time.perf_counter(), 0.0
+        for _ in range(steps):
+            rank, ranks = dist.get_rank(), dist.get_world_size()
+            (batch,) = self.sampler.batches(optimizer.steps_taken, rank, ranks)
+            self.workload.loss(self.model, batch).backward()
+            before = time.perf_counter()
+            optimizer.step()
+            stepping += time.perf_counter() - before
+            optimizer.zero_grad()
+        return torch.tensor([time.perf_counter() - start, stepping]) / max(steps, 1)
+
+    def whole_cycles(self, seconds, step_seconds):
+        return self.cycle * max(round(seconds / step_seconds / self.cycle), 1 + (self.cycle == 1))
+
+    def single_node_times(self, optimizer, seconds):
+        """Every node trains by itself. They do it at once, since here they share the CPU."""
+        first_guess = slowest(self.train(optimizer, 2))[0]
+        step, stepping = slowest(self.train(optimizer, self.whole_cycles(seconds, first_guess)))
+        return {"compute_seconds": step - stepping, "optimizer_seconds": stepping}
+
+    def measure(self, steps):
+        """Seconds and the busiest node's bytes for a step, over whole cycles."""
+        dist.barrier()
+        before = own_sent_bytes()
+        self.train(self.together, self.lead_in)  # so that exchanges are in flight, as at the end
+        times = self.train(self.together, steps)
+        self.together.state_dict()  # waits for them
+        dist.barrier()
+        sent = (own_sent_bytes() - before) / (self.lead_in + steps)
+        return slowest(times)[0], slowest(torch.tensor([sent]))[0]
+
+
+def slowest(values):
+    """The values of the rank whose first value is the largest."""
+    everyone = [torch.empty_like(values) for _ in range(dist.get_world_size())]
+    dist.all_gather(everyone, values)
+    return max(own.tolist() for own in everyone)
+
+
+def set_rate(mbps):
+    dist.barrier()
+    if dist.get_rank() == 0:
+        Links.current().set_rate(f"{mbps} Mbps")
+    dist.barrier()
+
+
+def run_rank(name, rates, seconds):
+    suite, cores = SUITES[name], sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[int(os.environ["RANK"]) % len(cores)]])
+    dist.init_process_group("gloo")
+    by_itself, _ = dist.new_subgroups(group_size=1)
+    clusters = {}
+    for mbps in rates:
+        set_rate(mbps)
+        log = parse_log(probe(PROBE_SECONDS), "the probe")
+        clusters[mbps] = fit(log, None, None, device="cpu", mtu=Links.current().mtu)
+    workload = sim.load_workload("lm", width=suite.width)
+    rows = []
+    for scheme in suite.schemes:
+        trainer = Trainer(workload, suite, scheme)
+        alone = dt.Optimizer(trainer.model.parameters(), scheme, replicas=by_itself)
+        set_rate(1000)
+        trainer.train(trainer.together, trainer.cycle + 1)  # past the start, where less is sent
+        trainer.together.state_dict()
+        for mbps, cluster in clusters.items():
+            set_rate(mbps)
+            times = trainer.single_node_times(alone, seconds / 2)
+            predicted = sim.predict(workload, scheme, cluster, **times)
+            step, sent = trainer.measure(trainer.whole_cycles(seconds, predicted.step_seconds))
+            rows.append(
+                {"suite": name, "mbps": mbps, "scheme": scheme, "fitted": str(cluster), **times}
+                | {"predicted_seconds": predicted.step_seconds, "measured_seconds": step}
+                | {"predicted_bytes": predicted.inter_node_bytes, "measured_bytes": sent}
+                | {"cycle_payload_bytes": predicted.payload_bytes * trainer.cycle}
+            )
+    print(json.dumps(rows))
+    dist.destroy_process_group()
+
+
+def run_suite(name, seconds):
+    suite, rows = SUITES[name], []
+    by_mtu = {}
+    for mbps in suite.mbps:
+        jumbo = mbps > SLOW_LINK_MBPS or suite.latency
+        by_mtu.setdefault(9000 if jumbo else 1500, []).append(mbps)
+    for mtu, rates in by_mtu.items():
+        with Links(suite.nodes, "1 Gbps", mtu=mtu, latency=suite.latency) as links:
+            command = [sys.executable, "-m", __spec__.name, json.dumps([name, rates, seconds])]
+            rows += json.loads(links.run(command, ranks_per_node=suite.shards)[0])
+    return rows
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--suite", action="append", choices=SUITES)
+    parser.add_argument("--seconds", type=float, default=1.6, help="to time each run for")
+    parser.add_argument("--save", type=Path, help="a folder for each suite's results")
+    parser.add_argument("--load", type=Path, help="report on saved results, and run nothing")
+    parser.add_argument("--plot", type=Path)
+    arguments, rows = parser.parse_args(), []
+    for name in arguments.suite or SUITES:
+        if arguments.load:
+            rows += json.loads((arguments.load / f"{name}.json").read_text())
+            continue
+        found = run_suite(name, arguments.seconds)
+        rows += found
+        if arguments.save:
+            arguments.save.mkdir(parents=True, exist_ok=True)
+            (arguments.save / f"{name}.json").write_text(json.dumps(found, indent=1))
+    report(rows, arguments.plot)
+
+
+if __name__ == "__main__":
+    if "LINKS" in os.environ:
+        run_rank(*json.loads(sys.argv[1]))
+    else:
+        main()
