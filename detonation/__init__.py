@@ -3,8 +3,10 @@
 The names below are the public interface. Modules inside the package are not.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from detonation.backend.optimizer import Optimizer
-from detonation.backend.preparation import prepare
 from detonation.rules import SGD, AdamW, Adopt, Muon, Sign
 from detonation.schemes.base import Scheme, parse_scheme
 from detonation.schemes.compressor import Selector
@@ -14,6 +16,10 @@ from detonation.schemes.local_recipes import DesLoc, DiLoCo, LocalAdam, LocalSGD
 from detonation.schemes.powersgd import PowerSGD
 from detonation.schemes.subsampling import Random, Striding
 from detonation.theory import drift_bounds, half_life, psi
+
+if TYPE_CHECKING:
+    from detonation.backend.checkpoint import load, save
+    from detonation.backend.preparation import prepare
 
 __all__ = [
     "SGD",
@@ -36,7 +42,22 @@ __all__ = [
     "Striding",
     "drift_bounds",
     "half_life",
+    "load",
     "parse_scheme",
     "prepare",
     "psi",
+    "save",
 ]
+
+# FSDP and Distributed Checkpoint take as long to import as torch itself, so they wait until used.
+_DEFERRED = {"load": "checkpoint", "save": "checkpoint", "prepare": "preparation"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _DEFERRED:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"detonation.backend.{_DEFERRED[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,8 +1,8 @@
 """Turns ranks that were built differently into an error on every rank, and not into a hang."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
-from typing import TypeAlias, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias, TypeVar, cast
 
 import torch.distributed as dist
 
@@ -10,6 +10,8 @@ Value = TypeVar("Value")
 
 # The groups along the axes of a mesh. None stands for an axis of one rank.
 Axes: TypeAlias = Sequence[dist.ProcessGroup | None]
+_Failure: TypeAlias = tuple[type[Exception], str]
+_PORTABLE_ERRORS = (FileNotFoundError, OSError, ValueError, RuntimeError, Exception)
 
 
 def require_agreement(facts: Mapping[str, str], axes: Axes) -> None:
@@ -30,7 +32,7 @@ def require_agreement(facts: Mapping[str, str], axes: Axes) -> None:
 
 def gather(value: Value, axes: Axes) -> dict[int, Value]:
     """Every rank's value, in order of rank."""
-    by_rank = {dist.get_rank() if dist.is_initialized() else 0: value}
+    by_rank = {own_rank(): value}
     for group in real_axes(axes):
         parts: list[dict[int, Value]] = [{}] * group.size()
         dist.all_gather_object(parts, by_rank, group=group)
@@ -38,6 +40,24 @@ def gather(value: Value, axes: Axes) -> dict[int, Value]:
     return dict(sorted(by_rank.items()))
 
 
+def own_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
 def real_axes(axes: Axes) -> list[dist.ProcessGroup]:
     """Those that have more than one rank."""
     return [group for group in axes if group is not None and group.size() > 1]
+
+
+def together(work: Callable[[], Value], axes: Axes) -> Value:
+    """`work()`, which makes no collective. If it fails on any rank, every rank raises."""
+    try:
+        result = work()
+    except Exception as error:
+        kind = next(k for k in type(error).__mro__ if k in _PORTABLE_ERRORS)
+        gather((kind, str(error)), axes)
+        raise
+    for rank, failure in gather(cast(_Failure | None, None), axes).items():
+        if failure:
+            raise failure[0](f"on rank {rank}: {failure[1]}")
+    return result

@@ -1,5 +1,6 @@
 """Gives memory and values to a model that was built on the meta device."""
 
+import warnings
 from collections.abc import Callable, Iterator
 
 import torch
@@ -44,7 +45,8 @@ def initialise(
     """
     seed = gather(int(torch.randint(2**62, (), device="cpu")), [dist.group.WORLD])[0]
     gpus = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus), torch.no_grad():
+    with torch.random.fork_rng(devices=gpus), torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "DTensor random operators may not have complete support")
         torch.manual_seed(seed + mesh.get_local_rank("shard"))
         init(model)
     unset = [name for name, t in named_tensors(model).items() if local_part(t).isnan().any()]

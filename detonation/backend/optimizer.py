@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule
 from torch.optim.optimizer import ParamsT
 
 from detonation.backend.agreement import gather, require_agreement
@@ -66,7 +65,7 @@ class Optimizer(torch.optim.Optimizer):
         self.mesh, self.device = mesh, parameters[0].device
         self._shard_group, self._replica_group = groups_of(parameters, replicas, mesh)
         self._model = nn.Module() if model is None else model
-        self._sharded_modules = [m for m in self._model.modules() if isinstance(m, FSDPModule)]
+        self._sharded: list[Any] = [m for m in self._model.modules() if hasattr(m, "reshard")]
         self._reshard()
         self._positions = {p: position for position, p in enumerate(self._model.parameters())}
         self._lending_weights = False
@@ -179,7 +178,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _reshard(self) -> None:
         """After a forward pass with no backward, FSDP would reuse weights that it has gathered."""
-        for module in self._sharded_modules:
+        for module in self._sharded:
             module.reshard()
 
     def _require_own_weights(self, action: str) -> None:

@@ -1,19 +1,26 @@
 """Finds out from parameters how they are sharded, and which ranks hold the same shard."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
 
 from detonation.shard import Layout
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+
+def is_distributed(tensor: Tensor) -> "TypeGuard[DTensor]":
+    """Whether it is a DTensor, without the seconds that importing that class takes."""
+    return hasattr(tensor, "placements")
 
 
 def local_part(tensor: Tensor) -> Tensor:
     """What this rank holds, outside autograd and with at least one axis."""
-    local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+    local = (tensor.to_local() if is_distributed(tensor) else tensor).detach()
     return local if local.dim() else local[None]
 
 
@@ -57,7 +64,7 @@ def _replica_group_of(shard_group: dist.ProcessGroup | None) -> dist.ProcessGrou
 
 
 def _sharding_group(parameter: Tensor) -> dist.ProcessGroup | None:
-    if not isinstance(parameter, DTensor):
+    if not is_distributed(parameter):
         return None
     mesh = parameter.device_mesh
     split = [(axis, how) for axis, how in enumerate(parameter.placements) if mesh.size(axis) > 1]
@@ -66,7 +73,7 @@ def _sharding_group(parameter: Tensor) -> dist.ProcessGroup | None:
             "these parameters are already replicated by HSDP, which sends whole gradients between"
             " nodes; give fully_shard only the shard sub-mesh, or use detonation.prepare"
         )
-    if len(split) > 1 or any(how != Shard(0) for _, how in split):
+    if len(split) > 1 or any(not how.is_shard(0) for _, how in split):
         raise ValueError(
             f"parameters must be sharded by rows on one mesh axis, not {parameter.placements}"
         )
