@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import islice, product
 from math import prod
 from os import PathLike
 from typing import Any, cast
@@ -83,9 +83,11 @@ def sweep(
 
 def as_list(name: str, values: Any) -> list[Any]:
     single = isinstance(values, str) or not isinstance(values, Iterable)
-    listed = [values] if single else list(values)
+    listed = [values] if single else list(islice(values, MAX_POINTS + 1))
     if not listed:
         raise ValueError(f"{name} has no values")
+    if len(listed) > MAX_POINTS:
+        raise ValueError(f"{name} has too many values; the limit is {MAX_POINTS:,}")
     return listed
 
 

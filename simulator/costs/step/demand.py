@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -12,6 +13,8 @@ import detonation as dt
 from simulator.costs.models.architecture import Architecture
 from simulator.costs.step.job import Job
 from simulator.drivers.dry_run import Plan, dry_run
+
+SIGNS_ARE_SUMMED_FROM = 8  # replicas; fewer gather them
 
 Schemes = dt.Scheme | str | Sequence[dt.Scheme | str]
 ParamGroups = Iterable[Mapping[str, Any]]
@@ -73,7 +76,7 @@ def _members(params: Any, names: list[str], model: object) -> list[str]:
 
 def find_demand(job: Job, assignment: Assignment) -> Demand:
     shapes = job.architecture.shapes
-    plan = dry_run(shapes, assignment, replicas=job.replicas, shards=job.shards)
+    plan = _plan(job, assignment)
     each = (assignment,) * len(shapes) if isinstance(assignment, dt.Scheme) else assignment
     schemes = tuple(dict.fromkeys(stage.scheme for stage in plan.stages))
     flops = 0.0
@@ -82,6 +85,18 @@ def find_demand(job: Job, assignment: Assignment) -> Demand:
             own = (shape for shape, its in zip(shapes, each, strict=True) if its == scheme)
             flops += iterations * sum(map(_newton_schulz_flops, own))
     return Demand(plan, schemes, flops)
+
+
+def _plan(job: Job, assignment: Assignment) -> Plan:
+    """Only sums of signs change their size with the number of replicas. Any other scheme needs one
+    dry run for a whole sweep, which would otherwise spend most of its time on them."""
+    run = partial(dry_run, job.architecture.shapes, assignment, shards=job.shards)
+    if job.replicas > 1:
+        plan = run(replicas=SIGNS_ARE_SUMMED_FROM)
+        messages = (m for stage in plan.stages for bucket in stage.buckets for m in bucket)
+        if all(m.kind == "all_gather" or m.dtype.is_floating_point for m in messages):
+            return plan
+    return run(replicas=job.replicas)
 
 
 def _muon_iterations(scheme: dt.Scheme) -> float:

@@ -93,6 +93,8 @@ def make_job(architecture: Architecture, cluster: Cluster, options: Options) -> 
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if "mfu" in given and "compute_seconds" in given:
         raise ValueError("give mfu or a measured compute_seconds, not both")
+    if given.get("recompute", False) not in (True, False):
+        raise ValueError(f"recompute must be True or False, not {given['recompute']!r}")
     usual_precision = "fp32" if cluster.device.name == "cpu" else "bf16"
     return Job(
         architecture=architecture,
