@@ -85,10 +85,10 @@ def _knob(scheme: dt.Scheme) -> tuple[Callable[[int], dt.Scheme], range]:
     if isinstance(scheme, dt.DeMo):
         block = scheme.chunk if scheme.flat else scheme.chunk**2
         return lambda topk: _with(scheme, topk=topk), range(1, block + 1)
-    for name in ("topk", "rank"):
-        if hasattr(scheme, name):
-            return lambda value: _with(scheme, **{name: value}), range(1, LARGEST_SETTING)
-    raise ValueError(f"{scheme} has no topk, fraction, rank or period to set")
+    name = "topk" if hasattr(scheme, "topk") else "rank"
+    if not hasattr(scheme, name):
+        raise ValueError(f"{scheme} has no topk, fraction, rank or period to set")
+    return lambda value: _with(scheme, **{name: value}), range(1, LARGEST_SETTING)
 
 
 def _with(scheme: dt.Scheme, **changes: Any) -> dt.Scheme:

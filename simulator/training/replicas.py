@@ -33,7 +33,7 @@ class Replicas:
     def gradient(
         self, replica: int, batches: Sequence[Sequence[Any]], loss: Callable[[Any, Any], Tensor]
     ) -> tuple[float, Gradients]:
-        """The replica's mean loss and mean gradient; `batches[shard]` are a rank's micro-batches."""
+        """The mean loss and gradient over `batches`, which lists each rank's micro-batches."""
         self._wear(self.weights[replica])
         share = 1 / sum(map(len, batches))
         total = 0.0

@@ -107,16 +107,20 @@ class Decoder(nn.Module):
 
 
 class VisionTransformer(nn.Module):
-    """Images of (channels, side, side) in, cut into 4 x 4 patches; logits of the classes out."""
+    """Images of (channels, side, side) in, cut into 4 x 4 patches; logits of the classes out.
+
+    The head reads every patch's token. With a pooled one, plain SGD stays near chance for the
+    first hundred steps, which is much of a simulated run.
+    """
 
     def __init__(self, width: int, layers: int, channels: int, side: int, classes: int) -> None:
         super().__init__()
         self.patch_side = side // PATCHES_A_SIDE
         self.patches = nn.Linear(channels * self.patch_side**2, width, bias=False)
-        self.positions = nn.Embedding(PATCHES_A_SIDE**2, width)
+        self.positions = _embedding(PATCHES_A_SIDE**2, width)
         self.blocks = nn.ModuleList(Block(width) for _ in range(layers))
         self.norm = nn.LayerNorm(width, bias=False)
-        self.head = nn.Linear(width, classes, bias=False)
+        self.head = nn.Linear(PATCHES_A_SIDE**2 * width, classes, bias=False)
 
     def forward(self, images: Tensor) -> Tensor:
         side = self.patch_side
@@ -125,7 +129,7 @@ class VisionTransformer(nn.Module):
         x = _with_positions(x, self.positions)
         for block in self.blocks:
             x = block(x)
-        return self.head(self.norm(x.mean(dim=1)))
+        return self.head(self.norm(x).flatten(1) / PATCHES_A_SIDE)
 
 
 class EncoderDecoder(nn.Module):
