@@ -85,7 +85,7 @@ def _inverse(C: Interval, block: demo.Block) -> Interval:
 def _amplification(X: Array, δ: float) -> float:
     """By how much one Newton-Schulz step can multiply an error of Frobenius norm δ in X.
 
-    The step applies an odd polynomial p to the eigenvalues ±σ of [[0, X], [Xᵀ, 0]]. So it is
+    The step applies an odd polynomial p to the eigenvalues of [[0, X], [Xᵀ, 0]]. So it is
     Lipschitz with the largest |p(y) - p(z)| / |y - z| over the eigenvalues y of the true matrix
     and z of the perturbed one, each of which is within δ of some y.
     """

@@ -1,0 +1,41 @@
+import os
+
+import pytest
+
+from simulator.verification import OnRealRanks, OnVirtualRanks
+
+
+@pytest.fixture(scope="session")
+def effort():
+    """Options for `check`: few seeded examples, or many with CONFORMANCE_PROFILE=thorough."""
+    profile = os.environ.get("CONFORMANCE_PROFILE", "quick")
+    seed = int(os.environ.get("CONFORMANCE_SEED", "0"))
+    return lambda examples=None: {
+        "profile": profile,
+        "seed": seed,
+        "examples": examples if profile == "quick" else None,
+    }
+
+
+@pytest.fixture(scope="session")
+def workers():
+    with OnRealRanks() as adapter:
+        yield adapter
+
+
+@pytest.fixture
+def real(workers, monkeypatch):
+    """The one adapter whose processes all tests share. A test may change its settings."""
+    for setting in ("schemes", "meshes", "files"):
+        monkeypatch.setattr(workers, setting, getattr(workers, setting))
+    return workers
+
+
+@pytest.fixture
+def virtual():
+    return OnVirtualRanks()
+
+
+@pytest.fixture(params=["virtual", "real"])
+def ours(request):
+    return request.getfixturevalue(request.param)
