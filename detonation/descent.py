@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from detonation.exchange import Collective, Exchange
-from detonation.rules import Rule
+from detonation.rules import Rate, Rule
 from detonation.shard import Layout, Shard, slab_size
 
 
@@ -49,17 +49,8 @@ class Descent:
         """The ages of states that have all run for equally long."""
         return [age] * len(self.state_names)
 
-    def move_weight(self, shard: Shard, signal: Signal, ages: Sequence[int]) -> Exchange[None]:
-        return self.move(shard.weight, shard, signal, ages, shard.lr, shard.weight_decay)
-
     def move(
-        self,
-        x: Tensor,
-        shard: Shard,
-        signal: Signal,
-        ages: Sequence[int],
-        lr: float,
-        weight_decay: float = 0.0,
+        self, x: Tensor, shard: Shard, signal: Signal, ages: Sequence[int], rate: Rate
     ) -> Exchange[None]:
         """x = x - lr * (rule(signal) + weight_decay * x)."""
         rule, states = self.rule, [shard.state[name] for name in self.state_names]
@@ -68,21 +59,22 @@ class Descent:
             assert own_rows is not None
             whole = yield from _gather_rows(own_rows, shard.layout)
             if whole.numel() and not x.is_meta:
-                _decay(x, lr * weight_decay)
-                x.sub_(shard.layout.cut(rule.on_whole_matrix(whole)), alpha=lr)
+                rate.decay(x).sub_(shard.layout.cut(rule.on_whole_matrix(whole)), alpha=rate.lr)
         elif x.is_meta:
             return  # A dry run has no values to move.
         elif isinstance(signal, Sparse) and not states:
             # A rule without state maps zero to zero, so only the selected elements move.
-            if (direction := rule.direction(signal.values, (), ())) is not None:
-                flat = _decay(x, lr * weight_decay).view(-1)
-                moved = flat.index_select(0, signal.indices).sub_(direction, alpha=lr)
-                flat.index_copy_(0, signal.indices, moved)
+            selected = rate.decay(x).view(-1).index_select(0, signal.indices)
+            rule.descend(selected, signal.values, (), (), Rate(rate.lr))
+            x.view(-1).index_copy_(0, signal.indices, selected)
         else:
             for window, values in _to_patches(signal, shard):
-                direction = rule.direction(values, [window(state) for state in states], ages)
-                if direction is not None:
-                    _decay(window(x), lr * weight_decay).sub_(direction, alpha=lr)
+                rule.descend(window(x), values, [window(state) for state in states], ages, rate)
+
+
+def decoded(patches: Iterator[Patch], shard: Shard, step: int) -> Signal:
+    """Patches that are the same on every replica, so that virtual ranks compute them once."""
+    return patches if shard.memo is None else shard.once(step, lambda: to_dense(patches, shard))
 
 
 def to_dense(signal: Signal, shard: Shard) -> Tensor:
@@ -111,10 +103,6 @@ def _to_patches(signal: Signal, shard: Shard) -> Iterator[Patch]:
 
 def _run_of(start: int, stop: int) -> Callable[[Tensor], Tensor]:
     return lambda tensor: tensor.view(-1)[start:stop]
-
-
-def _decay(x: Tensor, amount: float) -> Tensor:
-    return x.mul_(1 - amount) if amount else x
 
 
 def _gather_rows(own_rows: Tensor, layout: Layout) -> Exchange[Tensor]:

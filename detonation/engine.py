@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from detonation.exchange import Collective, Exchange, Stage, advance, fuse
+from detonation.rules import Rate
 from detonation.schemes.base import Scheme
 from detonation.shard import Layout, Shard, working_dtype
 
@@ -172,7 +173,7 @@ class Engine:
             shard.gradient = (
                 shard.zeros() if gradient is None else gradient.to(shard.weight.dtype).contiguous()
             )
-            shard.lr, shard.weight_decay = given.lr, given.weight_decay
+            shard.rate = Rate(given.lr, given.weight_decay)
             if self.steps_taken == 0:
                 scheme.begin(shard)
 

@@ -4,12 +4,22 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import cache
+from typing import ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 from detonation.options import Options, is_within
 from detonation.text import resolve
+
+
+class Rate(NamedTuple):
+    lr: float
+    weight_decay: float = 0.0
+
+    def decay(self, x: Tensor) -> Tensor:
+        return x.mul_(1 - self.lr * self.weight_decay) if self.weight_decay else x
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +40,13 @@ class Rule(Options, ABC):
         This works element by element and leaves `g` unchanged. A state's age is the number of
         calls since it was zeroed.
         """
+
+    def descend(
+        self, x: Tensor, g: Tensor, states: Sequence[Tensor], ages: Sequence[int], rate: Rate
+    ) -> None:
+        """x = x - lr * (direction + weight_decay * x), in place."""
+        if (direction := self.direction(g, states, ages)) is not None:
+            rate.decay(x).sub_(direction, alpha=rate.lr)
 
     def on_whole_matrix(self, direction: Tensor) -> Tensor:
         """Finish the direction once it has been gathered, if the rule needs the whole matrix."""
@@ -103,11 +120,40 @@ class AdamW(TwoMoments):
         m, v = states
         m.lerp_(g, 1 - self.betas[0])
         self._track_square(g, v)
-        c1, c2 = (
-            1 - beta ** (age + 1) if self.bias_correction else 1.0
-            for beta, age in zip(self.betas, ages, strict=True)
+        gain, eps = self._corrected(ages)
+        return m.div(v.sqrt().add_(eps)).mul_(gain)
+
+    def descend(
+        self, x: Tensor, g: Tensor, states: Sequence[Tensor], ages: Sequence[int], rate: Rate
+    ) -> None:
+        if not (x.is_contiguous() and g.is_contiguous()):
+            super().descend(x, g, states, ages, rate)
+            return
+        # One pass over memory. Its own correction knows one age only, so it is given no work.
+        (m, v), (gain, eps) = states, self._corrected(ages)
+        torch._fused_adamw_(
+            [x], [g], [m], [v], [], [_forever(x.device)],
+            lr=rate.lr * gain,
+            beta1=self.betas[0],
+            beta2=self.betas[1],
+            weight_decay=rate.weight_decay / gain,
+            eps=eps,
+            amsgrad=False,
+            maximize=False,
         )
-        return m / v.sqrt().mul_(c1 / math.sqrt(c2)).add_(c1 * self.eps)
+
+    def _corrected(self, ages: Sequence[int]) -> tuple[float, float]:
+        """The gain and eps that turn m / (sqrt(v) + eps) into its bias-corrected form."""
+        if not self.bias_correction:
+            return 1.0, self.eps
+        root = math.sqrt(1 - self.betas[1] ** (ages[1] + 1))
+        return root / (1 - self.betas[0] ** (ages[0] + 1)), root * self.eps
+
+
+@cache
+def _forever(device: torch.device) -> Tensor:
+    """A step count by which every bias has faded."""
+    return torch.tensor(1e30, dtype=torch.float32, device=device)
 
 
 @dataclass(frozen=True, kw_only=True)

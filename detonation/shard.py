@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from detonation.rules import Rate
+
 Result = TypeVar("Result")
 
 MAX_ELEMENTS = 2**31 - 1
@@ -68,8 +70,7 @@ class Shard:
     replicas: int
     weight: Tensor
     gradient: Tensor
-    lr: float = 0.0
-    weight_decay: float = 0.0
+    rate: Rate = Rate(0.0)
     state: dict[str, Tensor] = field(default_factory=dict)
     memo: dict[Hashable, Any] | None = None
 

@@ -74,7 +74,8 @@ class EveryStep(Scheme):
 
     def _step(self, shard: Shard, step: int) -> Exchange[None]:
         average = yield from self.combine(shard, shard.gradient, step)
-        yield from self._descent.move_weight(shard, average, self._descent.aged(step))
+        ages = self._descent.aged(step)
+        yield from self._descent.move(shard.weight, shard, average, ages, shard.rate)
 
 
 def parse_scheme(text: str | Scheme) -> Scheme:

@@ -11,7 +11,7 @@ from torch import Tensor
 from detonation import wire
 from detonation.descent import Descent, Signal, to_dense
 from detonation.exchange import Exchange, Stage, Timing
-from detonation.rules import Rule, Sign, as_rule
+from detonation.rules import Rate, Rule, Sign, as_rule
 from detonation.schemes.base import EveryStep, Scheme
 from detonation.schemes.compressor import Compressor
 from detonation.schemes.dense import Full
@@ -108,7 +108,7 @@ class LocalSteps(Scheme):
         g = shard.gradient if clip is None else shard.gradient.clamp(-clip, clip)
         since_turn = min(step, (step - offset) % self.period)
         ages = [since_turn if period == "reset" else step for period in self._recipe.state_periods]
-        return self._inner.move_weight(shard, g, ages)
+        return self._inner.move(shard.weight, shard, g, ages, shard.rate)
 
     def _average_state(self, name: str, shard: Shard, step: int) -> Exchange[None]:
         # fp16 would flush small second moments to zero, and the next step would divide by them.
@@ -135,7 +135,7 @@ class LocalSteps(Scheme):
 
     def _land(self, shard: Shard, average: Signal, round_number: int) -> Exchange[None]:
         anchor, ages = shard.state["anchor"], self._outer.aged(round_number)
-        yield from self._outer.move(anchor, shard, average, ages, self.outer_lr)
+        yield from self._outer.move(anchor, shard, average, ages, Rate(self.outer_lr))
         if self.mix:
             shard.weight.lerp_(anchor, 1 - self.mix)
         else:

@@ -1,7 +1,7 @@
 """Collectives between ranks that all live in this process."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -78,19 +78,18 @@ class Port:
         return self.network.start(self.rank, collective)
 
 
-def run_in_lockstep(programs: Sequence[Iterator[Handle]]) -> None:
+def run_in_lockstep(programs: Iterable[Iterator[Handle]]) -> None:
     """Advance each rank's program until it must wait for the others, round and round."""
-    waiting: dict[int, _Meeting] = {}
-    runnable = list(range(len(programs)))
-    while runnable:
-        for rank in runnable:
-            waiting.pop(rank, None)
-            for meeting in programs[rank]:
+    waiting: dict[Iterator[Handle], _Meeting] = {}
+    while programs:
+        for program in programs:
+            waiting.pop(program, None)
+            for meeting in program:
                 assert isinstance(meeting, _Meeting)
                 if not meeting.complete:
-                    waiting[rank] = meeting
+                    waiting[program] = meeting
                     break
-        runnable = [rank for rank, meeting in waiting.items() if meeting.complete]
+        programs = [program for program, meeting in waiting.items() if meeting.complete]
     if waiting:
         raise RuntimeError(next(iter(waiting.values())).describe_absence())
 

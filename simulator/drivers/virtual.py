@@ -1,6 +1,6 @@
 """Virtual ranks: every rank's engine in one process, in lockstep, with no threads or sockets."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -57,24 +57,28 @@ class VirtualRanks:
     @torch.no_grad()
     def step(
         self,
-        gradients: Sequence[Sequence[Tensor | None]],
+        gradients: Iterable[Sequence[Tensor | None]],
         lr: float | Sequence[float],
         weight_decay: float | Sequence[float] = 0.0,
     ) -> None:
-        """`gradients[r]` holds replica r's mean gradients, whole. Rates may be per tensor."""
+        """Take a step, given each replica's whole mean gradients. Rates may be per tensor.
+
+        A replica starts on its gradients before the next are asked for, while they are in cache.
+        """
         count = len(self._schemes)
         rates = list(zip(_for_each(lr, count), _for_each(weight_decay, count), strict=True))
-        steps = []
-        for engines, parts, whole in zip(self.engines, self._parts, gradients, strict=True):
-            for engine, weights, layouts in zip(engines, parts, self._layouts, strict=True):
-                inputs = [
+        for scalar, copy in self._scalar_copies:
+            copy.copy_(scalar)
+        self._run(
+            engine.step(
+                [
                     StepInput(weight, None if g is None else layout.cut(g), *rate)
                     for weight, layout, g, rate in zip(weights, layouts, whole, rates, strict=True)
                 ]
-                steps.append(engine.step(inputs))
-        for weights, copy in self._scalar_copies:
-            copy.copy_(weights)
-        self._run(steps)
+            )
+            for engines, parts, whole in zip(self.engines, self._parts, gradients, strict=True)
+            for engine, weights, layouts in zip(engines, parts, self._layouts, strict=True)
+        )
 
     @torch.no_grad()
     def settle(self) -> None:
@@ -139,7 +143,7 @@ class VirtualRanks:
             parts.append(part)
         return parts
 
-    def _run(self, programs: list[Iterator[Handle]]) -> None:
+    def _run(self, programs: Iterable[Iterator[Handle]]) -> None:
         run_in_lockstep(programs)
         for memo in self._memos:
             if memo:

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from detonation import wire
-from detonation.descent import Patch, Signal
+from detonation.descent import Patch, Signal, decoded
 from detonation.exchange import Collective, Exchange
 from detonation.schemes.compressor import Compressor
 from detonation.schemes.demo.average import inverse_of_average
@@ -54,7 +53,7 @@ class DeMo(Compressor):
         basis = Basis(self.basis, 0 if self._holds_coefficients else step)
         message = self._encode(tiling, basis, shard.state["momentum"], g)
         gathered = yield Collective("all_gather", "replica", message)
-        return self._decode(tiling, basis, shard, gathered, step)
+        return decoded(self._decode(tiling, basis, gathered, g.dtype), shard, step)
 
     def export_state(self, shard: Shard) -> dict[str, Tensor]:
         state = super().export_state(shard)
@@ -102,16 +101,12 @@ class DeMo(Compressor):
             slab.window(momentum).sub_(selected, alpha=self.alpha)
 
     def _decode(
-        self, tiling: Tiling, basis: Basis, shard: Shard, gathered: Tensor, step: int
+        self, tiling: Tiling, basis: Basis, gathered: Tensor, dtype: torch.dtype
     ) -> Iterator[Patch]:
         if not tiling.kept:
             return
-        read = partial(wire.decode, gathered, tiling.largest_block, tiling.kept, self.wire)
-        indices, values = shard.once(step, read)
-
-        def average(slab: Slab) -> Tensor:
-            own = indices[:, slab.sent], values[:, slab.sent].to(shard.weight.dtype)
-            return inverse_of_average(slab, basis, *own, by_senders=self.average == "senders")
-
+        indices, values = wire.decode(gathered, tiling.largest_block, tiling.kept, self.wire)
         for slab in tiling.slabs:
-            yield Patch(slab.window, shard.once((step, slab.corner), partial(average, slab)))
+            sent = indices[:, slab.sent], values[:, slab.sent].to(dtype)
+            average = inverse_of_average(slab, basis, *sent, by_senders=self.average == "senders")
+            yield Patch(slab.window, average)

@@ -1,0 +1,78 @@
+"""The simulator's time for a rank-step, beside the bare forward and backward passes."""
+
+import resource
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import simulator as sim
+
+SCHEMES = ("diloco:period=10", "demo")
+
+
+def small_mlp():
+    """101,770 parameters."""
+    data = TensorDataset(torch.randn(4096, 784), torch.randint(10, (4096,)))
+    return sim.Workload(
+        model=lambda: nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10)),
+        train=data,
+        validation=TensorDataset(*data[:16]),
+        loss=lambda model, batch: nn.functional.cross_entropy(model(batch[0]), batch[1]),
+        batch_size=16,
+    )
+
+
+def million_lm():
+    """1.05M parameters, and 1,024 tokens in a rank's batch."""
+    return sim.load_workload("lm", width=128, layers=5)
+
+
+def rank_step_seconds(workload, scheme, ranks, steps):
+    """Over whole cycles of `sim.train`'s loop, by the times at which it asks for the rate."""
+    asked = {}
+
+    def schedule(step):
+        asked[step] = time.perf_counter()
+        return 1.0
+
+    sim.train(workload, scheme, sim.Cluster(nodes=ranks), steps=steps + 3, schedule=schedule)
+    return (asked[steps + 2] - asked[2]) / (steps * ranks)
+
+
+def bare_seconds(workload, repeats):
+    model = workload.build_model(seed=0)
+    batch = workload.fetch(workload.train, torch.arange(workload.batch_size).numpy())
+    seconds = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        model.zero_grad()
+        workload.loss(model, batch).backward()
+        seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds)
+
+
+def measure(name, scheme, ranks, steps):
+    workload = {"MLP, 100k": small_mlp, "lm, 1M": million_lm}[name]()
+    seconds = rank_step_seconds(workload, scheme, ranks, steps)
+    return {
+        "model": name,
+        "scheme": scheme,
+        "ranks": ranks,
+        "rank-step, ms": 1e3 * seconds,
+        "rank-step / bare passes": seconds / bare_seconds(workload, steps),
+        "peak so far, GiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+    }
+
+
+def rows():
+    # A new process for each scheme, so that its peak memory is its own.
+    for scheme in SCHEMES:
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            for ranks, steps in [(32, 60), (128, 20), (256, 10)]:
+                yield process.submit(measure, "MLP, 100k", scheme, ranks, steps).result()
+            yield process.submit(measure, "lm, 1M", scheme, 4, 10).result()
