@@ -132,7 +132,12 @@ class AdamW(TwoMoments):
         # One pass over memory. Its own correction knows one age only, so it is given no work.
         (m, v), (gain, eps) = states, self._corrected(ages)
         torch._fused_adamw_(
-            [x], [g], [m], [v], [], [_forever(x.device)],
+            [x],
+            [g],
+            [m],
+            [v],
+            [],
+            [_forever(x.device)],
             lr=rate.lr * gain,
             beta1=self.betas[0],
             beta2=self.betas[1],

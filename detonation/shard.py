@@ -70,7 +70,7 @@ class Shard:
     replicas: int
     weight: Tensor
     gradient: Tensor
-    rate: Rate = Rate(0.0)
+    rate: Rate = field(default=Rate(lr=0.0))
     state: dict[str, Tensor] = field(default_factory=dict)
     memo: dict[Hashable, Any] | None = None
 
