@@ -28,7 +28,7 @@ ModelName = Annotated[
 
 
 class _Option(NamedTuple):
-    kind: type
+    kind: Any  # int, float, str or a quantity
     help: str
 
 
@@ -131,5 +131,5 @@ def _range(name: str, first: str, last: str, points: str | None = None) -> list[
     else:
         asked = int(points) if points.isdecimal() else points
         count = whole_number(f"the points of {_flag(name)}", asked, 2, MAX_RANGE_POINTS)
-    spaced = np.geomspace(float(low), float(high), count)
+    spaced = [float(f"{value:.12g}") for value in np.geomspace(float(low), float(high), count)]
     return list(dict.fromkeys(round(value) if kind is int else kind(value) for value in spaced))

@@ -12,7 +12,7 @@ from collections import deque
 ALL_PROTOCOLS = 3
 SOL_PACKET, PACKET_VNET_HDR, PACKET_IGNORE_OUTGOING = 263, 15, 23
 SO_SNDBUFFORCE, SO_RCVBUFFORCE = 32, 33
-# Each frame starts with a header that says its checksum is still to be filled in, as veth leaves it.
+# A 10-byte header before each frame says that its checksum is unfilled, as veth leaves it.
 DESTINATION, SOURCE = slice(10, 16), slice(16, 22)
 
 

@@ -97,7 +97,9 @@ def test_gathering_scales_with_the_nodes_and_reducing_does_not():
 
 def test_encoding_overlaps_sending_all_but_one_bucket():
     four_buckets = [(2048, 2049)] * 3 + [(2048, 2048)]
-    found = sim.predict(four_buckets, "full", sim.Cluster(), compute_seconds=0, optimizer_seconds=0.2)
+    found = sim.predict(
+        four_buckets, "full", sim.Cluster(), compute_seconds=0, optimizer_seconds=0.2
+    )
     assert found.step_seconds == pytest.approx(found.comm_seconds + 0.2 / 4)
 
 

@@ -16,7 +16,11 @@ CLUSTER = sim.Cluster(nodes=4, gpus_per_node=8, bandwidth="1 Gbps", latency="10 
 def test_every_row_of_a_sweep_is_what_predict_says(shards):
     # The sign wire changes its messages at 8 and at 128 replicas, and one node sends nothing.
     schemes = ["random:wire=sign", "demo:update=muon", "diloco:period=4,fragments=2,delay=3"]
-    grid = {"nodes": [200, 2, 8, 4], "bandwidth": ["10 Mbps", "10 Gbps"], "backend": ["nccl", "gloo"]}
+    grid = {
+        "nodes": [200, 2, 8, 4],
+        "bandwidth": ["10 Mbps", "10 Gbps"],
+        "backend": ["nccl", "gloo"],
+    }
     base, options = sim.Cluster(gpus_per_node=2), {"shards": shards, "total_tokens": "1B"}
     grid["nodes"] += [1] * (shards != 4)
     table = sim.sweep(SHAPES, schemes, base, **grid, **options)
@@ -25,7 +29,9 @@ def test_every_row_of_a_sweep_is_what_predict_says(shards):
         cluster = base.replace(**dict(zip(grid, values, strict=True)))
         alone = sim.predict(SHAPES, scheme, cluster, **options)
         assert (row["scheme"], row["nodes"], row["backend"]) == (scheme, values[0], values[2])
-        assert {n: row[n] for n in RESULTS} == pytest.approx({n: getattr(alone, n) for n in RESULTS})
+        assert {n: row[n] for n in RESULTS} == pytest.approx(
+            {n: getattr(alone, n) for n in RESULTS}
+        )
 
 
 def test_any_option_can_be_swept():

@@ -1,3 +1,5 @@
+"""`detonation calibrate`: a cluster from measurements."""
+
 import os
 from pathlib import Path
 from typing import Annotated, Any

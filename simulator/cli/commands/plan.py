@@ -1,3 +1,5 @@
+"""`detonation plan`: schemes ranked by predicted speed."""
+
 from typing import Annotated
 
 import typer

@@ -1,3 +1,5 @@
+"""`detonation predict`: one scheme on one cluster."""
+
 from pathlib import Path
 from typing import Annotated
 

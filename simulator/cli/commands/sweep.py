@@ -1,3 +1,5 @@
+"""`detonation sweep`: predictions over a grid."""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -57,7 +57,7 @@ def sweep(
     if wrong := [base for base in bases if not isinstance(base, Cluster)]:
         raise ValueError(f"cluster must be a Cluster or a list of them, not {wrong[0]!r}")
     models, parsed = _models(model), [*map(dt.parse_scheme, as_list("schemes", schemes))]
-    points = prod(map(len, (models, parsed, bases, *axes.values())))
+    points = len(models) * len(parsed) * len(bases) * prod(map(len, axes.values()))
     if points > MAX_POINTS:
         raise ValueError(
             f"the sweep has {points:,} points, about {points * 500 / 1e9:,.1f} GB of table; "

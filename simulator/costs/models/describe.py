@@ -61,4 +61,5 @@ def _built_in_workload(name: str) -> Architecture:
 
 def _from_workload(workload: Workload) -> Architecture:
     architecture = from_module(workload.build_model(seed=0), name=workload.name)
-    return replace(architecture, seq_len=workload.seq_len, batch_size=workload.batch_size)
+    seq_len = workload.seq_len or architecture.seq_len
+    return replace(architecture, seq_len=seq_len, batch_size=workload.batch_size)

@@ -61,7 +61,7 @@ def _steps_to_play(transfers: Sequence[Transfer], pace: Pace) -> tuple[list[int]
     if not transfers:
         return [10**9], -1  # nodes never meet, so their luck evens out over a long run
     cycle = math.lcm(*(transfer.timing.period for transfer in transfers))
-    events = (step for step, _ in groupby(heapq.merge(*map(_events, transfers))))
+    events: Iterator[int] = (step for step, _ in groupby(heapq.merge(*map(_events, transfers))))
     if pace.stragglers is None:
         events = takewhile(lambda step: step <= (CYCLES_PLAYED + 1) * cycle, events)
     steps = list(islice(events, min(MOST_STEPS_PLAYED, max(MOST_DRAWS // len(pace.slowness), 16))))

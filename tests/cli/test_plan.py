@@ -1,0 +1,17 @@
+import json
+
+
+def test_it_ranks_the_schemes_and_disclaims_loss(command):
+    status, output, _ = command("plan gpt2 -s full -s diloco --bandwidth 100Mbps")
+    assert status == 0
+    assert output.index("diloco") < output.index("full") < output.index("speed, not loss")
+
+
+def test_json_has_null_for_a_bandwidth_out_of_reach(command):
+    _, output, _ = command("plan gpt2 -s demo --latency 1s --json")
+    (demo,) = json.loads(output, parse_constant=int)["schemes"]
+    assert (demo["bottleneck"], demo["needed_bandwidth_mbps"]) == ("latency", None)
+
+
+def test_utilisation_is_a_share(refusal):
+    assert "at most 1" in refusal("plan gpt2 --utilisation 80")
