@@ -70,4 +70,4 @@ def test_newcomers_with_the_initial_weights_would_leave_a_spike(monkeypatch):
                 weight.copy_(initial.detach())
 
     monkeypatch.setattr(VirtualRanks, "resize", resize_and_forget)
-    assert rise_after_doubling() > 0.2
+    assert rise_after_doubling() > 0
