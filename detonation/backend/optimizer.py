@@ -12,14 +12,16 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.optimizer import ParamsT
 
-from detonation.backend.agreement import gather, require_agreement
+from detonation.backend.agreement import gather, real_axes, require_agreement
 from detonation.backend.consensus import mean_buffers, mean_weights
 from detonation.backend.groups import checked_settings
 from detonation.backend.placement import groups_of, layout_of, local_part
 from detonation.backend.replication import differing
 from detonation.backend.transport import GroupTransport, Pending
+from detonation.compiled import kernels_for
 from detonation.engine import Engine, Handle, StepInput, Traffic
 from detonation.schemes.base import Scheme, parse_scheme
+from detonation.schemes.demo import DeMo
 
 STATE_FORMAT = 1
 
@@ -231,7 +233,7 @@ class Optimizer(torch.optim.Optimizer):
             facts[f"the scheme of tensor {index}"] = str(scheme)
             facts[f"the shape of tensor {index}"] = str(tuple(parameter.shape))
             facts[f"the type of tensor {index}"] = str(parameter.dtype)
-        require_agreement(facts, self._axes)
+        require_agreement(facts | self._kernel_fact(trained), self._axes)
 
         old, engine = self._engine, self._new_engine(trained)
         engine.steps_taken, engine.traffic = old.steps_taken, old.traffic
@@ -240,6 +242,15 @@ class Optimizer(torch.optim.Optimizer):
         for (parameter, scheme), shard in zip(trained, engine.shards, strict=True):
             shard.state = self.state[parameter] = kept.get((id(parameter), scheme), shard.state)
         self._engine, self._trained = engine, trained
+
+    def _kernel_fact(self, trained: list[tuple[Tensor, Scheme]]) -> dict[str, str]:
+        """DeMo's two kernels round differently, so replicas on different ones would drift apart."""
+        selectors = [getattr(scheme, "compress", scheme) for _, scheme in trained]
+        if not real_axes([self._replica_group]) or not any(isinstance(s, DeMo) for s in selectors):
+            return {}
+        remedy = "install the fast extra on every node, or set DETONATION_KERNEL=torch"
+        compiled = kernels_for(torch.empty(0, device=self.device))
+        return {f"DeMo's kernel ({remedy})": "compiled" if compiled else "torch"}
 
     def _new_engine(self, trained: list[tuple[Tensor, Scheme]]) -> Engine:
         return Engine(

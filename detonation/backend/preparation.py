@@ -62,6 +62,7 @@ def prepare(
     >>> opt.step()
     >>> opt.steps_taken, tuple(opt.mesh.shape)
     (1, (1, 1))
+    >>> dist.destroy_process_group()
     """
     duration, policy = as_duration(timeout), as_policy(precision)
     defaults = checked_settings({"scheme": scheme, "lr": lr, "weight_decay": weight_decay})

@@ -1,6 +1,7 @@
 """Carries out the engine's collectives on process groups."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch.distributed as dist
@@ -21,7 +22,8 @@ class Pending:
     def wait(self) -> None:
         while self.works:  # A second wait on a gloo transfer would hang.
             if work := self.works.pop():
-                work.wait()
+                with _naming_lost_peers(self.axis):
+                    work.wait()
 
     def result(self) -> Tensor:
         self.wait()
@@ -33,6 +35,10 @@ class GroupTransport:
         self._groups = groups
 
     def start(self, collective: Collective) -> Pending:
+        with _naming_lost_peers(collective.axis):
+            return self._start(collective)
+
+    def _start(self, collective: Collective) -> Pending:
         group, sent = self._groups[collective.axis], collective.tensor.contiguous()
         assert group is not None, "the engine answers collectives of one rank itself"
         if collective.kind == "all_reduce":
@@ -44,6 +50,19 @@ class GroupTransport:
         else:
             works = [dist.all_gather_single(received.view(-1), sent, group=group, async_op=True)]
         return Pending(collective.axis, works, sent, received)
+
+
+@contextmanager
+def _naming_lost_peers(axis: Axis) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
+            raise
+        raise dist.DistNetworkError(
+            f"rank {dist.get_rank()} lost contact with another {axis}, which has died or has not"
+            f" answered within the time-out\n{error}"
+        ) from error
 
 
 def _swap_with_every_peer(

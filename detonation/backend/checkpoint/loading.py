@@ -25,6 +25,10 @@ from detonation.backend.checkpoint.parts import PartReader, verify_part
 from detonation.backend.optimizer import Optimizer
 
 
+class NoCheckpointError(FileNotFoundError):
+    """No rank finds a finished save, so a run may start afresh without losing one."""
+
+
 def load(path: str | os.PathLike[str], model: nn.Module, opt: Optimizer) -> Any:
     """Go on from the newest checkpoint in the folder `path`, and return this rank's `extra`.
 
@@ -93,7 +97,7 @@ def _find(root: Path, run: LiveRun) -> _Save:
     seen = together(lambda: folder.generations_in(root), run.axes)
     names = folder.committed(list(gather(seen, run.axes).values()))
     if not names:
-        raise FileNotFoundError(f"{root} holds no finished checkpoint")
+        raise NoCheckpointError(f"{root} holds no finished checkpoint")
     generation, held = root / names[-1], folder.parts_in(root / names[-1])
     advice = f"; remove {names[-1]} on every node to go back to {names[-2]}" if names[1:] else ""
 

@@ -1,0 +1,117 @@
+"""`detonation train`: train on real ranks, started here or by torchrun."""
+
+import os
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import torch.distributed as dist
+import typer
+from tabulate import tabulate
+
+import detonation as dt
+from simulator.cli import options
+from simulator.costs.units import Duration, Size
+from simulator.training import default_lr
+
+if TYPE_CHECKING:
+    from simulator.launch.loop import Result
+
+DEFAULT_NODES = 2
+
+
+def train(
+    workload: options.WorkloadName = "lm",
+    scheme: options.Scheme = "demo",
+    data: options.Data = None,
+    nodes: Annotated[
+        int | None, typer.Option(help="Replicas to start here. Default: 2, or torchrun's nodes.")
+    ] = None,
+    shards: Annotated[
+        int | None, typer.Option(help="Ranks in a replica. Default: 1, or torchrun's in a node.")
+    ] = None,
+    steps: options.Steps = 400,
+    batch_size: options.BatchSize = None,
+    accumulate: Annotated[int, typer.Option(help="Micro-batches in a step.")] = 1,
+    lr: options.LearningRate = None,
+    schedule: Annotated[str, typer.Option(help="wsd, cosine, linear or constant.")] = "wsd",
+    weight_decay: Annotated[float, typer.Option(help="Decoupled weight decay.")] = 0.0,
+    clip_norm: Annotated[
+        float | None, typer.Option(help="Each replica clips its gradient to this norm.")
+    ] = None,
+    precision: Annotated[str | None, typer.Option(help="bf16 for mixed precision.")] = None,
+    seed: options.Seed = 0,
+    checkpoint: Annotated[
+        Path | None, typer.Option(help="A folder to save into, and to resume from if it can.")
+    ] = None,
+    save_every: Annotated[int, typer.Option(help="Steps between checkpoints.")] = 100,
+    timeout: Annotated[float, typer.Option(help="Seconds to wait for another rank.")] = 1800,
+    json: options.Json = False,
+) -> None:
+    """Train on real ranks, and set measured bytes beside predicted ones.
+
+    It starts --nodes x --shards processes on this machine. On several machines, run
+    `torchrun ... -m simulator train ...` on each.
+    """
+    # These load FSDP and Distributed Checkpoint, which the other commands need not wait for.
+    from simulator.launch.job import Job
+    from simulator.launch.local import run_on_local_ranks
+    from simulator.launch.loop import train_rank
+
+    job = Job(
+        workload=workload,
+        scheme=dt.parse_scheme(scheme),
+        lr=default_lr(scheme) if lr is None else lr,
+        data=data,
+        nodes=nodes,
+        shards=shards,
+        steps=steps,
+        seed=seed,
+        batch_size=batch_size,
+        accumulate=accumulate,
+        schedule=schedule,
+        weight_decay=weight_decay,
+        clip_norm=clip_norm,
+        precision=precision,
+        checkpoint=checkpoint and checkpoint.expanduser(),
+        save_every=save_every,
+        timeout=timeout,
+    )
+    try:
+        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            result = train_rank(job)
+            if dist.get_rank():
+                return
+        else:
+            nodes, shards = nodes or DEFAULT_NODES, shards or 1
+            work = partial(train_rank, replace(job, nodes=nodes, shards=shards))
+            result = run_on_local_ranks(work, nodes * shards, timeout)
+    except dist.DistNetworkError as error:
+        raise ConnectionError(str(error).splitlines()[0]) from None
+    if json:
+        options.print_json(asdict(result))
+    else:
+        print(_report(result))
+
+
+def _report(result: "Result") -> str:
+    mesh = f"{result.replicas} x {result.shards} ranks ({result.device})"
+    rows = [("Validation loss", f"{result.val_loss:.4f}")]
+    if result.first_step:
+        rows.insert(0, ("Resumed at step", f"{result.first_step:,}"))
+    if taken := result.steps - result.first_step:
+        for kind, total in (
+            ("Measured", result.payload_bytes),
+            ("Predicted", result.predicted_bytes),
+        ):
+            rows.append(
+                (f"{kind} payload", f"{total:,} bytes a rank, {Size(total / taken)} a step")
+            )
+        waiting = f"{Duration(result.wait_seconds)} of it waiting for other replicas"
+        rows.append(("Time", f"{Duration(result.seconds)}, {waiting}"))
+    rows.append(("Replicas agree", "yes" if result.replicas_agree else "no"))
+    if result.nonfinite_gradients:
+        rows.append(("Non-finite gradients", f"{result.nonfinite_gradients:,}, counted as zero"))
+    heading = f"{result.workload}, {result.scheme}, lr {result.lr:g}, {result.steps:,} steps"
+    return f"{heading} on {mesh}\n\n{tabulate(rows, tablefmt='plain', disable_numparse=True)}"

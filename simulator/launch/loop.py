@@ -1,0 +1,211 @@
+"""The training loop that each real rank runs."""
+
+import hashlib
+import time
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from tqdm import tqdm
+
+import detonation as dt
+from detonation.backend.agreement import gather, require_agreement
+from detonation.backend.checkpoint.loading import NoCheckpointError
+from simulator.drivers.dry_run import dry_run
+from simulator.launch.job import Job
+from simulator.training.schedules import lr_factor
+from simulator.workloads import load_workload
+from simulator.workloads.sampler import Sampler
+from simulator.workloads.workload import Workload, to_device
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """Bytes (the busiest rank's) and seconds are those of the steps from `first_step` on."""
+
+    workload: str
+    scheme: str
+    lr: float
+    seed: int
+    replicas: int
+    shards: int
+    device: str
+    steps: int
+    first_step: int
+    val_loss: float
+    payload_bytes: int
+    predicted_bytes: int
+    seconds: float
+    wait_seconds: float
+    replicas_agree: bool
+    nonfinite_gradients: int
+    losses: list[float]  # The mean over ranks at every step, those before a resume included.
+
+
+def train_rank(job: Job) -> Result:
+    """Train as one rank of a process group, which is running already or described by torchrun."""
+    with warnings.catch_warnings():
+        # The workloads' logits are views, and are never changed in place.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+        return _Rank(job).run()
+
+
+class _Rank:
+    def __init__(self, job: Job) -> None:
+        self.job, self.workload = job, load_workload(job.workload, job.data)
+        self.model, self.opt = dt.prepare(
+            self.workload.build_model(job.seed),
+            job.scheme,
+            job.lr,
+            weight_decay=job.weight_decay,
+            shards=job.shards,
+            precision=job.precision,
+            timeout=job.timeout,
+        )
+        assert self.opt.mesh is not None
+        self.replicas, self.shards = self.opt.mesh.shape
+        if job.nodes not in (None, self.replicas):
+            raise ValueError(
+                f"--nodes is {job.nodes}, but {dist.get_world_size()} ranks in shards of"
+                f" {self.shards} make {self.replicas}; under torchrun, leave --nodes out"
+            )
+        self.sampler = Sampler(
+            self.workload,
+            seed=job.seed,
+            batch_size=job.batch_size,
+            accumulate=job.accumulate,
+            shards=self.shards,
+        )
+        # With the step, these fix the position in the data.
+        self.data_order = {
+            "--data": f"examples with checksum {_fingerprint(self.workload)}",
+            "--seed": str(job.seed),
+            "--batch-size": str(self.sampler.batch_size),
+            "--accumulate": str(job.accumulate),
+        }
+        timetable = {
+            "--steps": str(job.steps),
+            "--schedule": job.schedule,
+            "--clip-norm": str(job.clip_norm),
+            "--save-every": str(job.save_every) if job.checkpoint else "no --checkpoint",
+        }
+        require_agreement(self.data_order | timetable, [dist.group.WORLD])
+        self.losses: list[float] = []
+        self.own_losses: list[Tensor] = []
+
+    def run(self) -> Result:
+        job, opt = self.job, self.opt
+        self._resume()
+        first_step, before, started = opt.steps_taken, replace(opt.traffic), time.perf_counter()
+        with tqdm(
+            range(first_step, job.steps),
+            str(job.scheme),
+            initial=first_step,
+            total=job.steps,
+            leave=False,
+            unit="step",
+            disable=True if dist.get_rank() else None,
+        ) as bar:
+            for step in bar:
+                self._step(step)
+                if not bar.disable:
+                    bar.set_postfix_str(f"loss {self.own_losses[-1]:.3f}", refresh=False)
+                if opt.steps_taken % job.save_every == 0 or opt.steps_taken == job.steps:
+                    self._save()
+        seconds = time.perf_counter() - started
+        self._pool_losses()
+        with opt.consensus():
+            val_loss = self.workload.validation_loss(self.model, opt.device)
+
+        shapes = [tuple(p.shape) for p in self.model.parameters() if p.requires_grad]
+        plan = dry_run(shapes, job.scheme, replicas=self.replicas, shards=self.shards)
+        return Result(
+            workload=self.workload.name,
+            scheme=str(job.scheme),
+            lr=job.lr,
+            seed=job.seed,
+            replicas=self.replicas,
+            shards=self.shards,
+            device=opt.device.type,
+            steps=job.steps,
+            first_step=first_step,
+            val_loss=val_loss,
+            payload_bytes=max(_of_all_ranks(opt.traffic.payload_bytes - before.payload_bytes)),
+            predicted_bytes=sum(map(plan.payload_bytes_at, range(first_step, job.steps))),
+            seconds=seconds,
+            wait_seconds=opt.traffic.wait_seconds - before.wait_seconds,
+            replicas_agree=opt.replicas_agree(),
+            nonfinite_gradients=sum(_of_all_ranks(opt.nonfinite_gradients)),
+            losses=self.losses,
+        )
+
+    def _step(self, step: int) -> None:
+        job, total = self.job, torch.zeros((), device=self.opt.device)
+        for batch in self.sampler.batches(step, dist.get_rank(), dist.get_world_size()):
+            loss = self.workload.loss(self.model, to_device(batch, self.opt.device))
+            (loss / job.accumulate).backward()
+            total += loss.detach() / job.accumulate
+        self.own_losses.append(total)
+        if job.clip_norm is not None:
+            nn.utils.clip_grad_norm_(self.model.parameters(), job.clip_norm)
+        for group in self.opt.param_groups:
+            group["lr"] = job.lr * lr_factor(job.schedule, step, job.steps)
+            group["weight_decay"] = job.weight_decay
+        self.opt.step()
+        self.opt.zero_grad()
+
+    def _pool_losses(self) -> None:
+        """Seldom, since a mean at every step would make the nodes wait for each other."""
+        if self.own_losses:
+            totals = torch.stack(self.own_losses).double()
+            dist.all_reduce(totals)
+            self.losses += (totals / dist.get_world_size()).tolist()
+            self.own_losses.clear()
+
+    def _save(self) -> None:
+        if self.job.checkpoint is not None:
+            self._pool_losses()
+            extra = {"data_order": self.data_order, "losses": self.losses}
+            dt.save(self.job.checkpoint, self.model, self.opt, extra)
+
+    def _resume(self) -> None:
+        folder = self.job.checkpoint
+        if folder is None:
+            return
+        try:
+            extra = dt.load(folder, self.model, self.opt)
+        except NoCheckpointError:
+            return
+        if not isinstance(extra, dict) or extra.keys() != {"data_order", "losses"}:
+            raise ValueError(f"{folder} was not written by this command; choose another folder")
+        for option, value in self.data_order.items():
+            if (saved := extra["data_order"].get(option)) != value:
+                raise ValueError(
+                    f"the run in {folder} has {option} {saved}, not {value};"
+                    " give the same, or choose another folder"
+                )
+        if self.opt.steps_taken > self.job.steps:
+            raise ValueError(
+                f"the run in {folder} is at step {self.opt.steps_taken:,}; give at least as many"
+                " --steps, or choose another folder"
+            )
+        self.losses = extra["losses"]
+
+
+def _of_all_ranks(value: Any) -> list[Any]:
+    return list(gather(value, [dist.group.WORLD]).values())
+
+
+def _fingerprint(workload: Workload) -> str:
+    """Of the number of examples and a sample of them: files may move, and nodes' paths differ."""
+    count = len(workload.train)
+    sample = workload.fetch(workload.train, np.linspace(0, count - 1, 256).astype(np.int64))
+    digest = hashlib.sha256(str(count).encode())
+    for tensor in tree_leaves(sample):
+        digest.update(tensor.numpy().tobytes())
+    return digest.hexdigest()[:8]
