@@ -79,7 +79,9 @@ class Trainer:
         shapes = [tuple(parameter.shape) for parameter in self.model.parameters()]
         plan = dry_run(shapes, dt.parse_scheme(scheme), replicas=suite.nodes, shards=suite.shards)
         self.cycle = math.lcm(*(stage.timing.period for stage in plan.stages))
-        self.lead_in = self.cycle * any(stage.timing.delay for stage in plan.stages)
+        # Untimed steps, after which delayed exchanges are in flight and TCP has left slow start.
+        needs_lead_in = suite.latency or any(stage.timing.delay for stage in plan.stages)
+        self.lead_in = max(self.cycle, 3) if needs_lead_in else 0
 
     def train(self, optimizer, steps):
         """This rank's seconds for a step, and the part of them in the optimizer."""
@@ -107,9 +109,9 @@ class Trainer:
         """Seconds and the busiest node's bytes for a step, over whole cycles."""
         dist.barrier()
         before = own_sent_bytes()
-        self.train(self.together, self.lead_in)  # so that exchanges are in flight, as at the end
+        self.train(self.together, self.lead_in)
         times = self.train(self.together, steps)
-        self.together.state_dict()  # waits for them
+        self.together.state_dict()  # waits for what is in flight
         dist.barrier()
         sent = (own_sent_bytes() - before) / (self.lead_in + steps)
         return slowest(times)[0], slowest(torch.tensor([sent]))[0]

@@ -70,6 +70,7 @@ def test_files_as_people_save_them(encoding, newline, tmp_path):
         ("nodes = 2\nbandwidth = 1 Gbps", "not valid TOML.*line 2"),
         ("nodes = 2\nbandwidth = 100", "no unit"),
         ("version = 1", "'nodes' is missing"),
+        ("nodes = 2\nbandwidth = '1 Gbps'", "'latency' is missing"),
         ("nodes = 2\n[device]\nname = 'mine'", r"'tflops' is missing in \[device\]"),
     ],
 )

@@ -131,6 +131,21 @@ def test_memory_holds_each_schemes_state_and_falls_with_the_shards(scheme, state
     assert memory["scheme state"] == states * 4e6 / 8
 
 
+def test_the_activation_estimate_is_near_what_autograd_keeps():
+    layers = (nn.TransformerEncoderLayer(64, 2, 256, 0.0, "gelu", norm_first=True) for _ in "ab")
+    model, kept = nn.ModuleList(layers), {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        nn.Sequential(*model)(torch.ones(128, 4, 64))
+    measured = sum(kept.values()) - sum(parameter.nbytes for parameter in model.parameters())
+    found = sim.predict(model, "full", sim.Cluster(device="cpu"), batch_size=4, seq_len=128)
+    assert found.memory["activations"] == pytest.approx(measured, rel=0.1)
+
+
 def test_whether_it_fits():
     crowded = sim.predict("llama-70b", "full", CLUSTER, recompute=True, batch_size=1)
     assert (crowded.fits, crowded.bottleneck) == (False, "memory")

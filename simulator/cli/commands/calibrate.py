@@ -1,6 +1,7 @@
 """`detonation calibrate`: a cluster from measurements."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -51,6 +52,8 @@ def calibrate(
         if save_log is not None:
             save_log.write_text(measured, encoding="utf-8")
         cluster = fit(parse_log(measured, "the probe"), nodes, gpus_per_node, **options)
+    if cluster.nodes == 1:
+        print("One node was measured, so bandwidth and latency are only defaults.", file=sys.stderr)
     if output is not None:
         cluster.save(output)
     if as_json:

@@ -58,8 +58,9 @@ class Table(pd.DataFrame):
         half = MOST_ROWS_SHOWN // 2
         cut = len(self) > MOST_ROWS_SHOWN
         frame = pd.concat([self.head(half), self.tail(half)]) if cut else self
-        names = [str(name) for name in self.columns if name not in self.attrs.get("unshown", ())]
-        rows = [list(map(show, names, row)) for row in frame[names].itertuples(index=False)]
+        frame = frame.drop(columns=self.attrs.get("unshown", []), errors="ignore")
+        names = [str(name) for name in frame.columns]
+        rows = [list(map(show, names, row)) for row in frame.itertuples(index=False)]
         if cut:
             rows.insert(half, [f"({len(self) - MOST_ROWS_SHOWN:,} more)"])
         headings = [heading(name) for name in names]

@@ -65,9 +65,10 @@ def _from_table(table: dict[str, Any]) -> Cluster:
         if isinstance(table.get(name), dict):
             table[name] = _build(build, table[name], f" in [{name}]")
     cluster = _build(Cluster, table, "")
-    # An empty or cut-off file must not pass for the default cluster.
-    if "nodes" not in table:
-        raise ValueError("the key 'nodes' is missing")
+    # A file that was cut off must not pass for one of the default network.
+    for key in ("nodes", "bandwidth", "latency") if cluster.nodes > 1 else ("nodes",):
+        if key not in table:
+            raise ValueError(f"the key {key!r} is missing")
     return cluster
 
 
