@@ -12,13 +12,14 @@ from simulator.costs import Cluster
 from simulator.costs.units import Duration, Size, three_digits
 from simulator.training.groups import as_scheme, make_group
 from simulator.training.loop import as_workload, train
+from simulator.training.progress import progress_bar
 from simulator.training.run import Run
 from simulator.workloads import Workload
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-HEADINGS = ("scheme", "lr", "val loss", "sent a step", "less sent", "simulated time", "speed-up")
+HEADINGS = ("scheme", "lr", "val loss", "sent/step", "saving", "sim time", "speed-up")
 
 
 class Comparison(Mapping[str, Run]):
@@ -118,9 +119,8 @@ def compare(
     if repeated := [label for label in labels if labels.count(label) > 1]:
         raise ValueError(f"{repeated[0]} is given twice")
     workload = as_workload(workload)
-    return Comparison(
-        {
-            label: train(workload, scheme, cluster, lr=rate, **options)
-            for label, scheme, rate in zip(labels, chosen, rates, strict=True)
-        }
-    )
+    settings = list(zip(labels, chosen, rates, strict=True))
+    with progress_bar(settings, workload.name, "scheme", options.get("progress")) as bar:
+        return Comparison(
+            {label: train(workload, s, cluster, lr=rate, **options) for label, s, rate in bar}
+        )

@@ -30,20 +30,20 @@ def machine_memory() -> float:
 
 
 def outline(workload: Workload) -> nn.Module | None:
-    """The model on the meta device, or None if its factory needs real tensors."""
+    """The model on the meta device, or None if it needs real tensors to be built or sized."""
     # Whatever else is wrong with the factory is raised again when it is called in earnest.
     with suppress(Exception), torch.device("meta"):
-        return workload.build_model(seed=0)
+        model = workload.build_model(seed=0)
+        return None if any(map(nn.parameter.is_lazy, model.parameters())) else model
     return None
 
 
 def activation_bytes(workload: Workload, model: nn.Module, batch_size: int) -> float:
     """What autograd keeps for one batch, scaled up from two examples, and a check of the loss."""
-    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
     saved: dict[int, int] = {}
 
     def record(tensor: Tensor) -> Tensor:
-        if tensor.layout == torch.strided and tensor.untyped_storage().data_ptr() not in weights:
+        if tensor.layout == torch.strided:
             saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
@@ -53,6 +53,8 @@ def activation_bytes(workload: Workload, model: nn.Module, batch_size: int) -> f
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         raise ValueError(f"loss(model, batch) must return a scalar tensor, not {found}")
+    for parameter in model.parameters():
+        saved.pop(parameter.untyped_storage().data_ptr(), None)
     return sum(saved.values()) * batch_size / len(examples)
 
 

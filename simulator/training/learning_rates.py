@@ -11,14 +11,13 @@ UNIT_STEP_RATE = 4e-3
 MUON_RATE = 0.02
 SGD_RATE = 0.3
 LARGEST_SPARSE_FACTOR = 12.0
-OUTER_MOMENTUM_FACTOR = 0.5
 
 
 def default_lr(scheme: dt.Scheme | str) -> float:
     """A peak learning rate that suits the scheme's update rule and how much it sends.
 
     >>> [default_lr(scheme) for scheme in ("full", "random", "diloco", "localsgd")]
-    [0.004, 0.025, 0.002, 0.3]
+    [0.004, 0.025, 0.0021, 0.3]
     """
     scheme = dt.parse_scheme(scheme)
     rule = scheme.inner if isinstance(scheme, LocalSteps) else getattr(scheme, "update", None)
@@ -33,8 +32,9 @@ def default_lr(scheme: dt.Scheme | str) -> float:
         stays_sparse = getattr(scheme, "basis", "identity") == "identity"
         boosted = isinstance(rule, dt.Sign) and stays_sparse
         rate = UNIT_STEP_RATE * (_sparse_factor(scheme) if boosted else 1)
-    if isinstance(scheme, LocalSteps) and getattr(scheme.outer, "momentum", 0):
-        rate *= OUTER_MOMENTUM_FACTOR
+    if isinstance(scheme, LocalSteps) and isinstance(scheme.outer, dt.SGD):
+        # Outer momentum lengthens every inner step, but only along directions that persist.
+        rate /= max(1, scheme.outer_lr / (1 - scheme.outer.momentum)) ** (1 / 3)
     return float(f"{rate:.2g}")
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import pandas as pd
 import torch
 from torch import nn
-from tqdm.auto import tqdm
 
 import detonation as dt
 from simulator.costs import Cluster
@@ -17,6 +16,7 @@ from simulator.costs.models.describe import describe
 from simulator.drivers.virtual import VirtualRanks
 from simulator.training import footprint
 from simulator.training.groups import Group, assign_groups, make_group
+from simulator.training.progress import progress_bar
 from simulator.training.replicas import Gradients, Replicas
 from simulator.training.run import Run, Timing
 from simulator.training.schedules import Schedule, lr_factor
@@ -63,7 +63,7 @@ def train(
         skew, partition: Non-IID data; see `Sampler`.
         eval_every: Also measure the validation loss after every so many steps.
         compute_seconds: A measured compute time for a step, in place of the cost model's.
-        progress: Whether to show a bar. By default, in a terminal or notebook.
+        progress: Whether to show a bar. By default, in a terminal, or Jupyter with ipywidgets.
 
     >>> run = train("vit", dt.Random(fraction=1 / 4), steps=3)
     >>> list(run.history)
@@ -112,8 +112,7 @@ def train(
         seconds = timing.seconds(cluster)
         trainer = Trainer(model, sampler, groups, replica_counts[0], clip_norm)
         rows = []
-        hidden = None if progress is None else not progress
-        with tqdm(range(steps), str(main.scheme), leave=False, unit="step", disable=hidden) as bar:
+        with progress_bar(range(steps), str(main.scheme), "step", progress) as bar:
             for step in bar:
                 trainer.resize(replica_counts.get(step, trainer.count))
                 factor = lr_factor(schedule, step, steps)
@@ -224,7 +223,8 @@ def _own_model(sampler: Sampler, replicas: int, steps: int) -> nn.Module:
     footprint.check_fits(model, replicas, sampler.shards, steps, activations)
     sampler.parts(replicas)
     model.zero_grad()
-    return model
+    # Pretrained models arrive in evaluation mode. Parts that the user set to it are left so.
+    return model if model.training else model.train()
 
 
 def _checked_shards(cluster: Cluster, shards: int | None) -> int:

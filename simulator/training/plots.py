@@ -35,8 +35,8 @@ def plot_losses(runs: Mapping[str, "Run"], path: str | PathLike[str] | None = No
     curves = []
     for run, style in zip(runs.values(), line_styles(r.scheme for r in runs.values()), strict=True):
         loss = run.history["loss"].rolling(window, min_periods=1, center=True).mean()
-        by_step.plot(run.history["step"], loss, **style)  # type: ignore[arg-type]
-        by_time.plot(run.history["seconds"], loss, **style)  # type: ignore[arg-type]
+        by_step.plot(run.history["step"], loss, **style)
+        by_time.plot(run.history["seconds"], loss, **style)
         curves.append(loss.to_numpy())
 
     # The first steps, and runs that diverge, would squeeze the differences that matter.

@@ -43,7 +43,7 @@ def read_text(path: Path) -> str:
         text = _decode(raw)
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252") from None
-    text = re.sub(r"\r+\n?", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
+    text = re.sub(r"\r{0,2}\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"{path} is not text: line {line} has a NUL character")

@@ -116,6 +116,7 @@ def _read_table(path: Path) -> tuple[np.ndarray, np.ndarray]:
         rows = [(line, cells) for line, cells in rows if cells != rows[0][1]]
         columns = [column for column in columns if first[column] not in INDEX_HEADERS]
         label = named[0] if named else min(columns, default=0)
+        columns = _numbered(first) or columns
     columns = [column for column in columns if column != label]
     _check_count(len(rows), path)
     if rows[-1][1][label].lower() in SUMMARY_ROWS:
@@ -136,6 +137,16 @@ def _read_table(path: Path) -> tuple[np.ndarray, np.ndarray]:
             "add a header line in which the classes' column is named label"
         )
     return pixels, labels
+
+
+def _numbered(header: list[str]) -> list[int]:
+    """The columns named like pixel0, pixel1, ... in the order of their numbers, if most are."""
+    numbers = {
+        column: [int(digits) for digits in re.findall(r"\d+", name)]
+        for column, name in enumerate(header)
+        if re.fullmatch(r"(pixel|pix|px|p)[\d_ -]*\d", name)
+    }
+    return sorted(numbers, key=numbers.__getitem__) if len(numbers) > len(header) / 2 else []
 
 
 def _number(cell: str) -> float:

@@ -158,6 +158,11 @@ def test_tied_frozen_unused_scalar_sparse_and_bf16_weights(scheme):
     assert model.head.weight.dtype == torch.bfloat16
 
 
+def test_a_lazy_model_that_arrives_in_evaluation_mode_is_trained():
+    workload = regression(lambda: nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(1)).eval())
+    assert sim.train(workload, "full", steps=2).model[0].num_batches_tracked == 2
+
+
 def test_a_model_that_the_factory_shares_is_not_changed():
     shared = mlp()
     before = shared[0].weight.clone()

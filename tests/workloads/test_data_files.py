@@ -12,7 +12,7 @@ from simulator.workloads import files
 from simulator.workloads.images import read_images
 from simulator.workloads.pairs import parse_pairs
 
-TEXT = "Un café, s'il vous plaît.\nÇa coûte 3 €.\n" * 20
+TEXT = "Un café, s'il vous plaît.\n\nÇa coûte 3 €.\n" * 20
 PAIRS = [("Hello, you", "Salut, toi"), ('"No" he said', "Non"), ("Tea", "Thé")]
 TSV = "".join(f"{source}\t{target}\n" for source, target in PAIRS)
 CSV = '"Hello, you","Salut, toi"\n"""No"" he said",Non\nTea,Thé\n'
@@ -114,6 +114,11 @@ def test_images_read_the_same_from_every_format(tmp_path):
         pixel_rows() + "Total" + ",999" * 16,
         pixel_rows().replace(",", ",0;"),
         f"kind,{PIXEL_HEADER}\n" + pixel_rows(),
+        f"label,{PIXEL_HEADER},note\n" + pixel_rows("{label},{pixels},checked\n"),
+        "\n".join(
+            ",".join(line.split(",")[::-1])
+            for line in f"label,{PIXEL_HEADER}\n{pixel_rows()}".splitlines()
+        ),
         f",{PIXEL_HEADER},Label\n" + pixel_rows("{index},{pixels},{label}\n"),
     ):
         assert_same_examples(sim.load_workload("vit", write(tmp_path / "a.csv", text)), expected)

@@ -16,7 +16,8 @@ DEMO_SCHEMES = (
     "demo:topk=128,wire=sign",
     "random:fraction=1/4,wire=sign",
     "striding:fraction=1/4,wire=sign",
-    "diloco:period=20,wire=bf16",
+    # The paper's outer momentum of 0.9 is for hundreds of rounds; this run has 15.
+    "diloco:period=20,outer=sgd(momentum=0.5),wire=bf16",
     "desloc:period=20,wire=bf16",
 )
 

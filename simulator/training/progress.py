@@ -1,0 +1,16 @@
+"""Progress bars that leave nothing behind, and stay out of logs."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import TqdmWarning
+
+
+def progress_bar(items: Iterable[Any], title: str, unit: str, shown: bool | None) -> Any:
+    """A bar on standard error. By default it shows in a terminal, or in Jupyter with ipywidgets."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", TqdmWarning)  # that Jupyter has no ipywidgets
+        from tqdm.auto import tqdm
+
+    return tqdm(items, title, unit=unit, leave=False, disable=None if shown is None else not shown)
