@@ -213,8 +213,7 @@ def _own_model(sampler: Sampler, replicas: int, steps: int) -> nn.Module:
     workload = sampler.workload
     if (outline := footprint.outline(workload)) is not None:
         footprint.check_fits(outline, replicas, sampler.shards, steps)
-    # A factory may hand out the same object every time, and that one must not be trained.
-    model = copy.deepcopy(workload.build_model(sampler.seed))
+    model = workload.build_model(sampler.seed)
     if any(parameter.device.type != "cpu" for parameter in model.parameters()):
         raise ValueError("the simulator trains on the CPU; build the model there")
     activations = footprint.activation_bytes(workload, model, sampler.batch_size)
@@ -222,6 +221,8 @@ def _own_model(sampler: Sampler, replicas: int, steps: int) -> nn.Module:
         raise ValueError("the model has no trainable parameters")
     footprint.check_fits(model, replicas, sampler.shards, steps, activations)
     sampler.parts(replicas)
+    # A factory may hand out the same object every time, and that one must not be trained.
+    model = copy.deepcopy(model)
     model.zero_grad()
     # Pretrained models arrive in evaluation mode. Parts that the user set to it are left so.
     return model if model.training else model.train()
