@@ -158,7 +158,7 @@ def run_rank(name, rates, seconds):
                 {"suite": name, "mbps": mbps, "scheme": scheme, "fitted": str(cluster), **times}
                 | {"predicted_seconds": predicted.step_seconds, "measured_seconds": step}
                 | {"predicted_bytes": predicted.inter_node_bytes, "measured_bytes": sent}
-                | {"cycle_payload_bytes": predicted.payload_bytes * trainer.cycle}
+                | {"cycle_payload_bytes": predicted.payload_bytes * suite.shards * trainer.cycle}
             )
     print(json.dumps(rows))
     dist.destroy_process_group()

@@ -93,6 +93,14 @@ def test_stragglers_cost_less_the_less_often_nodes_meet():
     assert never < seldom < 0.3 * every_step
 
 
+def test_a_delay_absorbs_stragglers():
+    cluster = CLUSTER.replace(nodes=8, bandwidth="1 GB/s", stragglers=UNLUCKY)
+    blocking, delayed = (f"diloco:period=4,delay={delay}" for delay in (0, 3))
+    assert predict(delayed, cluster).step_seconds < 0.9 * predict(blocking, cluster).step_seconds
+    played = seconds(delayed, range(4000), cluster).mean()
+    assert predict(delayed, cluster).step_seconds == pytest.approx(played, rel=0.02)
+
+
 def test_the_timeline_is_the_clock():
     scheme, cluster = "desloc:period=4,fragments=2,delay=1", CLUSTER.replace(stragglers=UNLUCKY)
     spans = sim.timeline(SHAPES, scheme, cluster, steps=30, **ONE_SECOND).spans

@@ -27,6 +27,13 @@ def test_a_small_all_reduce_is_a_tree_on_nccl_and_a_ring_on_gloo():
     assert on_gloo == pytest.approx(2 * 63 * 2e-3, rel=0.01)
 
 
+def test_a_small_all_gather_is_a_tree_only_with_one_rank_on_each_node():
+    cluster = sim.Cluster(nodes=64, bandwidth="100 Gbps", latency="1 ms")
+    assert cluster.collective_seconds("all_gather", 512) == pytest.approx(6e-3, rel=0.01)
+    ring = cluster.replace(gpus_per_node=2).collective_seconds("all_gather", 512)
+    assert ring == pytest.approx(64e-3, rel=0.01)
+
+
 def test_gloo_carries_two_segments_each_round_trip():
     cluster = sim.Cluster(nodes=2, bandwidth="100 Tbps", latency="50 ms", backend="gloo")
     assert cluster.collective_seconds("all_reduce", "200 MiB") == pytest.approx(10, rel=1e-3)

@@ -8,6 +8,7 @@ from simulator.costs.step.memory import USABLE_SHARE
 from simulator.costs.units import Count, Duration, Size
 
 LINUX_SEND_BUFFER = 4 * 2**20
+LONG_LINK_SECONDS = 1e-3  # NCCL's own choice assumes microseconds
 
 
 def assumptions(job: Job, cluster: Cluster) -> Iterator[str]:
@@ -28,6 +29,8 @@ def assumptions(job: Job, cluster: Cluster) -> Iterator[str]:
         window = Size(2 * network.latency * network.bandwidth / job.replica_group.sharing)
         if cluster.transport == "tcp" and window > LINUX_SEND_BUFFER:
             yield f"TCP's buffers let a rank keep {window} in flight, which Linux's defaults do not"
+    if cluster.backend == "nccl" and cluster.nodes > 2 and network.latency >= LONG_LINK_SECONDS:
+        yield "NCCL takes the faster of ring and tree, which on a long link may need NCCL_ALGO"
     if any(isinstance(v, tuple) for v in (cluster.bandwidth, cluster.latency, cluster.speed)):
         yield "every node waits for the slowest node and the worst link"
     if cluster.stragglers:

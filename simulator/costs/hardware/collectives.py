@@ -20,6 +20,7 @@ RDMA_PAYLOAD, RDMA_HEADERS = 4096, 14 + 20 + 8 + 12 + 4  # RoCE v2: Ethernet, IP
 # From NCCL's own tuning model (src/graph/tuning.cc).
 NCCL_LAUNCH_SECONDS = 4.4e-6
 NCCL_TREE_EFFICIENCY = 0.9
+NCCL_PAT_EFFICIENCY = 0.75
 
 # From gloo's allreduce.h and transport/tcp/pair.h.
 GLOO_SEGMENT_BYTES = 1 << 20
@@ -91,14 +92,11 @@ def _transfer(outside: Numbers, inside: Numbers, group: Group, network: Network)
 
 
 def _nccl(kind: str, nbytes: Numbers, group: Group, network: Network) -> Cost:
-    """A ring, or for an all-reduce a tree where that is faster, which is how NCCL chooses."""
-    ring = _nccl_ring(2 if kind == "all_reduce" else 1, nbytes, group, network)
-    if kind == "all_reduce":
-        tree = _nccl_tree(nbytes, group, network)
-        ring = Cost(
-            *(np.where(tree.seconds < ring.seconds, t, r) for t, r in zip(tree, ring, strict=True))
-        )
-    return Cost(NCCL_LAUNCH_SECONDS + ring.seconds, ring.node_bytes)
+    """A ring or a tree, whichever is faster."""
+    laps, by_tree = (2, _nccl_tree) if kind == "all_reduce" else (1, _nccl_aggregated_trees)
+    ring, tree = _nccl_ring(laps, nbytes, group, network), by_tree(nbytes, group, network)
+    node_bytes = np.where(tree.seconds < ring.seconds, tree.node_bytes, ring.node_bytes)
+    return Cost(NCCL_LAUNCH_SECONDS + np.minimum(tree.seconds, ring.seconds), node_bytes)
 
 
 def _nccl_ring(laps: int, nbytes: Numbers, group: Group, network: Network) -> Cost:
@@ -120,6 +118,14 @@ def _nccl_tree(nbytes: Numbers, group: Group, network: Network) -> Cost:
     depth = np.ceil(np.log2(group.nodes))
     waiting = 2 * (depth * network.latency + (group.per_node - 1) * network.intra_latency)
     return Cost(sending.seconds / NCCL_TREE_EFFICIENCY + waiting, sending.node_bytes)
+
+
+def _nccl_aggregated_trees(nbytes: Numbers, group: Group, network: Network) -> Cost:
+    """PAT, since NCCL 2.23: a ring's bytes in log2(nodes) hops, for one rank on each node."""
+    outside = (group.ranks - 1) * network.framed(nbytes / group.ranks)
+    sending = _transfer(outside, 0, group, network)
+    waiting = np.where(group.per_node == 1, np.ceil(np.log2(group.nodes)) * network.latency, np.inf)
+    return Cost(sending.seconds / NCCL_PAT_EFFICIENCY + waiting, sending.node_bytes)
 
 
 def _gloo_message(nbytes: Numbers, network: Network) -> Numbers:

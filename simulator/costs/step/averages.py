@@ -24,14 +24,21 @@ def mean_and_peak_seconds(cost: StepCost, pace: Pace) -> tuple[Numbers, Numbers]
     blocking = [transfer for transfer in cost.transfers if not transfer.timing.delay]
     mean = work + sum(transfer.exposed_seconds / transfer.timing.period for transfer in blocking)
     peak = work + sum(transfer.exposed_seconds for transfer in _heaviest_step(blocking))
-    steady = mean
-    if len(blocking) < len(cost.transfers):
+    steady, has_delays = mean, len(blocking) < len(cost.transfers)
+    if has_delays:
         extra, longest = _played(cost, Pace(pace.slowness.max(keepdims=True)))
         mean, peak = steady + extra, np.maximum(peak, longest)
     if pace.stragglers is not None:
-        mean = steady + _played(cost, pace)[0]
+        mean = steady + (_played(cost, pace)[0] if has_delays else _straggling(cost, pace))
         peak = peak + work * (pace.stragglers.slowdown - 1)
     return mean, np.maximum(peak, mean)
+
+
+def _straggling(cost: StepCost, pace: Pace) -> Numbers:
+    """With nothing in flight, each stretch between meetings lasts as long as its slowest node."""
+    stretches = np.diff(_steps_to_play(cost.transfers, pace)[0], prepend=-1)
+    slowest = pace.work(stretches, pace.generator()).max(axis=1)
+    return cost.work_seconds * (slowest.sum() / stretches.sum() - pace.slowness.max())
 
 
 def _played(cost: StepCost, pace: Pace) -> tuple[Numbers, Numbers]:

@@ -28,16 +28,20 @@ class Pace(NamedTuple):
         nodes_in_replica = max(1, shards // cluster.gpus_per_node)
         return cls(np.broadcast_to(slowness, cluster.nodes), cluster.stragglers, nodes_in_replica)
 
-    def work(self, steps: int, generator: np.random.Generator) -> np.ndarray:
-        """Each node's time for some steps, in units of one step's work."""
+    def generator(self) -> np.random.Generator:
+        return np.random.default_rng(self.stragglers.seed if self.stragglers else 0)
+
+    def work(self, steps: Numbers, generator: np.random.Generator) -> np.ndarray:
+        """Each node's time for some steps, in units of one step's work; a row for each count."""
         # Nodes that share a replica wait for one another in every pass.
         slowness = self.slowness.reshape(-1, self.nodes_in_replica).max(axis=1)
+        steps = np.asarray(steps)[..., None]
         taken = steps * slowness
         if self.stragglers is not None:
             chance = 1 - (1 - self.stragglers.probability) ** self.nodes_in_replica
-            slow_steps = generator.binomial(steps, chance, len(slowness))
+            slow_steps = generator.binomial(steps, chance, taken.shape)
             taken = taken + slow_steps * (self.stragglers.slowdown - 1) * slowness
-        return taken.repeat(self.nodes_in_replica)
+        return taken.repeat(self.nodes_in_replica, axis=-1)
 
 
 class Played(NamedTuple):
@@ -51,7 +55,7 @@ class Played(NamedTuple):
 
 def play(cost: StepCost, pace: Pace, steps: Iterable[int]) -> Iterator[Played]:
     """Visit `steps`, which rise from 0 and leave out only steps where nothing starts or lands."""
-    generator = np.random.default_rng(pace.stragglers.seed if pace.stragglers else 0)
+    generator = pace.generator()
     work = np.broadcast_to(cost.work_seconds, cost.shape)
     finished: Numbers = 0.0
     link_free: Numbers = 0.0
