@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 SMOOTHED_SHARE = 0.05
 LOG_TIME_RATIO = 8
+LEGEND_CHARACTERS = 115
 
 
 class NotebookFigure(Figure):
@@ -28,7 +29,8 @@ class NotebookFigure(Figure):
 
 
 def plot_losses(runs: Mapping[str, "Run"], path: str | PathLike[str] | None = None) -> Figure:
-    figure = NotebookFigure(figsize=(10, 4 + 0.2 * (len(runs) // 3)), layout="constrained")
+    columns = max(1, min(3, LEGEND_CHARACTERS // (6 + max(map(len, runs)))))
+    figure = NotebookFigure(figsize=(10, 3.9 + 0.2 * len(runs) / columns), layout="constrained")
     by_step, by_time = figure.subplots(1, 2, sharey=True)
     first = next(iter(runs.values()))
     window = max(1, round(SMOOTHED_SHARE * len(first.history)))
@@ -56,7 +58,6 @@ def plot_losses(runs: Mapping[str, "Run"], path: str | PathLike[str] | None = No
     for axes in (by_step, by_time):
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
-    columns = max(1, min(3, 100 // (6 + max(map(len, runs)))))
     legend = figure.legend(
         by_step.lines, list(runs), loc="outside lower center", ncols=columns, frameon=False
     )
