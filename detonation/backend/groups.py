@@ -51,7 +51,7 @@ def groups_by_name(
             parameter = known.get(member) if isinstance(member, str) else member
             if not isinstance(parameter, Tensor) or parameter not in names:
                 label = "a tensor" if isinstance(member, Tensor) else repr(member)
-                raise ValueError(f"param_groups holds {label} that is not a parameter of the model")
+                raise ValueError(f"a group holds {label}, which is not a parameter of the model")
             if parameter in left:
                 own.append(left.pop(parameter))
             elif names[parameter] not in own:

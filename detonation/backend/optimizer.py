@@ -15,7 +15,7 @@ from torch.optim.optimizer import ParamsT
 from detonation.backend.agreement import gather, real_axes, require_agreement
 from detonation.backend.consensus import mean_buffers, mean_weights
 from detonation.backend.groups import checked_settings
-from detonation.backend.placement import groups_of, layout_of, local_part
+from detonation.backend.placement import groups_of, layout_of, local_part, require_real
 from detonation.backend.replication import differing
 from detonation.backend.transport import GroupTransport, Pending
 from detonation.compiled import kernels_for
@@ -228,6 +228,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _rebuild(self, trained: list[tuple[Tensor, Scheme]]) -> None:
         self._drive(self._engine.settle())
+        require_real(parameter for parameter, _ in trained)
         facts = {"the number of trained tensors": str(len(trained))}
         for index, (parameter, scheme) in enumerate(trained):
             facts[f"the scheme of tensor {index}"] = str(scheme)

@@ -1,6 +1,6 @@
 """Finds out from parameters how they are sharded, and which ranks hold the same shard."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch.distributed as dist
@@ -22,6 +22,11 @@ def local_part(tensor: Tensor) -> Tensor:
     """What this rank holds, outside autograd and with at least one axis."""
     local = (tensor.to_local() if is_distributed(tensor) else tensor).detach()
     return local if local.dim() else local[None]
+
+
+def require_real(parameters: Iterable[Tensor]) -> None:
+    if any(parameter.is_complex() for parameter in parameters):
+        raise ValueError("complex parameters are not supported; store torch.view_as_real of them")
 
 
 def layout_of(parameter: Tensor) -> Layout:

@@ -16,9 +16,10 @@ from detonation.backend.groups import checked_settings, groups_by_name
 from detonation.backend.materialise import initialise, move, named_tensors
 from detonation.backend.mesh import as_duration, build_mesh, join
 from detonation.backend.optimizer import Optimizer
-from detonation.backend.placement import local_part
+from detonation.backend.placement import local_part, require_real
 from detonation.backend.replication import take_from_first
 from detonation.backend.sharding import Precision, as_policy, describe_whole_gradients, shard
+from detonation.engine import NONFINITE_POLICIES
 from detonation.schemes.base import Scheme
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -66,6 +67,9 @@ def prepare(
     """
     duration, policy = as_duration(timeout), as_policy(precision)
     defaults = checked_settings({"scheme": scheme, "lr": lr, "weight_decay": weight_decay})
+    if nonfinite not in NONFINITE_POLICIES:  # The optimizer would say so only after sharding.
+        choices = ", ".join(NONFINITE_POLICIES)
+        raise ValueError(f"nonfinite must be one of {choices}, not {nonfinite!r}")
     _check_model(model, init)
     groups = [checked_settings(defaults | group) for group in groups_by_name(model, param_groups)]
     units = find_blocks(model, blocks)
@@ -106,6 +110,7 @@ def _check_model(model: nn.Module, init: object) -> None:
         )
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("none of the model's parameters requires a gradient")
+    require_real(model.parameters())
     if init is not None and not callable(init):
         raise ValueError(f"init must be a function of the model, not {init!r}")
     for name, tensor in named_tensors(model).items():
