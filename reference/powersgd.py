@@ -25,6 +25,7 @@ def normalise(columns: Array, floor: Array | float, otherwise: Array | float) ->
     return np.where(length > floor, columns / np.where(length > 0, length, 1), otherwise)
 
 
+@singledispatch
 def orthonormalise(P: Array) -> Array:
     """Gram-Schmidt, where a column that depends on the earlier ones becomes zero."""
     done: list[Array] = []

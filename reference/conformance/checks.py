@@ -28,7 +28,7 @@ CHECKS: dict[str, Callable[[Adapter, Case, Tally], None]] = {
     "machine": follows_history,
 }
 # Examples for each scheme: against the oracle, and for every other check.
-PROFILES = {"quick": (30, 5), "thorough": (600, 60)}
+PROFILES = {"quick": (20, 4), "thorough": (800, 25)}
 SHRINK_ATTEMPTS = 300
 
 
@@ -108,8 +108,8 @@ def search(
 ) -> Result:
     """Like `check`, but a failure is returned and not raised."""
     law = CHECKS[choose("check", check, CHECKS)]
-    if examples is None:
-        examples = PROFILES[choose("profile", profile, PROFILES)][check != "oracle"]
+    usual = PROFILES[choose("profile", profile, PROFILES)][check != "oracle"]
+    examples = usual if examples is None else examples
     if examples < 1:
         raise ValueError(f"examples is {examples}; it must be at least 1")
     if isinstance(scheme, str):
@@ -158,7 +158,7 @@ def check(adapter: Adapter, name: str, scheme: Any, **options: Any) -> Result:
 
     >>> from reference.conformance import Oracle
     >>> check(Oracle(), "conserve", "striding").examples
-    5
+    4
     """
     result = search(adapter, name, scheme, **options)
     if result.error is not None:

@@ -46,14 +46,14 @@ class Comparison:
     def __init__(self, run: Run, tally: Tally) -> None:
         self.run, self.setup, self.tally = run, run.setup, tally
         self.initial = oracle.initial_state(run.setup, run.case.weights())
+        self.seen = self._reported()
         self._expect([{k: Interval.exactly(v) for k, v in own.items()} for own in self.initial])
 
     def step(self) -> None:
         run, t = self.run, self.run.steps
-        before, sent = self._reported(), self._sent()
-        run.step()
-        after = self._reported()
-        gradients = run.case.gradients(t)
+        before, sent = self.seen, self._sent()
+        gradients = run.step()
+        self.seen = after = self._reported()
         with np.errstate(invalid="ignore", over="ignore"):
             bounds = self._bounds(t, before, after, gradients)
         self._expect(bounds)
@@ -140,11 +140,10 @@ class Comparison:
         return norms
 
     def _expect(self, bounds: Bounds) -> None:
-        reported = self._reported()
         for i, own in enumerate(bounds):
             for name in sorted(own, key=lambda name: name == "x"):  # Causes before their effect.
                 allowed = own[name].widened(SLACK * own[name].magnitude)
-                seen = reported[i][name]
+                seen = self.seen[i][name]
                 if not ((allowed.lo <= seen.lo) & (seen.hi <= allowed.hi)).all():
                     self._blame(i, name, allowed)
 

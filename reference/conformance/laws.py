@@ -45,8 +45,8 @@ def conserves_momentum(adapter: Adapter, case: Case, tally: Tally) -> None:
     run = Run(adapter, replace(case, setup=setup, pattern=pattern, start="zeros"))
 
     before = run.state
-    for t in run:
-        gradients: Any = run.case.gradients(t)
+    for _ in range(case.steps):
+        gradients: Any = run.step()
         for rank, i in run.shards():
             old, new = before[rank][i], run.state[rank][i]
             g = np.atleast_1d(gradients[rank][i])

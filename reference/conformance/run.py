@@ -7,6 +7,7 @@ import numpy as np
 
 from reference.conformance.adapter import Adapter, Shards
 from reference.conformance.cases import Case
+from reference.oracle import Gradients
 from reference.wire import Array
 
 
@@ -50,10 +51,14 @@ class Run:
                 )
         return self._state
 
-    def step(self) -> None:
-        self.adapter.step(self.case.gradients(self.steps), self.case.lrs(self.steps))
+    def step(self) -> Gradients:
+        """Take a step and return its gradients. The adapter gets copies, which it may spoil."""
+        gradients = self.case.gradients(self.steps)
+        copies = [[g if g is None else g.copy() for g in rank] for rank in gradients]
+        self.adapter.step(copies, self.case.lrs(self.steps))
         self.steps += 1
         self._state = None
+        return gradients
 
     def reload(self) -> None:
         self.adapter.reload()

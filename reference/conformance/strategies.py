@@ -166,11 +166,17 @@ steps = _options(
 starts = _of("zeros", "normal", "integers")
 
 
+def _trimmed_case(setup: Setup, steps: int, **rest: Any) -> Case:
+    """Only a scheme with a calendar has more to show after a few steps."""
+    has_calendar = any(isinstance(tensor.scheme, options.Local) for tensor in setup.tensors)
+    return Case(setup, steps if has_calendar else min(steps, 4), **rest)
+
+
 def cases(setups: SearchStrategy[Setup], kinds: Sequence[Fault] = FAULTS) -> SearchStrategy[Case]:
     """Runs of up to 13 steps, with zeros, ties, extreme scales and the `kinds` of fault."""
     sometimes = _of(False, False, False, True).flatmap(lambda on: faults(kinds if on else ()))
     return st.builds(
-        Case,
+        _trimmed_case,
         setup=setups,
         steps=_of(1, 2, 3, 4, 5, 5, 7, 7, 9, 13),
         pattern=st.lists(steps(faults=sometimes), min_size=1, max_size=3).map(tuple),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import detonation as dt
 import reference
 from reference import Setup
-from reference.conformance import Adapter
+from reference.conformance import Adapter, strategies
 from reference.wire import Array
 from simulator.costs import Cluster, predict
 from simulator.drivers.dry_run import dry_run
@@ -34,15 +34,21 @@ def translate(value: Any, source: ModuleType, target: ModuleType) -> Any:
     return getattr(target, name)(**changed)
 
 
+def _row(scheme: dt.Scheme | str) -> tuple[str, st.SearchStrategy[Any]]:
+    if isinstance(scheme, str) and scheme in strategies.SCHEMES:
+        return scheme, strategies.SCHEMES[scheme]
+    scheme = dt.parse_scheme(scheme)
+    return str(scheme), st.just(translate(scheme, dt, reference))
+
+
 class OurAdapter(Adapter):
-    """Checks every built-in scheme with generated options, or only the `schemes` given."""
+    """Checks the `schemes` given, or all of ours. A bare name, as "demo", has generated options."""
 
     def __init__(
         self, *schemes: dt.Scheme | str, meshes: Sequence[tuple[int, int]] | None = None
     ) -> None:
         if schemes:
-            parsed = map(dt.parse_scheme, schemes)
-            self.schemes = {str(one): st.just(translate(one, dt, reference)) for one in parsed}
+            self.schemes = dict(map(_row, schemes))
         if meshes is not None:
             if not meshes or not all(len(mesh) == 2 and min(mesh) >= 1 for mesh in meshes):
                 raise ValueError(f"meshes must list (replicas, shards) pairs, not {meshes!r}")

@@ -21,7 +21,7 @@ _FORWARDED = ("DETONATION_KERNEL",)
 class OnRealRanks(OurAdapter):
     """A process for each rank. Use it in a `with` block, or call `close`, to end them.
 
-    `reload` goes through `state_dict`, or with `files` through `dt.save` and `dt.load`.
+    `reload` goes through `state_dict`, or with `files` through the slower `dt.save` and `dt.load`.
     """
 
     def __init__(

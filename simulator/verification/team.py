@@ -4,6 +4,7 @@ Importing torch takes seconds, so workers are forked from a server that has done
 serve one example after another.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -20,8 +21,6 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-_PRELOAD = ["simulator.verification", "torch.distributed.fsdp", "torch._dynamo"]
-
 
 class WorkerError(RuntimeError):
     """A rank raised, died or hung."""
@@ -37,7 +36,7 @@ class Team:
         self._pipes: list[Connection] = []
         self._workers: list[multiprocessing.process.BaseProcess] = []
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOAD)
+        context.set_forkserver_preload([f"{__package__}.warm_up"])
         # Otherwise each worker would run the user's script again. cloudpickle sends what it needs.
         with patch.dict(sys.modules, __main__=type(sys)("__main__")):
             for rank in range(size):
@@ -92,6 +91,7 @@ class Team:
 
 def _serve(pipe: Connection, rank: int, size: int, store: Path, factory: Callable[[], Any]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    gc.freeze()  # A collection would otherwise copy every page shared with the server.
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, CUDA_VISIBLE_DEVICES="")
     torch.set_num_threads(1)

@@ -7,6 +7,7 @@ import torch
 
 from reference import Setup
 from reference.conformance.adapter import Shards
+from reference.conformance.comparison import is_specified
 from reference.oracle import Gradients
 from reference.wire import Array
 from simulator.drivers.virtual import VirtualRanks
@@ -22,7 +23,9 @@ class OnVirtualRanks(OurAdapter):
         self.weights = [
             [torch.tensor(w, dtype=torch.float32) for w in weights] for _ in range(setup.replicas)
         ]
-        self.ranks = VirtualRanks(self.weights, self.backend_schemes, setup.shards)
+        # Sharing work between replicas would hide a selector that wrongly says it is `shared`.
+        share = is_specified(setup)
+        self.ranks = VirtualRanks(self.weights, self.backend_schemes, setup.shards, share=share)
 
     def step(self, gradients: Gradients, lrs: Sequence[float]) -> None:
         S = self.setup.shards

@@ -10,9 +10,9 @@ def effort():
     """Options for `check`: few seeded examples, or many with CONFORMANCE_PROFILE=thorough."""
     profile = os.environ.get("CONFORMANCE_PROFILE", "quick")
     seed = int(os.environ.get("CONFORMANCE_SEED", "0"))
-    return lambda examples=None: {
+    return lambda examples, variant=0: {
         "profile": profile,
-        "seed": seed,
+        "seed": 100 * seed + variant,
         "examples": examples if profile == "quick" else None,
     }
 

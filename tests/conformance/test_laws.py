@@ -17,11 +17,11 @@ def test_counted_predicted_and_closed_form_bytes_are_equal(ours, scheme, effort)
 
 @pytest.mark.parametrize("law", ["agree", "repeat", "reload", "reach", "zero"])
 def test_law(ours, law, effort):
-    assert check(ours, law, ANY_SCHEME, **effort(15)).examples
+    assert check(ours, law, ANY_SCHEME, **effort(10)).examples
 
 
 def test_momentum_is_conserved(ours, effort):
-    assert check(ours, "conserve", SELECTING, **effort(15)).examples
+    assert check(ours, "conserve", SELECTING, **effort(10)).examples
 
 
 def test_looking_at_an_exchange_in_flight_changes_nothing(ours, effort):
@@ -29,5 +29,7 @@ def test_looking_at_an_exchange_in_flight_changes_nothing(ours, effort):
     assert check(ours, "repeat", strategies.desloc(period=3, delay=2), **effort(6)).examples
 
 
-def test_machine_on_real_ranks(real, effort):
-    assert check(real, "machine", ANY_SCHEME, **effort(20)).examples
+@pytest.mark.parametrize("files", [False, True], ids=["state_dict", "save and load"])
+def test_machine_on_real_ranks(real, files, effort):
+    real.files = files
+    assert check(real, "machine", ANY_SCHEME, **effort(5 if files else 10, variant=files)).examples

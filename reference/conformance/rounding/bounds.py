@@ -82,37 +82,42 @@ def _inverse(C: Interval, block: demo.Block) -> Interval:
     return Interval.around(demo.inverse(C.middle, block), inherited + rounding)
 
 
-def _amplification(X: Array, δ: float) -> float:
-    """By how much one Newton-Schulz step can multiply an error of Frobenius norm δ in X.
-
-    The step applies an odd polynomial p to the eigenvalues of [[0, X], [Xᵀ, 0]]. So it is
-    Lipschitz with the largest |p(y) - p(z)| / |y - z| over the eigenvalues y of the true matrix
-    and z of the perturbed one, each of which is within δ of some y.
-    """
+def _slopes(σ: Array) -> Array:
+    """The slopes of Newton-Schulz's polynomial from each singular value to any eigenvalue."""
     a, b, c = rules.NEWTON_SCHULZ
-    σ = np.linalg.svd(X, compute_uv=False)
-    z = np.concatenate([σ, -σ, [0.0] * (X.shape[0] != X.shape[1])])
-    y = z[:, None]
-    slopes = a + b * (y**2 + y * z + z**2) + c * sum(y**n * z ** (4 - n) for n in range(5))
-    reach = σ[0] + δ
-    curvature = max(9.3, 6 * b * reach + 20 * c * reach**3)  # |p''| has a local peak of 9.27.
-    return float(np.abs(slopes).max() + δ * curvature / 2)
+    y, z = σ[:, None], np.concatenate([σ, -σ, [0.0]])
+    return a + b * (y**2 + y * z + z**2) + c * sum(y**n * z ** (4 - n) for n in range(5))
 
 
 @rules.newton_schulz.register
 def _newton_schulz(U: Interval, steps: int) -> Interval:
+    """Follows the Frobenius norm δ of the error.
+
+    An iteration applies a polynomial to the symmetric matrix [[0, X], [Xᵀ, 0]]. In that matrix's
+    eigenbasis it multiplies each entry of a small error by the polynomial's slope between two
+    eigenvalues. So what one iteration adds, by rounding and by its terms of second order, grows
+    by at most the largest product of the later slopes.
+    """
     if not U.magnitude.any():
         return U
+    a, b, c = rules.NEWTON_SCHULZ
     size, doubt = float(np.linalg.norm(U.middle)), float(np.linalg.norm(U.radius))
     X = U.middle / (size + 1e-7)
     δ = doubt / (max(size - doubt, 0) + 1e-7) + (X.size / 2 + 4) * UNIT * float(np.linalg.norm(X))
+    σ = np.linalg.svd(X, compute_uv=False)
+    errors = [np.array(δ)]
     for _ in range(steps):
-        if δ > 0.5:  # Still, no singular value can pass the polynomial's peak of 1.203.
-            return Interval.around(np.zeros_like(X), 1.21)
         point: Any = Interval.exactly(X)
         image: Any = rules.iterate(point)
-        rounding = float(np.linalg.norm(image.radius)) * (1 + δ) ** 5
-        X, δ = rules.iterate(X), _amplification(X, δ) * δ + rounding
+        reach = σ.max() + δ
+        added = np.linalg.norm(image.radius) * (1 + δ) ** 5
+        added += (3 * abs(b) * reach + 10 * c * reach**3) * δ**2
+        slopes = _slopes(σ)
+        errors = [*(error * slopes for error in errors), np.array(added)]
+        X, σ = rules.iterate(X), a * σ + b * σ**3 + c * σ**5
+        δ = sum(float(np.abs(error).max()) for error in errors)
+        if δ > 1:  # Still, no singular value can pass the polynomial's peak of 1.203.
+            return Interval.around(np.zeros_like(X), 1.21)
     return Interval.around(X, δ)
 
 
@@ -121,3 +126,26 @@ def _normalise(columns: Any, floor: Any, otherwise: Any) -> Any:
     """However small the norm may be, no element of a unit vector exceeds 1."""
     length = powersgd.norm(columns)
     return np.where(length > floor, wire.clamp(columns / length, 1 + SLACK), otherwise)
+
+
+@powersgd.orthonormalise.register
+def _orthonormalise(P: Interval) -> Interval:
+    """Follows the norm of each column's error, through classical or modified Gram-Schmidt."""
+    norm, rounding = powersgd.norm, (P.shape[-2] + 4) * UNIT
+    done: list[tuple[Array, Array]] = []
+    for j in range(P.shape[-1]):
+        column = P[..., j : j + 1]
+        rest, δ = column.middle, norm(column.radius)
+        least, most = norm(rest) - δ, norm(rest) + δ
+        for earlier, ε in done:
+            rest = rest - earlier @ (earlier.swapaxes(-1, -2) @ rest)
+            δ = δ + most * (ε * (2 + ε) + rounding * norm(earlier))
+        length = norm(rest)
+        kept = length - δ > 2**-12 * most * (1 + rounding)
+        zeroed = length + δ <= 2**-12 * least * (1 - rounding)
+        length = np.where(kept, length, np.inf)
+        # In doubt, the column is anything from zero to a unit vector.
+        ε = np.where(kept, δ / (length - δ) + rounding, np.where(zeroed, 0.0, 1 + rounding))
+        done.append((rest / length, ε))
+    columns, errors = (np.concatenate(parts, axis=-1) for parts in zip(*done, strict=True))
+    return Interval.around(columns, errors)

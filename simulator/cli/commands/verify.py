@@ -1,0 +1,117 @@
+"""`detonation verify`: the conformance kit's table, for our ranks or for the user's adapter."""
+
+import re
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from tqdm import tqdm
+
+from simulator.cli import options
+
+if TYPE_CHECKING:
+    from reference.conformance import Adapter
+    from reference.conformance.report import Report
+
+
+def verify(
+    target: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[FILE.py:NAME]",
+            help="Your own adapter or scheme, in a file or a module. Default: our implementation.",
+        ),
+    ] = None,
+    schemes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--scheme",
+            "-s",
+            help="A row of the table, such as demo, with generated options; "
+            "or fixed options, such as demo:topk=8. Repeat for several.",
+        ),
+    ] = None,
+    checks: Annotated[
+        list[str] | None,
+        typer.Option("--check", help="A column of the table, such as oracle. Repeat for several."),
+    ] = None,
+    meshes: Annotated[
+        list[str] | None,
+        typer.Option("--mesh", help="Replicas x shards, such as 2x3. Repeat for several."),
+    ] = None,
+    ranks: Annotated[
+        str, typer.Option(help="Which of our ranks to check: virtual, real or both.")
+    ] = "both",
+    profile: Annotated[str, typer.Option(help="quick or thorough.")] = "quick",
+    examples: Annotated[
+        int | None, typer.Option(help="Examples for each cell, in place of the profile's.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Fixes the generated examples.")] = 0,
+    json: options.Json = False,
+) -> None:
+    """Check an implementation against the oracle and the laws. Exits with 1 if it fails."""
+    # Imported here so that the other commands do not wait for Hypothesis.
+    from reference import conformance
+
+    reports = {}
+    for title, adapter in _adapters(target, ranks, schemes or [], _read_meshes(meshes)).items():
+        with adapter:
+            reports[title] = report = conformance.verify(
+                adapter,
+                checks=checks,
+                progress=partial(tqdm, desc=title, unit="check", leave=False, disable=None),
+                profile=profile,
+                examples=examples,
+                seed=seed,
+            )
+        if not json:
+            print(f"{title}\n{report}\n", flush=True)
+        if not report.examples and not report.failures:
+            raise ValueError("none of these checks applies to these schemes; leave out --check")
+    if json:
+        options.print_json({title: _as_data(report) for title, report in reports.items()})
+    if not all(report.passed for report in reports.values()):
+        raise typer.Exit(1)
+
+
+def _read_meshes(texts: list[str] | None) -> list[tuple[int, int]] | None:
+    meshes = []
+    for text in texts or ():
+        match = re.fullmatch(r"\s*([1-9]\d{0,2})\s*x\s*([1-9]\d?)\s*", text, re.IGNORECASE)
+        if not match:
+            raise ValueError(f"cannot read the mesh {text!r}: write 1x1 to 999x99, such as 2x3")
+        meshes.append((int(match[1]), int(match[2])))
+    return meshes or None
+
+
+def _adapters(
+    target: str | None, ranks: str, rows: list[str], meshes: list[tuple[int, int]] | None
+) -> "dict[str, Adapter]":
+    from reference.conformance import Adapter
+    from reference.conformance.checks import choose
+    from simulator.verification import OnRealRanks, OnVirtualRanks
+    from simulator.verification.loading import load
+
+    choose("kind of ranks", ranks, ("virtual", "real", "both"))
+    loaded = load(target) if target else None
+    if isinstance(loaded, Adapter):
+        if rows:
+            loaded.schemes = {r: loaded.schemes[choose("scheme", r, loaded.schemes)] for r in rows}
+        loaded.meshes = meshes or loaded.meshes
+        return {type(loaded).__name__: loaded}
+    schemes = rows if loaded is None else [loaded, *rows]
+    return {
+        f"{kind} ranks": adapter(*schemes, meshes=meshes)
+        for kind, adapter in (("virtual", OnVirtualRanks), ("real", OnRealRanks))
+        if ranks in (kind, "both")
+    }
+
+
+def _as_data(report: "Report") -> dict[str, Any]:
+    results = [
+        {"scheme": scheme, "check": check, "examples": result.examples, "failure": result.failure}
+        for scheme, row in report.results.items()
+        for check, result in row.items()
+    ]
+    totals = ("passed", "examples", "compared", "excused")
+    return {name: getattr(report, name) for name in totals} | {"results": results}

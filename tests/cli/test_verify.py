@@ -1,0 +1,90 @@
+import json
+import sys
+
+import pytest
+
+from simulator.cli import main
+
+USERS_FILE = """\
+from dataclasses import dataclass
+
+import detonation as dt
+from reference.conformance import Oracle
+
+class Lazy(Oracle):
+    def step(self, gradients, lrs):
+        super().step(gradients, [0.0] * len(lrs))
+
+@dataclass(frozen=True, kw_only=True)
+class Biggest(dt.Selector):
+    def count(self, size):
+        return 1
+    def select(self, momentum, step, tensor):
+        return momentum.abs().argmax()[None]
+"""
+
+
+@pytest.fixture
+def verify(capsys, tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(USERS_FILE, encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "faulty.py").write_text("import no_such_module")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+
+    def run(line):
+        with pytest.raises(SystemExit) as ending:
+            main(["verify", *line.split()])
+        return ending.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_ours_by_default_on_both_kinds_of_rank(verify):
+    status, out, _ = verify(
+        "-s full -s demo:topk=2 --check oracle --check conserve --mesh 2x1 --examples 2"
+    )
+    rows = [line.split() for line in out.splitlines()]
+    table = [["scheme", "oracle", "conserve"], ["full", "2", "-"], ["demo:topk=2", "2", "2"]]
+    assert status == 0
+    assert rows[:4] == [["virtual", "ranks"], *table]
+    assert rows[6:10] == [["real", "ranks"], *table]
+
+
+def test_a_failing_adapter_exits_with_1_and_says_how_to_rerun(verify):
+    status, out, _ = verify("mine.py:Lazy -s full --check oracle")
+    assert status == 1
+    assert "FAIL" in out
+    assert "replay(adapter, 'oracle', Case(" in out
+
+
+def test_a_users_scheme_as_json(verify):
+    status, out, _ = verify("mine.py:Biggest --check bytes --mesh 2x1 --examples 2 --json")
+    result = {"scheme": "biggest", "check": "bytes", "examples": 2, "failure": None}
+    assert status == 0
+    assert [report["results"] for report in json.loads(out).values()] == [[result]] * 2
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("-s demon", "demo, desloc, diloco"),
+        ("mine.py:Lazy -s demon", "unknown scheme 'demon'; choose from demo"),
+        ("--check all", "unknown check 'all'; choose from oracle"),
+        ("--profile slow", "choose from quick, thorough"),
+        ("--profile slow --examples 1", "choose from quick, thorough"),
+        ("--ranks gpu", "choose from virtual, real, both"),
+        ("--mesh 2x0", "such as 2x3"),
+        ("--mesh 9x9", "check it on virtual ranks"),
+        ("--examples 0", "at least 1"),
+        ("-s full --check conserve", "none of these checks applies"),
+        ("mine.py", "FILE.py:NAME"),
+        ("absent.py:Lazy", "there is no file absent.py"),
+        ("absent:Lazy", "No module named 'absent'"),
+        ("faulty.py:Lazy", "No module named 'no_such_module'"),
+        ("mine.py:Busy", "choose from Oracle, Lazy, Biggest"),
+    ],
+)
+def test_a_mistake_gets_one_line(verify, line, message):
+    status, _, err = verify(line)
+    assert (status, len(err.splitlines())) == (2, 1)
+    assert message in err

@@ -1,0 +1,129 @@
+"""The error bounds hold for float32 arithmetic, and are too tight to excuse real faults."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+import reference as ref
+from reference import Setup, Tensor, demo, rules, wire
+from reference.conformance import Case, Oracle, Step, replay, verify
+from reference.conformance.rounding import Interval, admissible
+
+NUMBERS = st.one_of(st.integers(-4, 4), st.floats(-(2.0**20), 2.0**20, width=32))
+quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
+
+
+def holds(bound, value):
+    return ((bound.lo <= value) & (value <= bound.hi)).all()
+
+
+@quick
+@given(arrays(np.float32, (3, 8), elements=NUMBERS), st.sampled_from([0.5, 0.75, 0.9, 0.999]))
+def test_rearranged_float32_arithmetic_stays_inside(values, beta):
+    (m, g, x), (M, G, X) = values, Interval.exactly(values)
+    assert holds(beta * M + (1 - beta) * G, m + (1 - beta) * (g - m))
+    assert holds(X - 0.01 * (G + 0.1 * X), x * (1 - 0.01 * 0.1) - 0.01 * g)
+    assert holds(M / (np.sqrt(np.square(G)) + 1e-8), m * (1 / (np.sqrt(g * g) + 1e-8)))
+    assert holds((Interval.exactly(values) / 3).sum(axis=0), (x + g + m) / 3)
+
+
+@quick
+@given(arrays(np.float32, (3, 5), elements=NUMBERS), st.integers(1, 5))
+def test_float32_newton_schulz_and_transforms_stay_inside(U, steps):
+    assert holds(rules.newton_schulz(Interval.exactly(U), steps), rules.newton_schulz(U, steps))
+    [block] = demo.blocks(ref.DeMo(), U.shape, t=0)
+    C = block.B_h.astype(np.float32) @ (U @ block.B_w.T.astype(np.float32))
+    assert holds(demo.transform(Interval.exactly(U), block), C)
+
+
+@quick
+@given(st.lists(st.floats(-64, 64, width=16), min_size=2, max_size=9), st.randoms())
+def test_a_16_bit_sum_in_any_order_stays_inside(terms, random):
+    bound = wire.all_reduce(Interval.exactly(terms), "fp16")
+    assert holds(bound, sum(np.float16(random.sample(terms, len(terms)))))
+
+
+def choice(C, left, topk=1, radius=1e-6, twins_tie=False):
+    C = Interval.around(np.array([C], dtype=float), radius)
+    kept = admissible(C, topk, Interval.exactly([left]), 1.0, twins_tie)
+    return kept.middle[0].tolist()
+
+
+def test_either_side_of_a_near_tie_is_followed():
+    assert choice([2, -2, 1], left=[0, -2, 1]) == [1, 0, 0]
+    assert choice([2, -2, 1], left=[2, 0, 1]) == [0, 1, 0]
+
+
+@pytest.mark.parametrize("left", [[2, -2, 0], [0, 0, 1], [2, -2, 1]])
+def test_a_loser_or_a_wrong_count_is_not_followed(left):
+    assert choice([2, -2, 1], left) == [1, 0, 0]
+
+
+def test_an_exact_tie_is_not_followed():
+    assert choice([2, -2, 1], left=[2, 0, 1], radius=0) == [1, 0, 0]
+    assert choice([2, -2, 1], left=[2, 0, 1], twins_tie=True) == [1, 0, 0]
+
+
+def test_only_noise_is_left_undecided():
+    assert choice([5, 0, 0], left=[0, 0, 0], topk=2) == [1, 0.5, 0.5]
+
+
+@pytest.mark.parametrize("mesh", [(1, 1), (2, 2), (4, 1)])
+@pytest.mark.parametrize("wire", ["fp32", "sign", "bf16"])
+def test_nothing_is_excused_on_exact_ties_and_zeros(mesh, wire):
+    scheme = ref.DeMo(topk=3, chunk=4, basis="identity", beta=0.5, alpha=0.5, wire=wire)
+    case = Case(Setup((Tensor((9, 7), scheme, lr=0.125),), *mesh), 4, (Step("integers"),))
+    tally = replay(Oracle(), "oracle", case)
+    assert tally.compared > 0 == tally.excused
+
+
+def test_little_is_excused_even_on_awkward_gradients():
+    report = verify(Oracle(), checks=["oracle"], examples=10)
+    assert report.passed
+    assert report.excused < 0.04 * report.compared
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        ref.DeMo(topk=4, chunk=8),
+        ref.DeMo(topk=4, chunk=8, basis="random", wire="sign", update="adamw"),
+        ref.Random(fraction=0.5, wire="bf16"),
+        ref.Full(update=ref.Muon(steps=2)),
+        ref.PowerSGD(rank=2),
+        ref.DesLoc(period=1),
+        ref.DiLoCo(period=2, compress=ref.DeMo(topk=4)),
+    ],
+    ids=lambda scheme: type(scheme).__name__,
+)
+def test_still_less_is_excused_on_ordinary_gradients(scheme):
+    case = Case(Setup((Tensor((24, 10), scheme, lr=0.01),), 2, 2), steps=6)
+    tally = replay(Oracle(), "oracle", case)
+    assert tally.excused < 0.02 * tally.compared
+
+
+class Nudged(Oracle):
+    """Moves the largest weight by one part in 10,000 after each step."""
+
+    def step(self, gradients, lrs):
+        super().step(gradients, lrs)
+        x = self.held[0]["x"]
+        x.flat[abs(x).argmax()] *= 1.0001
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        ref.DeMo(topk=4),
+        ref.Random(fraction=1),
+        ref.Full(),
+        ref.PowerSGD(rank=1, update="sgd"),
+        ref.DiLoCo(),
+    ],
+    ids=lambda scheme: type(scheme).__name__,
+)
+def test_one_slightly_wrong_element_is_noticed(scheme):
+    with pytest.raises(AssertionError, match=r"x\[\d, \d\]: expected .* \(1 of"):
+        replay(Nudged(), "oracle", Case(Setup((Tensor((8, 6), scheme),), replicas=2)))
