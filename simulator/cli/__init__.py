@@ -2,8 +2,10 @@
 
 import pkgutil
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 import typer
 
@@ -14,7 +16,6 @@ def build_app() -> typer.Typer:
     app = typer.Typer(
         help="Train neural networks over slow networks: simulate, predict, verify, run.",
         add_completion=False,
-        no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
@@ -24,10 +25,24 @@ def build_app() -> typer.Typer:
     return app
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command. A mistake in the input ends in one line and exit status 2."""
-    try:
-        build_app()(args=arguments, prog_name="detonation")
-    except (ValueError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
+        try:
+            status = build_app()(args=arguments, prog_name="detonation", standalone_mode=False)
+        except typer.TyperException as error:
+            status = _refuse(f"{error.format_message().rstrip('.')}; see --help")
+        except (ValueError, OSError) as error:
+            status = _refuse(error)
+    sys.exit(status or 0)
+
+
+def _refuse(cause: object) -> int:
+    _tell("error", cause)
+    return 2
+
+
+def _tell(kind: str, message: object) -> None:
+    print(f"{kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)

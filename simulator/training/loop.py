@@ -171,24 +171,24 @@ class Trainer:
 
     def step(self, step: int, factor: float) -> float:
         """Train one step at `factor` times each group's rate, and return the ranks' mean loss."""
-        shards = self.sampler.shards
-        losses, gradients = [], []
-        for replica in range(self.count):
-            batches = [
-                self.sampler.batches(step, replica * shards + shard, self.count * shards)
-                for shard in range(shards)
-            ]
-            loss, gradient = self.replicas.gradient(replica, batches, self.sampler.workload.loss)
-            if self.clip_norm is not None:
-                _clip(gradient, self.clip_norm)
-            losses.append(loss)
-            gradients.append(gradient)
+        losses: list[float] = []
         self.ranks.step(
-            gradients,
+            (self._gradient(replica, step, losses) for replica in range(self.count)),
             [group.lr * factor for group in self.groups],
             [group.weight_decay for group in self.groups],
         )
         return sum(losses) / self.count
+
+    def _gradient(self, replica: int, step: int, losses: list[float]) -> Gradients:
+        shards = self.sampler.shards
+        ranks = range(replica * shards, (replica + 1) * shards)
+        with torch.enable_grad():
+            batches = [self.sampler.batches(step, rank, self.count * shards) for rank in ranks]
+            loss, gradient = self.replicas.gradient(replica, batches, self.sampler.workload.loss)
+        if self.clip_norm is not None:
+            _clip(gradient, self.clip_norm)
+        losses.append(loss)
+        return gradient
 
     def validation_loss(self) -> float:
         # With generators of its own, so that evaluating does not alter the run.
