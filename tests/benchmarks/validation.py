@@ -5,7 +5,7 @@
     python -m tests.benchmarks.validation --load results --plot docs/images/validation.png
 
 A prediction knows two things: the cluster that the probe fitted, and the compute and optimizer
-times of a single-node run. It is made before the run that it predicts, and never sees the rate.
+times of a single-node run. It never sees the link's rate or the run that it predicts.
 """
 
 import argparse
@@ -47,6 +47,7 @@ SCHEMES = (
     "localsgd:period=4,wire=bf16",
 )
 PROBE_SECONDS = 8
+STEPS_IN_A_TURN = 3
 SLOW_LINK_MBPS = 100  # above it, a small machine needs jumbo frames to keep up
 
 
@@ -60,12 +61,13 @@ class Suite(NamedTuple):
     batch_size: int = 8
 
 
+# Suites of four ranks halve the batch, because two ranks share a core on a small machine.
 SUITES = {
     "2x1": Suite(2),
-    "4x1": Suite(4),
-    "2x2": Suite(2, shards=2, mbps=(100,), schemes=SCHEMES[:6]),
+    "4x1": Suite(4, batch_size=4),
+    "2x2": Suite(2, shards=2, mbps=(100,), schemes=SCHEMES[:6], batch_size=4),
     "2x1-far": Suite(2, mbps=(100,), latency="20 ms", schemes=SCHEMES[:6]),
-    "4x1-far": Suite(4, mbps=(100,), latency="20 ms", schemes=SCHEMES[:6]),
+    "4x1-far": Suite(4, mbps=(100,), latency="20 ms", schemes=SCHEMES[:6], batch_size=4),
     # Large enough for several buckets, whose encoding overlaps sending.
     "2x1-large": Suite(2, mbps=(1000,), schemes=SCHEMES[:5], width=640, batch_size=1),
 }
@@ -96,14 +98,17 @@ class Trainer:
             optimizer.zero_grad()
         return torch.tensor([time.perf_counter() - start, stepping]) / max(steps, 1)
 
-    def whole_cycles(self, seconds, step_seconds):
-        return self.cycle * max(round(seconds / step_seconds / self.cycle), 1 + (self.cycle == 1))
+    def take_turns(self, alone, seconds):
+        """A step's means: alone, seconds in all and in the optimizer; together, seconds and bytes.
 
-    def single_node_times(self, optimizer, seconds):
-        """Every node trains by itself. They do it at once, since here they share the CPU."""
-        first_guess = slowest(self.train(optimizer, 2))[0]
-        step, stepping = slowest(self.train(optimizer, self.whole_cycles(seconds, first_guess)))
-        return {"compute_seconds": step - stepping, "optimizer_seconds": stepping}
+        A shared machine's speed drifts by tens of percent within seconds, so the single-node run
+        and the measured one take short turns. Nodes train alone at the same time, since here they
+        share the CPU.
+        """
+        steps, turns, start = self.cycle * math.ceil(STEPS_IN_A_TURN / self.cycle), [], time.time()
+        while slowest(torch.tensor([time.time() - start]))[0] < seconds or not turns:
+            turns.append([*slowest(self.train(alone, steps)), *self.measure(steps)])
+        return torch.tensor(turns, dtype=torch.float64).mean(dim=0).tolist()
 
     def measure(self, steps):
         """Seconds and the busiest node's bytes for a step, over whole cycles."""
@@ -149,11 +154,12 @@ def run_rank(name, rates, seconds):
         set_rate(1000)
         trainer.train(trainer.together, trainer.cycle + 1)  # past the start, where less is sent
         trainer.together.state_dict()
+        trainer.train(alone, 1)
         for mbps, cluster in clusters.items():
             set_rate(mbps)
-            times = trainer.single_node_times(alone, seconds / 2)
+            single_node, stepping, step, sent = trainer.take_turns(alone, seconds)
+            times = {"compute_seconds": single_node - stepping, "optimizer_seconds": stepping}
             predicted = sim.predict(workload, scheme, cluster, **times)
-            step, sent = trainer.measure(trainer.whole_cycles(seconds, predicted.step_seconds))
             rows.append(
                 {"suite": name, "mbps": mbps, "scheme": scheme, "fitted": str(cluster), **times}
                 | {"predicted_seconds": predicted.step_seconds, "measured_seconds": step}
@@ -182,7 +188,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--suite", action="append", choices=SUITES)
-    parser.add_argument("--seconds", type=float, default=1.6, help="to time each run for")
+    parser.add_argument("--seconds", type=float, default=2.5, help="to time each run for")
     parser.add_argument("--save", type=Path, help="a folder for each suite's results")
     parser.add_argument("--load", type=Path, help="report on saved results, and run nothing")
     parser.add_argument("--plot", type=Path)
