@@ -89,16 +89,13 @@ class Selector(Compressor):
             # A dry run needs only sizes, so `select` is free to look at values.
             return momentum.new_empty(count, dtype=torch.int64), momentum.new_empty(count)
         torch.add(g.view(-1), momentum, alpha=self.beta, out=momentum)
-        if self.shared:
-            indices = shard.once(step, lambda: self._select(momentum, step, shard.index, count))
-        else:
-            indices = self._select(momentum, step, shard.index, count)
+        indices = self._select(shard, momentum, step, count)
         values = momentum.index_select(0, indices)
         momentum.index_copy_(0, indices, values * (1 - self.alpha))
         return indices, values
 
-    def _select(self, momentum: Tensor, step: int, tensor: int, count: int) -> Tensor:
-        indices = torch.as_tensor(self.select(momentum, step, tensor), device=momentum.device)
+    def _select(self, shard: Shard, momentum: Tensor, step: int, count: int) -> Tensor:
+        indices = torch.as_tensor(self.select(momentum, step, shard.index), device=momentum.device)
         fits = indices.numel() <= count if self.shared else indices.numel() == count
         if indices.dim() != 1 or indices.dtype not in (torch.int32, torch.int64) or not fits:
             raise ValueError(

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from typing import ClassVar
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from detonation.randomness import distinct_indices
 from detonation.schemes.compressor import Selector
+from detonation.shard import Shard
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,10 @@ class Subsample(Selector):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_number("fraction", "[1e-9, 1]")
+
+    def _select(self, shard: Shard, momentum: Tensor, step: int, count: int) -> Tensor:
+        # Not for every shared selector: it would hide one that wrongly claims to be.
+        return shard.once(step, partial(super()._select, shard, momentum, step, count))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -119,3 +119,16 @@ def test_a_non_finite_gradient_counts_as_zero(value):
     clean.step([gradients[0], [None, gradients[1][1]]])
     assert identical(faulty.weights[0], clean.weights[0])
     assert [own.nonfinite_gradients for (own,) in faulty.ranks.engines] == [0, 1]
+
+
+def test_sharing_does_not_hide_a_selector_whose_replicas_disagree():
+    class WronglyShared(dt.Selector):
+        shared = True
+
+        def count(self, size):
+            return 1
+
+        def select(self, momentum, step, tensor):
+            return momentum.abs().argmax()[None]
+
+    assert not Mesh(WronglyShared(), START).run(1).replicas_agree()

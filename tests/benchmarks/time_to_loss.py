@@ -1,0 +1,64 @@
+"""Wall time to the baseline's validation loss, on two nodes with a limited link.
+
+Run by itself, this repeats the learning-rate search for both sides, in simulation.
+"""
+
+import json
+import sys
+import time
+
+import torch.distributed as dist
+
+import detonation as dt
+import simulator as sim
+from simulator.training.schedules import lr_factor
+from simulator.workloads.sampler import Sampler
+from tests.benchmarks.links import Links
+from tests.benchmarks.virtual_speed import million_lm
+
+RATE = "100 Mbps"
+SEARCH_SEED, RACE_SEED = 0, 1
+# Scheme, steps and the rate that the search found. The first is the baseline.
+RUNNERS = [("full:wire=bf16", 400, 0.002), ("demo:topk=128,wire=sign", 320, 0.002)]
+
+
+def train(scheme, steps, lr):
+    workload = million_lm()
+    sampler = Sampler(workload, seed=RACE_SEED)
+    model, opt = dt.prepare(workload.build_model(RACE_SEED), scheme, lr)
+    dist.barrier()
+    started = time.perf_counter()
+    for step in range(steps):
+        (batch,) = sampler.batches(step, dist.get_rank(), dist.get_world_size())
+        workload.loss(model, batch).backward()
+        opt.param_groups[0]["lr"] = lr * lr_factor("wsd", step, steps)
+        opt.step()
+        opt.zero_grad()
+    seconds = time.perf_counter() - started
+    with opt.consensus():
+        loss = workload.validation_loss(model)
+    return {"scheme": scheme, "lr": lr, "steps": steps, "validation loss": loss, "s": seconds}
+
+
+def rows():
+    with Links(2, RATE) as links:
+        results = json.loads(links.run([sys.executable, "-m", __spec__.name, "rank"])[0])
+    baseline = results[0]
+    for result in results:
+        reached = result["validation loss"] <= baseline["validation loss"]
+        speed_up = f"{baseline['s'] / result['s']:.2f}" if reached else "loss not reached"
+        yield result | {"validation loss": f"{result['validation loss']:.4f}", "speed-up": speed_up}
+
+
+def search():
+    for scheme, steps, lr in RUNNERS:
+        tuned = sim.tune(million_lm(), scheme, steps=steps, lr=lr, seeds=[SEARCH_SEED])
+        print(tuned, tuned.search, sep="\n")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["rank"]:
+        print(json.dumps([train(*runner) for runner in RUNNERS]))
+        dist.destroy_process_group()
+    else:
+        search()
