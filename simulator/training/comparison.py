@@ -12,6 +12,7 @@ from simulator.costs import Cluster
 from simulator.costs.units import Duration, Size, three_digits
 from simulator.training.groups import as_scheme, make_group
 from simulator.training.loop import as_workload, train
+from simulator.training.plots import plot_losses
 from simulator.training.progress import progress_bar
 from simulator.training.run import Run
 from simulator.workloads import Workload
@@ -20,6 +21,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 HEADINGS = ("scheme", "lr", "val loss", "sent/step", "saving", "sim time", "speed-up")
+
+
+def loss_text(loss: float) -> str:
+    return f"{loss:.3f}" if abs(loss) < 1e6 else "diverged"
 
 
 class Comparison(Mapping[str, Run]):
@@ -58,8 +63,6 @@ class Comparison(Mapping[str, Run]):
 
     def plot(self, path: str | PathLike[str] | None = None) -> "Figure":
         """Loss against steps and against simulated time, also saved to `path` if one is given."""
-        from simulator.training.plots import plot_losses  # Matplotlib is slow to import
-
         return plot_losses(self, path)
 
     def _tabulate(self, style: str) -> str:
@@ -67,7 +70,7 @@ class Comparison(Mapping[str, Run]):
             (
                 row.scheme,
                 f"{row.lr:.2g}",
-                f"{row.val_loss:.3f}" if abs(row.val_loss) < 1e6 else "diverged",
+                loss_text(row.val_loss),
                 str(Size(row.bytes_per_step)),
                 f"{three_digits(row.compression)}x" if row.bytes_per_step else "-",
                 str(Duration(row.seconds)),

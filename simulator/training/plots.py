@@ -1,69 +1,138 @@
-"""Loss curves, against steps and against simulated time."""
+"""Curves of simulated runs. Matplotlib is imported only when something is drawn."""
 
 from collections.abc import Mapping
-from io import BytesIO
 from os import PathLike
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+import pandas as pd
 
+from simulator.costs.analysis.plots import new_figure
+from simulator.costs.checks import one_of, whole_number
 from simulator.palette import line_styles
+from simulator.training.run import Run
 
 if TYPE_CHECKING:
-    from simulator.training.run import Run
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 SMOOTHED_SHARE = 0.05
-LOG_TIME_RATIO = 8
-LEGEND_CHARACTERS = 115
+LOG_RATIO = 8
+LEGEND_CHARACTERS_AN_INCH = 11.5
+MAX_PANELS = 4
+X_LABELS = {"step": "Step", "seconds": "Simulated time", "bytes": "Payload of a rank so far"}
+X_UNITS = {"seconds": "s", "bytes": "B"}
+Y_LABELS = {
+    "loss": "Training loss",
+    "val_loss": "Validation loss",
+    "drift": "Drift of a weight from the replicas' mean (RMS)",
+}
+
+Runs = Mapping[str, Run]
 
 
-class NotebookFigure(Figure):
-    """A figure that shows itself in Jupyter, with no need for pyplot or a display."""
-
-    def _repr_png_(self) -> bytes:
-        picture = BytesIO()
-        self.savefig(picture, format="png", dpi=90)
-        return picture.getvalue()
-
-
-def plot_losses(runs: Mapping[str, "Run"], path: str | PathLike[str] | None = None) -> Figure:
-    columns = max(1, min(3, LEGEND_CHARACTERS // (6 + max(map(len, runs)))))
-    figure = NotebookFigure(figsize=(10, 3.9 + 0.2 * len(runs) / columns), layout="constrained")
+def plot_losses(runs: Runs, path: str | PathLike[str] | None = None) -> "Figure":
+    """Loss against steps and against simulated time."""
+    figure = new_figure(10, 3.9 + 0.2 * len(runs) / _legend_columns(runs, 10))
     by_step, by_time = figure.subplots(1, 2, sharey=True)
+    _draw(by_step, runs, "step", "loss")
+    _draw(by_time, runs, "seconds", "loss")
+    by_time.set_ylabel("")
+    _shared_legend(figure, runs)
     first = next(iter(runs.values()))
-    window = max(1, round(SMOOTHED_SHARE * len(first.history)))
-    curves = []
-    for run, style in zip(runs.values(), line_styles(r.scheme for r in runs.values()), strict=True):
-        loss = run.history["loss"].rolling(window, min_periods=1, center=True).mean()
-        by_step.plot(run.history["step"], loss, **style)
-        by_time.plot(run.history["seconds"], loss, **style)
-        curves.append(loss.to_numpy())
-
-    # The first steps, and runs that diverge, would squeeze the differences that matter.
-    losses = np.concatenate([curve[window:] for curve in curves])
-    losses = losses[losses <= first.history["loss"].iloc[0]]
-    if losses.size and (span := np.ptp(losses)) > 0:
-        by_step.set_ylim(losses.min() - 0.05 * span, losses.max() + 0.05 * span)
-    totals = [run.seconds for run in runs.values()]
-    if max(totals) > LOG_TIME_RATIO * min(totals) > 0:
-        by_time.set_xscale("log")
-        by_time.set_xlim(left=SMOOTHED_SHARE * min(totals))
-    by_time.xaxis.set_major_formatter(EngFormatter(unit="s"))
-
-    smoothing = f" (mean of {window} steps)" if window > 1 else ""
-    by_step.set(xlabel="Step", ylabel=f"Training loss{smoothing}")
-    by_time.set(xlabel="Simulated time")
-    for axes in (by_step, by_time):
-        axes.grid(alpha=0.3)
-        axes.spines[["top", "right"]].set_visible(False)
-    legend = figure.legend(
-        by_step.lines, list(runs), loc="outside lower center", ncols=columns, frameon=False
-    )
-    # Users' labels are text, even with dollar signs in them.
-    for text in (*legend.get_texts(), figure.suptitle(f"{first.workload} on {first.cluster}")):
-        text.set_parse_math(False)
+    figure.suptitle(f"{first.workload} on {first.cluster}", parse_math=False)
     if path is not None:
         figure.savefig(path, dpi=120)
     return figure
+
+
+def plot_curves(
+    panels: Mapping[str, Runs], x: str = "step", y: str = "loss", smooth: int | None = None
+) -> "Figure":
+    """Two columns of the runs' histories against each other, with a panel for each comparison.
+
+    Args:
+        panels: From each panel's title to a `Comparison`, or to any dict of labelled runs.
+        x: `"step"`, `"seconds"` or `"bytes"`.
+        y: `"loss"`, `"val_loss"` or `"drift"`.
+        smooth: The steps in the training loss's running mean. The default is 5% of the run.
+    """
+    x, y = one_of("x", x, X_LABELS), one_of("y", y, Y_LABELS)
+    smooth = None if smooth is None else whole_number("smooth", smooth)
+    if not is_labelled(panels, Mapping) or not all(is_labelled(p, Run) for p in panels.values()):
+        raise ValueError('plot_curves takes titles and comparisons, as in {"lm": comparison}')
+    if len(panels) > MAX_PANELS:
+        raise ValueError(f"there are {len(panels)} panels, and the limit is {MAX_PANELS}")
+    figure = new_figure(8 if len(panels) == 1 else 10, 3.9)
+    keys = []
+    for number, (title, runs) in enumerate(panels.items(), start=1):
+        axes = figure.add_subplot(1, len(panels), number)
+        _draw(axes, runs, x, y, smooth)
+        axes.set_title(str(title), parse_math=False)
+        keys.append((list(runs), _styles(runs)))
+    if all(key == keys[0] for key in keys):
+        _shared_legend(figure, runs)
+    else:
+        for axes, runs in zip(figure.axes, panels.values(), strict=True):
+            _legend(axes, axes, runs)
+    return figure
+
+
+def is_labelled(things: object, kind: Any) -> bool:
+    """Whether this is a mapping, and not an empty one, to things of this kind."""
+    values = list(things.values()) if isinstance(things, Mapping) else []
+    return bool(values) and all(isinstance(value, kind) for value in values)
+
+
+def _styles(runs: Runs) -> list[Any]:
+    return line_styles(run.scheme for run in runs.values())
+
+
+def _draw(axes: "Axes", runs: Runs, x: str, y: str, smooth: int | None = None) -> None:
+    from matplotlib.ticker import EngFormatter
+
+    first = next(iter(runs.values())).history
+    start = max(1, round(SMOOTHED_SHARE * len(first)))
+    window = (smooth or start) if y == "loss" else 1
+    curves = []
+    for run, style in zip(runs.values(), _styles(runs), strict=True):
+        curve = run.history[y].rolling(window, min_periods=1, center=True).mean()
+        if y == "val_loss":
+            curve, style = curve.dropna(), style | {"marker": "."}
+        axes.plot(run.history[x][curve.index], curve, **style)
+        curves.append(curve.loc[start:])
+
+    # The first steps, and runs that diverge, would squeeze the differences that matter.
+    values = pd.concat(curves).to_numpy()
+    values = values[values <= first["loss"].iloc[0]]
+    if y != "drift" and values.size and (span := np.ptp(values)) > 0:
+        axes.set_ylim(values.min() - 0.05 * span, values.max() + 0.05 * span)
+    if x in X_UNITS:
+        totals = [run.history[x].iloc[-1] for run in runs.values()]
+        if max(totals) > LOG_RATIO * min(totals) > 0:
+            axes.set_xscale("log")
+            axes.set_xlim(left=SMOOTHED_SHARE * min(totals))
+        axes.xaxis.set_major_formatter(EngFormatter(unit=X_UNITS[x]))
+    smoothing = f" (mean of {window} steps)" if window > 1 else ""
+    axes.set(xlabel=X_LABELS[x], ylabel=Y_LABELS[y] + smoothing)
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _legend_columns(runs: Runs, inches: float) -> int:
+    """As few rows as fit, filled evenly."""
+    widest = 6 + max(len(str(label)) for label in runs)
+    rows = -(-len(runs) // max(1, int(LEGEND_CHARACTERS_AN_INCH * inches) // widest))
+    return -(-len(runs) // rows)
+
+
+def _shared_legend(figure: "Figure", runs: Runs) -> None:
+    columns = _legend_columns(runs, figure.get_figwidth())
+    _legend(figure, figure.axes[0], runs, loc="outside lower center", ncols=columns)
+
+
+def _legend(owner: "Figure | Axes", axes: "Axes", runs: Runs, **place: Any) -> None:
+    legend = owner.legend(axes.lines, list(map(str, runs)), frameon=False, **place)
+    # Users' labels are text, even with dollar signs in them.
+    for text in legend.get_texts():
+        text.set_parse_math(False)

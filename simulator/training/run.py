@@ -104,7 +104,7 @@ class Run:
 
     def plot(self, path: str | PathLike[str] | None = None) -> "Figure":
         """Loss against steps and against simulated time, also saved to `path` if one is given."""
-        from simulator.training.plots import plot_losses  # Matplotlib is slow to import
+        from simulator.training.plots import plot_losses  # which imports this module
 
         return plot_losses({str(self.scheme): self}, path)
 
