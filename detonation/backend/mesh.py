@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from detonation.backend.agreement import gather, require_agreement
+from detonation.backend.rendezvous import meet
 from detonation.options import is_integer, is_within
 
 
@@ -30,7 +31,7 @@ def join(timeout: timedelta) -> torch.device:
     if not dist.is_initialized():
         backend = "nccl" if on_gpu else "gloo"
         if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+            store, rank, size = meet(timeout)
         else:
             store, rank, size = dist.HashStore(), 0, 1
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)

@@ -1,6 +1,7 @@
 """The `torch.optim.Optimizer` that runs a scheme on real ranks."""
 
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -16,14 +17,14 @@ from detonation.backend.agreement import gather, real_axes, require_agreement
 from detonation.backend.consensus import mean_buffers, mean_weights
 from detonation.backend.groups import checked_settings
 from detonation.backend.placement import groups_of, layout_of, local_part, require_real
-from detonation.backend.replication import differing
+from detonation.backend.replication import average, differing
+from detonation.backend.state_dicts import matching_states, stamp
 from detonation.backend.transport import GroupTransport, Pending
 from detonation.compiled import kernels_for
 from detonation.engine import Engine, Handle, StepInput, Traffic
 from detonation.schemes.base import Scheme, parse_scheme
 from detonation.schemes.demo import DeMo
-
-STATE_FORMAT = 1
+from detonation.shard import Shard
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -75,6 +76,13 @@ class Optimizer(torch.optim.Optimizer):
         self._trained: list[tuple[Tensor, Scheme]] = []
         self._engine = self._new_engine([])
         self._refresh()
+        if mesh is None and not self.replicas_agree():
+            warnings.warn(
+                "the replicas' weights differ, and most schemes never bring them together; seed"
+                " the ranks alike, load a checkpoint, or use detonation.prepare",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     @property
     def traffic(self) -> Traffic:
@@ -136,7 +144,7 @@ class Optimizer(torch.optim.Optimizer):
         self._refresh()
         shared = {
             str(shard.index): shard.state.get("anchor", local_part(parameter))
-            for (parameter, _), shard in zip(self._trained, self._engine.shards, strict=True)
+            for parameter, shard in self._shards.items()
         }
         unequal = differing(shared, [self._replica_group])
         return not any(gather(bool(unequal), [self._shard_group]).values())
@@ -150,22 +158,28 @@ class Optimizer(torch.optim.Optimizer):
         # In the groups, because torch's state-dict helpers drop any other top-level entry.
         counters = asdict(self.traffic) | {"nonfinite_gradients": self.nonfinite_gradients}
         for group in saved["param_groups"]:
-            group |= {"scheme": str(group["scheme"]), **self._stamp(), "counters": counters}
+            group |= {
+                "scheme": str(group["scheme"]),
+                **stamp(self._shard_group),
+                "counters": counters,
+            }
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch's, this keeps the state's type, and checks everything before any change."""
         self._refresh()
-        states = self._matching_states(state_dict)
+        states = matching_states(
+            state_dict, self.param_groups, self._shards, stamp(self._shard_group)
+        )
         self._drive(self._engine.settle())
-        hidden = {*self._stamp(), "counters"}
+        hidden = {*stamp(self._shard_group), "counters"}
         groups = [
             {key: value for key, value in saved.items() if key not in hidden}
             | {"scheme": live["scheme"]}
             for saved, live in zip(state_dict["param_groups"], self.param_groups, strict=True)
         ]
         super().load_state_dict({"state": {}, "param_groups": groups})
-        for (parameter, _), shard in zip(self._trained, self._engine.shards, strict=True):
+        for parameter, shard in self._shards.items():
             self.state[parameter] = shard.state
             self._engine.steps_taken = int(states[parameter]["step"])
             for name, held in shard.state.items():
@@ -178,6 +192,10 @@ class Optimizer(torch.optim.Optimizer):
     def _axes(self) -> list[dist.ProcessGroup | None]:
         return [self._shard_group, self._replica_group]
 
+    @property
+    def _shards(self) -> dict[Tensor, Shard]:
+        return {p: shard for (p, _), shard in zip(self._trained, self._engine.shards, strict=True)}
+
     def _reshard(self) -> None:
         """After a forward pass with no backward, FSDP would reuse weights that it has gathered."""
         for module in self._sharded:
@@ -187,33 +205,6 @@ class Optimizer(torch.optim.Optimizer):
         if self._lending_weights:
             raise RuntimeError(f"cannot {action} inside consensus(), where weights are borrowed")
         self._reshard()
-
-    def _stamp(self) -> dict[str, Any]:
-        group = self._shard_group
-        shard = f"{group.rank()} of {group.size()}" if group else "0 of 1"
-        return {"format": STATE_FORMAT, "shard": shard}
-
-    def _matching_states(self, state_dict: dict[str, Any]) -> dict[Tensor, dict[str, Any]]:
-        saved_groups = state_dict["param_groups"]
-        if [len(g["params"]) for g in saved_groups] != [
-            len(g["params"]) for g in self.param_groups
-        ]:
-            raise ValueError("the saved state has other parameter groups than this optimizer")
-        states = {}
-        for saved, live in zip(saved_groups, self.param_groups, strict=True):
-            for key, own in (self._stamp() | {"scheme": str(live["scheme"])}).items():
-                if saved.get(key) != own:
-                    raise ValueError(f"the saved state has {key} {saved.get(key)}, not {own}")
-            for number, parameter in zip(saved["params"], live["params"], strict=True):
-                states[parameter] = state_dict["state"].get(number, {})
-        for (parameter, _), shard in zip(self._trained, self._engine.shards, strict=True):
-            for name, held in shard.state.items():
-                if getattr(states[parameter].get(name), "shape", None) != held.shape:
-                    raise ValueError(
-                        f"the saved state has no {name} of shape {tuple(held.shape)}"
-                        f" for tensor {shard.index}"
-                    )
-        return states
 
     def _refresh(self) -> list[dict[str, Any]]:
         """Follow frozen, thawed and added parameters, and return each trained one's group."""
@@ -236,6 +227,7 @@ class Optimizer(torch.optim.Optimizer):
             facts[f"the type of tensor {index}"] = str(parameter.dtype)
         require_agreement(facts | self._kernel_fact(trained), self._axes)
 
+        self._reunite_leavers(trained)
         old, engine = self._engine, self._new_engine(trained)
         engine.steps_taken, engine.traffic = old.steps_taken, old.traffic
         engine.nonfinite_gradients = old.nonfinite_gradients
@@ -243,6 +235,18 @@ class Optimizer(torch.optim.Optimizer):
         for (parameter, scheme), shard in zip(trained, engine.shards, strict=True):
             shard.state = self.state[parameter] = kept.get((id(parameter), scheme), shard.state)
         self._engine, self._trained = engine, trained
+
+    def _reunite_leavers(self, trained: list[tuple[Tensor, Scheme]]) -> None:
+        """A tensor that leaves local steps in mid-period takes the mean, or would stay apart."""
+        staying = {(id(p), scheme) for p, scheme in trained}
+        leavers = {
+            str(index): local_part(p)
+            for index, (p, scheme) in enumerate(self._trained)
+            if "anchor" in self.state[p] and (id(p), scheme) not in staying
+        }
+        if leavers:
+            axes = [self._replica_group]
+            average([leavers[name] for name in differing(leavers, axes)], axes, self.device)
 
     def _kernel_fact(self, trained: list[tuple[Tensor, Scheme]]) -> dict[str, str]:
         """DeMo's two kernels round differently, so replicas on different ones would drift apart."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from detonation.exchange import Axis, Collective
 
 
-@dataclass
+@dataclass(eq=False)
 class Pending:
     """A collective under way. It holds what it sends, which must outlive the transfer."""
 
@@ -19,7 +19,11 @@ class Pending:
     sent: Tensor
     received: Tensor
 
+    def __post_init__(self) -> None:
+        _UNFINISHED.add(self)
+
     def wait(self) -> None:
+        _UNFINISHED.discard(self)
         while self.works:  # A second wait on a gloo transfer would hang.
             if work := self.works.pop():
                 with _naming_lost_peers(self.axis):
@@ -28,6 +32,11 @@ class Pending:
     def result(self) -> Tensor:
         self.wait()
         return self.received
+
+
+# An optimizer may be dropped while a delayed exchange travels. Freeing a gloo transfer then would
+# block its connection for every later user of the group.
+_UNFINISHED: set[Pending] = set()
 
 
 class GroupTransport:

@@ -1,5 +1,6 @@
 """Local steps and `consensus`, on real ranks."""
 
+import gc
 import time
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch.distributed as dist
 
 import detonation as dt
 from detonation.backend.placement import local_part
-from tests.backend.ranks import of_every_rank, on_ranks
+from tests.backend.ranks import of_every_rank, on_ranks, run_on
 from tests.backend.toys import (
     Dot,
     assert_same,
@@ -133,3 +134,22 @@ def test_every_rank_learns_that_one_bit_differs(scheme):
         weight = model.embedding.weight
         opt.state[weight].get("anchor", local_part(weight)).view(torch.int32)[0, 0] ^= 1
     assert not opt.replicas_agree()
+
+
+@pytest.mark.parametrize("compress", ["none", "demo"])
+def test_a_run_may_be_dropped_with_an_exchange_in_flight(compress):
+    def drop_one_and_train_another():
+        scheme = f"diloco:period=2,delay=1,compress={compress}"
+        model, opt = dt.prepare(Dot(torch.zeros(64, 64)), scheme, shards=1, timeout=20)
+        for rank in range(2):
+            if rank == dist.get_rank():
+                for _ in range(2):
+                    push(model, opt, torch.ones(64, 64))
+                del model, opt
+                gc.collect()
+            dist.barrier()
+        model, opt = prepared("demo", shards=1, timeout=20)
+        train(model, opt, 2)
+        return opt.replicas_agree()
+
+    assert run_on(2, drop_one_and_train_another) == [True, True]

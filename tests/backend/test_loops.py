@@ -181,6 +181,15 @@ def test_a_layer_may_thaw_in_mid_run():
     assert opt.replicas_agree()
 
 
+@on_ranks(4)
+def test_changing_the_scheme_in_mid_period_leaves_the_replicas_together():
+    model, opt = prepared("diloco:period=4")
+    train(model, opt, 2)
+    opt.param_groups[0]["scheme"] = "random"
+    train(model, opt, 3)
+    assert opt.replicas_agree()
+
+
 @pytest.mark.parametrize("shards", [1, 2])
 @on_ranks(4)
 def test_mixed_precision_computes_in_bf16_and_keeps_float32(shards):

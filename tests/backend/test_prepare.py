@@ -237,3 +237,9 @@ def test_the_optimizer_finds_the_replicas_of_a_model_that_the_user_sharded():
     assert_same(snapshot(model, own), snapshot(expected, opt))
     with pytest.raises(ValueError, match="already replicated by HSDP"):
         dt.Optimizer(fully_shard(nn.Linear(4, 4), mesh=opt.mesh).parameters(), "demo")
+
+
+@on_ranks(2)
+def test_the_optimizer_warns_of_replicas_that_start_apart():
+    with pytest.warns(RuntimeWarning, match="the replicas' weights differ"):
+        dt.Optimizer(Dot([float(dist.get_rank())]).parameters(), "demo")
