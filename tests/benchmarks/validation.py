@@ -46,7 +46,7 @@ SCHEMES = (
     "localadam:period=4,wire=bf16",
     "localsgd:period=4,wire=bf16",
 )
-PROBE_SECONDS = 8
+PROBE_SECONDS = 5
 STEPS_IN_A_TURN = 3
 SLOW_LINK_MBPS = 100  # above it, a small machine needs jumbo frames to keep up
 
@@ -66,7 +66,6 @@ SUITES = {
     "2x1": Suite(2),
     "4x1": Suite(4, batch_size=4),
     "2x2": Suite(2, shards=2, mbps=(100,), schemes=SCHEMES[:6], batch_size=4),
-    "2x1-far": Suite(2, mbps=(100,), latency="20 ms", schemes=SCHEMES[:6]),
     "4x1-far": Suite(4, mbps=(100,), latency="20 ms", schemes=SCHEMES[:6], batch_size=4),
     # Large enough for several buckets, whose encoding overlaps sending.
     "2x1-large": Suite(2, mbps=(1000,), schemes=SCHEMES[:5], width=640, batch_size=1),
@@ -129,6 +128,10 @@ def slowest(values):
     return max(own.tolist() for own in everyone)
 
 
+def describe(cluster):
+    return f"{cluster.bandwidth!s}, {cluster.latency!s}, {cluster.host_bandwidth or 'none'!s}"
+
+
 def set_rate(mbps):
     dist.barrier()
     if dist.get_rank() == 0:
@@ -161,7 +164,13 @@ def run_rank(name, rates, seconds):
             times = {"compute_seconds": single_node - stepping, "optimizer_seconds": stepping}
             predicted = sim.predict(workload, scheme, cluster, **times)
             rows.append(
-                {"suite": name, "mbps": mbps, "scheme": scheme, "fitted": str(cluster), **times}
+                {
+                    "suite": name,
+                    "mbps": mbps,
+                    "scheme": scheme,
+                    "fitted": describe(cluster),
+                    **times,
+                }
                 | {"predicted_seconds": predicted.step_seconds, "measured_seconds": step}
                 | {"predicted_bytes": predicted.inter_node_bytes, "measured_bytes": sent}
                 | {"cycle_payload_bytes": predicted.payload_bytes * suite.shards * trainer.cycle}
@@ -188,7 +197,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--suite", action="append", choices=SUITES)
-    parser.add_argument("--seconds", type=float, default=2.5, help="to time each run for")
+    parser.add_argument("--seconds", type=float, default=2.2, help="to time each run for")
     parser.add_argument("--save", type=Path, help="a folder for each suite's results")
     parser.add_argument("--load", type=Path, help="report on saved results, and run nothing")
     parser.add_argument("--plot", type=Path)

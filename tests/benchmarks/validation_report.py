@@ -30,10 +30,11 @@ def report(rows, plot=None):
         ],
     )
     by_link = runs.groupby(["suite", "mbps"], sort=False)
-    summary = [[*key, own.fitted.iloc[0].split(", ", 1)[1], *errors(own)] for key, own in by_link]
+    summary = [[*key, own.fitted.iloc[0], *errors(own)] for key, own in by_link]
     for name, own in (("2x1 and 4x1", runs[runs.suite.isin(["2x1", "4x1"])]), ("all", runs)):
         summary += [[name, "", "", *errors(own)]] if len(own) else []
-    show(["suite", "Mbps", "fitted", "runs", "time: median", "worst", "bytes: worst"], summary)
+    fitted = "fitted bandwidth, latency, host bandwidth"
+    show(["suite", "Mbps", fitted, "runs", "time: median", "worst", "bytes: worst"], summary)
     if plot:
         draw(runs).savefig(plot, dpi=110)
 

@@ -120,6 +120,13 @@ def test_one_node_measures_the_link_inside_it(calibrate):
     assert fitted.intra_latency == pytest.approx(2e-6, rel=0.02)
 
 
+def test_the_probes_overlap_gives_the_host_bandwidth(calibrate):
+    overlap = "# overlap: an all_reduce of 100000000 bytes takes 50000 us from compute\n"
+    sent = 1e8 * 2 * 7 / 8 * (1 + 58 / 4096)
+    fitted = calibrate(table("all_reduce") + overlap, **MESH)
+    assert fitted.host_bandwidth == pytest.approx(sent / 0.05, rel=1e-3)
+
+
 def test_large_sizes_alone_cannot_show_the_latency(calibrate):
     with pytest.warns(UserWarning, match="latency is uncertain"):
         calibrate(table("all_reduce", sizes=SIZES[-3:]), **MESH)

@@ -41,6 +41,15 @@ def test_a_delay_hides_as_many_steps_of_the_transfer():
     assert hidden.comm_seconds == pytest.approx(4 * TENSOR_SECONDS / 8)
 
 
+def test_sending_takes_compute_only_from_what_it_overlaps():
+    busy = CLUSTER.replace(host_bandwidth="4 MB/s")
+    hidden = predict("diloco:period=8,fragments=4,delay=2", busy)
+    assert hidden.step_seconds == pytest.approx(1 + hidden.inter_node_bytes / 4e6)
+    for waits_anyway in ("full", "diloco:period=4,delay=1"):
+        expected = predict(waits_anyway).step_seconds
+        assert predict(waits_anyway, busy).step_seconds == pytest.approx(expected)
+
+
 def test_no_delay_outruns_a_full_link():
     found = predict("diloco:period=4,fragments=4,delay=3", CLUSTER.replace(bandwidth="100 kB/s"))
     assert found.step_seconds == pytest.approx(found.comm_seconds)

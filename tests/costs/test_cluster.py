@@ -12,6 +12,7 @@ CUSTOM = sim.Cluster(
     speed=[1, 0.5, 1],
     device=sim.Device(name="a <card>", tflops=50, memory="16 GiB", memory_bandwidth="300 GB/s"),
     intra_latency="2 us",
+    host_bandwidth="20 Gbps",
     stragglers=sim.Stragglers(probability=0.1, slowdown=2, seed=3),
 )
 FILE = '# Two sites\nnodes = 4\nbandwidth = "1 Gbps"\nlatency = "5 \N{MICRO SIGN}s"\n'

@@ -31,7 +31,7 @@ RESULTS = (
     *("payload_bytes", "inter_node_bytes", "comm_seconds", "step_seconds", "peak_step_seconds"),
     *("utilisation", "tokens_per_second", "days", "memory_bytes", "fits", "bottleneck"),
 )
-_LINKS = ("bandwidth", "latency", "intra_bandwidth", "intra_latency")
+_LINKS = ("bandwidth", "latency", "intra_bandwidth", "intra_latency", "host_bandwidth")
 _ALWAYS_LISTED = ("nodes", "gpus_per_node", "bandwidth_mbps", "latency_ms")
 
 

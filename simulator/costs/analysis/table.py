@@ -13,14 +13,15 @@ from simulator.costs.units import Bandwidth, Count, Duration, Size, three_digits
 MOST_ROWS_SHOWN = 60
 
 
-def _bandwidth(mbps: float) -> str:
-    return str(Bandwidth(mbps * 1e6 / 8)) if math.isfinite(mbps) else "out of reach"
+def _bandwidth(mbps: float, if_infinite: str = "unlimited") -> str:
+    return str(Bandwidth(mbps * 1e6 / 8)) if math.isfinite(mbps) else if_infinite
 
 
 # A column's name ends in its unit.
 _FORMATS: dict[str, Callable[[Any], object]] = {
     "_bytes": Size,
     "_seconds": Duration,
+    "needed_bandwidth_mbps": lambda mbps: _bandwidth(mbps, "out of reach"),
     "_mbps": _bandwidth,
     "_ms": lambda milliseconds: Duration(milliseconds / 1e3),
     "utilisation": "{:.1%}".format,

@@ -88,8 +88,15 @@ def fit(log: Log, nodes: int | None, gpus_per_node: int | None, **options: Any) 
                 f"({sizes[0]} to {sizes[1]})",
                 stacklevel=3,
             )
-    bandwidth, latency = (float(f"{value:.4g}") for value in values * [8, 1])
-    return cluster.replace(**{names[0]: Bandwidth(bandwidth / 8), names[1]: Duration(latency)})
+    fitted = {names[0]: _rounded(values[0]), names[1]: Duration(f"{values[1]:.4g}")}
+    if log.overlap and log.overlap.seconds and cluster.nodes > 1 and not cluster.host_bandwidth:
+        sent = collective_cost("all_reduce", log.overlap.nbytes, group, cluster.network())
+        fitted["host_bandwidth"] = _rounded(sent.node_bytes / log.overlap.seconds)
+    return cluster.replace(**fitted)
+
+
+def _rounded(bytes_a_second: float) -> Bandwidth:
+    return Bandwidth.parse(f"{8 * bytes_a_second:.4g} bps")
 
 
 def model_seconds(rows: Sequence[Measurement], group: Group, network: Network) -> np.ndarray:

@@ -20,6 +20,7 @@ _TEST = re.compile(
 )
 _HOST = re.compile(r"#\s*Rank\s+(\d+)\s.*?\bon\s+(\S+)\s+device\s+\d+\s*(?:\[[^\]]*\])?\s*(.*)")
 _PROBE = re.compile(r"# detonation probe version (\d+) backend (\w+)")
+_OVERLAP = re.compile(r"# overlap: an all_reduce of (\d+) bytes takes (\d+) us from compute")
 _NUMBER = r"\d+(?:[.,]\d*)?(?:[eE][-+]?\d+)?"
 # Size, count and type; the operation and root where the version has them; then the timings. What a
 # launcher puts in front (a rank, a host, a time) cannot match, since a type's name must follow.
@@ -44,6 +45,7 @@ class Measurement(NamedTuple):
 class Log:
     measurements: list[Measurement] = field(default_factory=list)
     hosts: dict[int, str] = field(default_factory=dict)  # by rank, where the log lists them
+    overlap: Measurement | None = None  # the probe's: the compute time that a collective takes
     device_name: str = ""
     backend: str = "nccl"
     transport: str = "rdma"
@@ -96,6 +98,8 @@ def _read_setting(line: str, log: Log, source: str) -> None:
         if log.hosts.setdefault(int(host[1]), host[2]) != host[2]:
             raise ValueError(f"{source} joins runs on different hosts; give one cluster's log")
         log.device_name = host[3]
+    elif overlap := _OVERLAP.search(line):
+        log.overlap = Measurement("all_reduce", int(overlap[1]), int(overlap[2]) * 1e-6)
     elif probe := _PROBE.search(line):
         if int(probe[1]) > PROBE_VERSION:
             raise ValueError(

@@ -13,6 +13,7 @@ from simulator.costs.calibration.logs import PROBE_VERSION
 
 SMALLEST_BYTES, LARGEST_BYTES = 256, 1 << 28
 FEWEST_REPEATS, MOST_REPEATS = 3, 30
+OVERLAP_REPEATS = 7
 
 
 @contextmanager
@@ -47,7 +48,7 @@ def probe(seconds: float) -> str:
         "# Collective test starting: all_reduce_perf",
         "#       size        count   type  redop  root    time (us)   algbw (GB/s)   busbw (GB/s)",
     ]
-    nbytes = SMALLEST_BYTES
+    nbytes = overlapped = SMALLEST_BYTES
     while nbytes <= LARGEST_BYTES:
         taken = _all_reduce_seconds(torch.zeros(nbytes // 4, device=device), seconds / 40)
         speed = nbytes / taken / 1e9
@@ -55,10 +56,16 @@ def probe(seconds: float) -> str:
             f"{nbytes:12} {nbytes // 4:12}  float    sum    -1 {taken * 1e6:12.2f} "
             f"{speed:14.4f} {speed * 2 * (ranks - 1) / ranks:14.4f}"
         )
+        if taken < seconds / 40:
+            overlapped = nbytes
         # The next size takes twice as long, and the earlier ones took about as long again.
         if nbytes > SMALLEST_BYTES and 4 * (1 + FEWEST_REPEATS) * taken > seconds:
             break
         nbytes *= 2
+    lost = _compute_lost(torch.zeros(overlapped // 4, device=device))
+    lines.append(
+        f"# overlap: an all_reduce of {overlapped} bytes takes {lost * 1e6:.0f} us from compute"
+    )
     return "\n".join(lines) + "\n"
 
 
@@ -79,3 +86,29 @@ def _all_reduce_seconds(tensor: torch.Tensor, budget: float) -> float:
 
     repeats = min(max(int(budget / slowest(once())), FEWEST_REPEATS), MOST_REPEATS)
     return slowest(statistics.median(once() for _ in range(repeats)))
+
+
+def _compute_lost(tensor: torch.Tensor) -> float:
+    """How much longer matrix products take with an all-reduce under way than just after it."""
+    matrix = tensor.new_ones((2048, 2048) if tensor.is_cuda else (192, 192))
+
+    def multiply() -> None:
+        (matrix @ matrix)[0, 0].item()  # reading a value waits for the device
+
+    losses = []
+    for _ in range(OVERLAP_REPEATS):
+        dist.all_reduce(tensor[:1])  # so that the ranks start together
+        multiply()
+        start, products = time.perf_counter(), 0
+        work = dist.all_reduce(tensor, async_op=True)
+        while not work.is_completed():
+            multiply()
+            products += 1
+        work.wait()
+        middle = time.perf_counter()
+        for _ in range(products):
+            multiply()
+        losses.append((middle - start) - (time.perf_counter() - middle))
+    total = tensor.new_tensor(statistics.median(losses))
+    dist.all_reduce(total)
+    return max(total.item() / dist.get_world_size(), 0.0)

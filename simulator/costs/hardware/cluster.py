@@ -45,7 +45,8 @@ class Cluster:
     and `speed`, the pace of a node's compute relative to its `device`, may be lists with an entry
     for each node. `intra_bandwidth` and `intra_latency` are the device's unless given. `backend` is
     "nccl" or "gloo" (the default for the "cpu" device). `transport` ("tcp" or "rdma") and TCP's
-    `mtu` set the bytes that headers add.
+    `mtu` set the bytes that headers add. `host_bandwidth` is the rate at which sending would take
+    all of a node's compute; without it, compute that overlaps a transfer runs at full speed.
 
     >>> cluster = Cluster(nodes=4, gpus_per_node=8, bandwidth="1 Gbps", latency="10 ms")
     >>> print(cluster.replace(nodes=2))
@@ -61,6 +62,7 @@ class Cluster:
     device: Device
     intra_bandwidth: Bandwidth
     intra_latency: Duration
+    host_bandwidth: Bandwidth | None
     backend: str
     transport: str
     mtu: int
@@ -77,6 +79,7 @@ class Cluster:
         device: str | Device = "h100",
         intra_bandwidth: str | Bandwidth | None = None,
         intra_latency: str | Duration | None = None,
+        host_bandwidth: str | Bandwidth | None = None,
         backend: str | None = None,
         transport: str = "tcp",
         mtu: int = 1500,
@@ -103,6 +106,9 @@ class Cluster:
             device=device,
             intra_bandwidth=Bandwidth.parse(chosen["intra_bandwidth"], "intra_bandwidth"),
             intra_latency=Duration.parse(chosen["intra_latency"], "intra_latency"),
+            host_bandwidth=None
+            if host_bandwidth is None
+            else Bandwidth.parse(host_bandwidth, "host_bandwidth"),
             backend=one_of("backend", chosen["backend"], ("nccl", "gloo")),
             transport=one_of("transport", transport, ("tcp", "rdma")),
             mtu=whole_number("mtu", mtu, low=576, high=65_536),
@@ -134,6 +140,7 @@ class Cluster:
             latency=max(as_tuple(self.latency)),
             intra_bandwidth=self.intra_bandwidth,
             intra_latency=self.intra_latency,
+            host_bandwidth=self.host_bandwidth or np.inf,
             backend=self.backend,
             transport=self.transport,
             mtu=self.mtu,

@@ -40,6 +40,7 @@ class Network:
     latency: Numbers
     intra_bandwidth: Numbers
     intra_latency: Numbers
+    host_bandwidth: Numbers
     backend: str
     transport: str
     mtu: int

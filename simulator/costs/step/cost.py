@@ -25,6 +25,7 @@ class Transfer(NamedTuple):
     node_bytes: Numbers
     seconds: Numbers
     exposed_seconds: Numbers  # less what encoding and decoding other buckets overlaps
+    host_seconds: Numbers  # of the node's compute, which sending takes for itself
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,9 @@ def price_step(job: Job, demand: Demand, network: Network) -> StepCost:
             continue
         sent = _stage_cost(stage, "replica", job, network, shape)
         own = optimizer_seconds * stage.elements / every_step if stage.timing == Timing() else 0.0
+        host = np.minimum(sent.node_bytes / network.host_bandwidth, sent.seconds)
         # All but one bucket are encoded and decoded while another travels.
-        hidden = (1 - 1 / len(stage.buckets)) * np.minimum(own, sent.seconds)
+        hidden = (1 - 1 / len(stage.buckets)) * np.minimum(own, sent.seconds - host)
         transfers.append(
             Transfer(
                 name=stage.name,
@@ -70,6 +72,7 @@ def price_step(job: Job, demand: Demand, network: Network) -> StepCost:
                 node_bytes=sent.node_bytes,
                 seconds=sent.seconds,
                 exposed_seconds=sent.seconds - hidden,
+                host_seconds=host,
             )
         )
     return StepCost(

@@ -69,5 +69,7 @@ def play(cost: StepCost, pace: Pace, steps: Iterable[int]) -> Iterator[Played]:
                 link_free = np.maximum(ready, link_free) + transfer.exposed_seconds
                 landings[step + transfer.timing.delay] = link_free
                 sent.append((transfer, link_free - transfer.seconds, link_free))
+                if transfer.timing.delay:
+                    worked = worked + transfer.host_seconds
         finished, previous = np.maximum(worked, landings.pop(step, 0.0)), step
         yield Played(step, worked, finished, sent)
