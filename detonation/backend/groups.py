@@ -38,7 +38,7 @@ def groups_by_name(
     >>> groups_by_name(model, [{"params": [model.bias], "weight_decay": 0}])
     [{'params': ['bias'], 'weight_decay': 0}, {'params': ['weight']}]
     """
-    left = {parameter: name for name, parameter in model.named_parameters()}
+    left: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     known = dict(model.named_parameters(remove_duplicate=False))
     names, groups = dict(left), []
     for group in param_groups or ():

@@ -16,7 +16,13 @@ from torch.optim.optimizer import ParamsT
 from detonation.backend.agreement import gather, real_axes, require_agreement
 from detonation.backend.consensus import mean_buffers, mean_weights
 from detonation.backend.groups import checked_settings
-from detonation.backend.placement import groups_of, layout_of, local_part, require_real
+from detonation.backend.placement import (
+    groups_of,
+    layout_of,
+    local_part,
+    require_real,
+    sharded_modules,
+)
 from detonation.backend.replication import average, differing
 from detonation.backend.state_dicts import matching_states, stamp
 from detonation.backend.transport import GroupTransport, Pending
@@ -68,7 +74,7 @@ class Optimizer(torch.optim.Optimizer):
         self.mesh, self.device = mesh, parameters[0].device
         self._shard_group, self._replica_group = groups_of(parameters, replicas, mesh)
         self._model = nn.Module() if model is None else model
-        self._sharded: list[Any] = [m for m in self._model.modules() if hasattr(m, "reshard")]
+        self._sharded = sharded_modules(self._model)
         self._reshard()
         self._positions = {p: position for position, p in enumerate(self._model.parameters())}
         self._lending_weights = False

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from detonation.shard import Layout
@@ -16,6 +16,11 @@ if TYPE_CHECKING:
 def is_distributed(tensor: Tensor) -> "TypeGuard[DTensor]":
     """Whether it is a DTensor, without the seconds that importing that class takes."""
     return hasattr(tensor, "placements")
+
+
+def sharded_modules(model: nn.Module) -> list[Any]:
+    """Its `FSDPModule`s, likewise."""
+    return [module for module in model.modules() if hasattr(module, "set_reshard_after_forward")]
 
 
 def local_part(tensor: Tensor) -> Tensor:

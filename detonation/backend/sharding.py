@@ -36,7 +36,7 @@ def shard(
 ) -> None:
     """Shard each block, then the rest. Scalars, and types that no block can take, stay whole."""
     # FSDP does not cast running statistics, and torch wants them in the type of their weights.
-    norms = [module for module in model.modules() if isinstance(module, _NormBase)]
+    norms: list[nn.Module] = [m for m in model.modules() if isinstance(m, _NormBase)]
     uncast = self_contained(model, norms) if policy.param_dtype else []
     others, whole = split_by_type(model, blocks + uncast)
     units = {model, *blocks, *uncast, *others}

@@ -65,7 +65,8 @@ def run_on_local_ranks(function: Callable[[], Result], ranks: int, timeout: floa
 
 def _collect(processes: dict[Connection, BaseProcess]) -> Any:
     ranks = {pipe: rank for rank, pipe in enumerate(processes)}
-    results, failures = {}, []
+    results: dict[int, Any] = {}
+    failures: list[Exception] = []
     # One failure makes the other ranks fail, so wait a moment to be sure of having its cause.
     while ranks and (ready := wait(list(ranks), _GRACE_SECONDS if failures else None)):
         for pipe in ready:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from detonation.backend.optimizer import Optimizer
-from detonation.backend.placement import layout_of, local_part
+from detonation.backend.placement import layout_of, local_part, sharded_modules
 from detonation.schemes.base import Scheme
 from detonation.shard import Layout
 
@@ -38,11 +38,9 @@ class LiveRun:
         self.shard = 0 if shard_group is None else shard_group.rank()
         self.replica = 0 if replica_group is None else replica_group.rank()
 
-        stored = model.state_dict().keys()  # This also makes FSDP put its shards back.
-        stored = {_WRAPPERS.sub("", name) for name in stored}
-        named = [*model.named_parameters(), *model.named_buffers()]
-        plain = {_WRAPPERS.sub("", name): tensor for name, tensor in named}
-        self.tensors: dict[str, Tensor] = {n: t for n, t in plain.items() if n in stored}
+        for module in sharded_modules(model):
+            module.reshard()
+        self.tensors = {_WRAPPERS.sub("", name): t for name, t in _lasting_tensors(model).items()}
         self._stateful_modules = {
             _WRAPPERS.sub("", name): module
             for name, module in model.named_modules()
@@ -115,3 +113,15 @@ class LiveRun:
         if device.type == "cuda":
             generators["cuda"] = torch.cuda.default_generators[device.index]
         return generators
+
+
+def _lasting_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Those of `state_dict`, but each only once, and untouched by its hooks."""
+    persistent = {
+        buffer
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }
+    buffers = {name: buffer for name, buffer in model.named_buffers() if buffer in persistent}
+    return dict(model.named_parameters()) | buffers
