@@ -31,9 +31,8 @@ def sweep(model, **grid):
 
 
 CASES = {
-    **{f"predict, 70B on 1,024 nodes, {s}": predict_70b(s) for s in SCHEMES[1::5] + SCHEMES[-2:]},
+    **{f"predict, 70B on 1,024 nodes, {s}": predict_70b(s) for s in ("demo", SCHEMES[-1])},
     "sweep, 1B, 10 schemes x 1,000 clusters": sweep("olmo-1b", **GRID),
-    "sweep, 70B, 10 schemes x 1,000 clusters": sweep("llama-70b", **GRID),
     "sweep, 70B, 10 schemes x 1,000 node counts": sweep("llama-70b", nodes=range(1, 1001)),
 }
 

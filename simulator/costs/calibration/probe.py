@@ -14,6 +14,7 @@ from simulator.costs.calibration.logs import PROBE_VERSION
 SMALLEST_BYTES, LARGEST_BYTES = 256, 1 << 28
 FEWEST_REPEATS, MOST_REPEATS = 3, 30
 OVERLAP_REPEATS = 7
+SHARE_FOR_A_SIZE = 1 / 40  # of the probe's time
 
 
 @contextmanager
@@ -34,7 +35,10 @@ def process_group() -> Iterator[None]:
 
 
 def probe(seconds: float) -> str:
-    """Measure ever larger all-reduces for about `seconds`. Every rank calls it and gets the log."""
+    """Measure ever larger all-reduces for about `seconds`, or longer if the latency is long.
+
+    Every rank calls it and gets the log.
+    """
     backend, ranks = dist.get_backend(), dist.get_world_size()
     device = torch.device("cuda" if backend == "nccl" else "cpu")
     name = torch.cuda.get_device_name() if backend == "nccl" else "cpu"
@@ -48,25 +52,34 @@ def probe(seconds: float) -> str:
         "# Collective test starting: all_reduce_perf",
         "#       size        count   type  redop  root    time (us)   algbw (GB/s)   busbw (GB/s)",
     ]
-    nbytes = overlapped = SMALLEST_BYTES
-    while nbytes <= LARGEST_BYTES:
-        taken = _all_reduce_seconds(torch.zeros(nbytes // 4, device=device), seconds / 40)
+    timings = _time_sizes(device, seconds)
+    for nbytes, taken in timings.items():
         speed = nbytes / taken / 1e9
         lines.append(
             f"{nbytes:12} {nbytes // 4:12}  float    sum    -1 {taken * 1e6:12.2f} "
             f"{speed:14.4f} {speed * 2 * (ranks - 1) / ranks:14.4f}"
         )
-        if taken < seconds / 40:
-            overlapped = nbytes
-        # The next size takes twice as long, and the earlier ones took about as long again.
-        if nbytes > SMALLEST_BYTES and 4 * (1 + FEWEST_REPEATS) * taken > seconds:
-            break
-        nbytes *= 2
-    lost = _compute_lost(torch.zeros(overlapped // 4, device=device))
-    lines.append(
-        f"# overlap: an all_reduce of {overlapped} bytes takes {lost * 1e6:.0f} us from compute"
-    )
+    # As large as is quick, so that the cost of its bytes outweighs that of starting it.
+    quick = max(seconds * SHARE_FOR_A_SIZE, 2 * timings[SMALLEST_BYTES])
+    nbytes = max(size for size, taken in timings.items() if taken < quick)
+    lost = round(1e6 * _compute_lost(torch.zeros(nbytes // 4, device=device)))
+    lines.append(f"# overlap: an all_reduce of {nbytes} bytes takes {lost} us from compute")
     return "\n".join(lines) + "\n"
+
+
+def _time_sizes(device: torch.device, seconds: float) -> dict[int, float]:
+    """However long the latency, go on to a size whose time is mostly bandwidth."""
+    timings: dict[int, float] = {}
+    nbytes, budget = SMALLEST_BYTES, seconds * SHARE_FOR_A_SIZE
+    while nbytes <= LARGEST_BYTES:
+        tensor = torch.zeros(nbytes // 4, device=device)
+        taken = timings[nbytes] = _all_reduce_seconds(tensor, budget)
+        growth = taken / timings[SMALLEST_BYTES]
+        # The next size takes twice as long, and the earlier ones took about as long again.
+        if growth > 2 and 4 * (1 + FEWEST_REPEATS) * taken > seconds:
+            break
+        nbytes *= 16 if growth < 1.1 and taken > budget else 2
+    return timings
 
 
 def _all_reduce_seconds(tensor: torch.Tensor, budget: float) -> float:
