@@ -1,6 +1,7 @@
 """Payload bytes in closed form: nothing here builds a message."""
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 
 from reference.decoupled import stride
@@ -73,7 +74,7 @@ def message_bytes(scheme: Scheme, shape: tuple[int, ...], R: int) -> int:
     raise TypeError(f"{scheme!r} is not one of the oracle's schemes")
 
 
-def _messages(setup: Setup, i: int) -> list[tuple[Scheme, int, Schedule | None]]:
+def _messages(setup: Setup, i: int) -> Sequence[tuple[Scheme, int, Schedule | None]]:
     """What tensor i sends: a scheme with the same message, its period, and its calendar if any."""
     scheme = setup.tensors[i].scheme
     if not isinstance(scheme, Local):

@@ -44,6 +44,11 @@ class Adapter(ABC):
         A state that is left out counts as still having its initial value.
         """
 
+    @property
+    def takes_any_options(self) -> bool:
+        """Whether a law may change a scheme's options. Not if `schemes` has narrowed them."""
+        return all(scheme in strategies.SCHEMES.values() for scheme in self.schemes.values())
+
     def supports(self, setup: Setup) -> bool:
         """Optional: whether to run a generated setup, for limits the attributes cannot state."""
         return True

@@ -1,5 +1,7 @@
 """Search for a case that breaks a check, and shrink it."""
 
+import math
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,7 +31,8 @@ CHECKS: dict[str, Callable[[Adapter, Case, Tally], None]] = {
 }
 # Examples for each scheme: against the oracle, and for every other check.
 PROFILES = {"quick": (20, 4), "thorough": (800, 25)}
-SHRINK_ATTEMPTS = 300
+# Shrinking stops at whichever limit comes first. An example that hangs costs a whole time-out.
+SHRINK_ATTEMPTS, SHRINK_SECONDS = 300, 60
 
 
 def choose(kind: str, name: str, choices: Iterable[str]) -> str:
@@ -68,13 +71,15 @@ class _Search:
 
     def __init__(self, result: Result, shrink_attempts: int) -> None:
         self.result, self.attempts_left = result, shrink_attempts
+        self.deadline = math.inf
 
     def attempt(self, case: Case, work: Callable[[], Any], completes: bool = False) -> bool:
         """Do part of an example, or with `completes` its last part. False if it does not apply."""
         result = self.result
         if result.error is not None:
             self.attempts_left -= 1
-            if self.attempts_left < 0:
+            self.deadline = min(self.deadline, time.monotonic() + SHRINK_SECONDS)
+            if self.attempts_left < 0 or time.monotonic() > self.deadline:
                 raise _Enough
         try:
             work()
@@ -154,7 +159,8 @@ def check(adapter: Adapter, name: str, scheme: Any, **options: Any) -> Result:
     """Run one of `CHECKS` on generated cases, and raise `ConformanceError` if one fails.
 
     `scheme` is a name in `adapter.schemes`, a scheme, or a strategy for schemes. The options are
-    `profile` ("quick" or "thorough"), `seed`, and `examples` in place of the profile's number.
+    `profile` ("quick" or "thorough"), `seed`, `examples` in place of the profile's number, and
+    `shrink_attempts`.
 
     >>> from reference.conformance import Oracle
     >>> check(Oracle(), "conserve", "striding").examples

@@ -46,20 +46,20 @@ class Comparison:
     def __init__(self, run: Run, tally: Tally) -> None:
         self.run, self.setup, self.tally = run, run.setup, tally
         self.initial = oracle.initial_state(run.setup, run.case.weights())
-        self.seen = self._reported()
+        self.seen, self.sent = self._reported(), self._sent()
         self._expect([{k: Interval.exactly(v) for k, v in own.items()} for own in self.initial])
 
     def step(self) -> None:
         run, t = self.run, self.run.steps
-        before, sent = self.seen, self._sent()
+        before, sent = self.seen, self.sent
         gradients = run.step()
-        self.seen = after = self._reported()
+        self.seen, self.sent = self._reported(), self._sent()
         with np.errstate(invalid="ignore", over="ignore"):
-            bounds = self._bounds(t, before, after, gradients)
+            bounds = self._bounds(t, before, self.seen, gradients)
         self._expect(bounds)
         self._count(before, bounds, gradients)
         if sent is not None:
-            counted = self._sent() - sent
+            counted = self.sent - sent
             for rank, expected in enumerate(payload_bytes(self.setup, t)):
                 if counted[rank] != expected:
                     raise ConformanceError(
@@ -111,10 +111,9 @@ class Comparison:
             if error := _conversion_error(tensor):
                 own["momentum"] = own["momentum"].widened(error * own["momentum"].magnitude)
         given: Any = [[g if g is None else Interval.exactly(g) for g in rank] for rank in gradients]
-        for rank in given:
-            for i, tensor in enumerate(self.setup.tensors):
-                if rank[i] is None and all(other[i] is None for other in given):
-                    rank[i] = Interval.exactly(np.zeros(tensor.shape))
+        for i, tensor in enumerate(self.setup.tensors):
+            if given[0][i] is None:  # One interval among the ranks makes their mean an interval.
+                given[0][i] = Interval.exactly(np.zeros(tensor.shape))
 
         bounds: Any = oracle.step(
             with_lrs(self.setup, self.run.case.lrs(t)), t, start, given, chooser

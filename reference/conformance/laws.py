@@ -4,6 +4,7 @@ Each takes a generated case and bends it to what the law needs.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from reference.conformance.cases import Case, Step
 from reference.conformance.comparison import is_specified
 from reference.conformance.rounding import transform_error
 from reference.conformance.run import ConformanceError, NotApplicable, Run, Tally
-from reference.options import SGD, Local, NoSync, Setup
+from reference.options import Local, NoSync, Random, Setup, Striding
 from reference.payload import mean_payload_bytes
 from reference.schedule import Schedule
 
@@ -24,8 +25,31 @@ PATIENCE = 500
 SHORT_CYCLE, LONGEST_CYCLE = 24, 2000
 
 
-def _retuned(case: Case, **changes: Any) -> Setup:
-    return replace(case.setup, tensors=tuple(replace(t, **changes) for t in case.setup.tensors))
+def _bent(
+    adapter: Adapter, case: Case, bend: Callable[[Any], Any] = lambda scheme: scheme, **rates: Any
+) -> Setup:
+    """The case's setup with other schemes, and without weight decay, if the adapter can run it."""
+    old = case.setup.tensors
+    new = tuple(replace(t, scheme=bend(t.scheme), weight_decay=0.0, **rates) for t in old)
+    setup = replace(case.setup, tensors=new)
+    same_schemes = [t.scheme for t in new] == [t.scheme for t in old]
+    if not (same_schemes or adapter.takes_any_options) or not adapter.supports(setup):
+        raise NotApplicable
+    return setup
+
+
+def _unrounded_sgd(scheme: Any) -> Any:
+    if not hasattr(scheme, "alpha"):
+        raise NotApplicable
+    return replace(scheme, wire="fp32", update="sgd")
+
+
+def _with_error_feedback(scheme: Any) -> Any:
+    """Top-k may rightly starve a coordinate for good if what it leaves behind fades."""
+    if getattr(scheme, "compress", None) is not None:
+        return replace(scheme, compress=_with_error_feedback(scheme.compress))
+    looks_at_values = hasattr(scheme, "alpha") and not isinstance(scheme, Random | Striding)
+    return replace(scheme, alpha=1.0, beta=max(scheme.beta, 0.999)) if looks_at_values else scheme
 
 
 def conserves_momentum(adapter: Adapter, case: Case, tally: Tally) -> None:
@@ -33,14 +57,8 @@ def conserves_momentum(adapter: Adapter, case: Case, tally: Tally) -> None:
 
     When all ranks have the same gradient, plain SGD at rate 1 moves by what each selected.
     """
-    schemes: list[Any] = [tensor.scheme for tensor in case.setup.tensors]
-    if not all(hasattr(scheme, "alpha") for scheme in schemes):
-        raise NotApplicable
-    plain = [replace(scheme, wire="fp32", update=_sgd_for(scheme)) for scheme in schemes]
-    tensors = zip(_retuned(case, lr=1.0, weight_decay=0.0).tensors, plain, strict=True)
-    setup = replace(case.setup, tensors=tuple(replace(t, scheme=s) for t, s in tensors))
-    if not adapter.supports(setup):
-        raise NotApplicable
+    setup = _bent(adapter, case, _unrounded_sgd, lr=1.0)
+    schemes: list[Any] = [tensor.scheme for tensor in setup.tensors]
     pattern = tuple(Step(step.values, step.exponent, "same") for step in case.pattern)
     run = Run(adapter, replace(case, setup=setup, pattern=pattern, start="zeros"))
 
@@ -60,10 +78,6 @@ def conserves_momentum(adapter: Adapter, case: Case, tally: Tally) -> None:
                 kept = m - schemes[i].alpha * q
                 run.expect("are not momentum - alpha x selected", rank, i, "momentum", kept, error)
         before = run.state
-
-
-def _sgd_for(scheme: Any) -> Any:
-    return SGD() if type(scheme).__module__ == SGD.__module__ else "sgd"
 
 
 def expect_agreement(run: Run) -> None:
@@ -139,21 +153,8 @@ def bytes_as_predicted(adapter: Adapter, case: Case, tally: Tally) -> None:
 
 def reaches_every_coordinate(adapter: Adapter, case: Case, tally: Tally) -> None:
     """Under steady gradients every weight moves in the end, and every anchor."""
-
-    def fed_back(scheme: Any) -> Any:
-        """Top-k may rightly starve a coordinate for good if what it leaves behind fades."""
-        if getattr(scheme, "compress", None) is not None:
-            return replace(scheme, compress=fed_back(scheme.compress))
-        greedy = hasattr(scheme, "alpha") and (scheme.alpha < 1 or scheme.beta < 0.999)
-        return replace(scheme, alpha=1.0, beta=0.999) if greedy else scheme
-
-    tensors = _retuned(case, weight_decay=0.0).tensors
-    setup = replace(
-        case.setup, tensors=tuple(replace(t, scheme=fed_back(t.scheme)) for t in tensors)
-    )
-    if not adapter.supports(setup):
-        raise NotApplicable
-    rounds = max(getattr(tensor.scheme, "period", 1) for tensor in tensors)
+    setup = _bent(adapter, case, _with_error_feedback)
+    rounds = max(getattr(tensor.scheme, "period", 1) for tensor in setup.tensors)
     run = Run(adapter, Case(setup, PATIENCE * rounds, (Step("positive"),), seed=case.seed))
     frozen: dict[tuple[int, int, str], Any] = {}
     for _ in run:
@@ -166,13 +167,13 @@ def reaches_every_coordinate(adapter: Adapter, case: Case, tally: Tally) -> None
     (rank, i, name), still = next(item for item in frozen.items() if item[1].any())
     raise ConformanceError(
         f"{run.where(rank, i)}, {name}{np.argwhere(still)[0].tolist()}: expected it to have moved, "
-        f"actual 0 at every step ({still.sum()} of the shard's {still.size} elements are frozen)"
+        f"actual 0 at every step (frozen elements: {still.sum()} of {still.size})"
     )
 
 
 def zero_in_zero_out(adapter: Adapter, case: Case, tally: Tally) -> None:
     """With no gradient and no weight decay, nothing moves and no state becomes NaN."""
-    setup = _retuned(case, weight_decay=0.0)
+    setup = _bent(adapter, case)
     run = Run(adapter, Case(setup, case.steps, (Step("zeros"),), "integers", case.seed))
     start = run.state
     for _ in run:

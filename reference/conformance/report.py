@@ -54,7 +54,7 @@ class Report:
             "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
             for name, *cells in rows
         ]
-        summary = f"{self.examples:,} examples passed, {len(self.failures)} checks failed."
+        summary = f"Examples passed: {self.examples:,}. Checks failed: {len(self.failures)}."
         if self.compared:
             share = self.excused / self.compared
             summary += f" Of {self.compared:,} elements compared, rounding excused {share:.2%}."

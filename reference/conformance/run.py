@@ -103,7 +103,7 @@ class Run:
             raise ConformanceError(
                 f"{self.where(rank, i)}, {name}{list(at)}: expected {value[at]:.9g}"
                 f"{f' ± {margin:.2g}' if margin else ' exactly'}, actual {actual[at]:.9g} "
-                f"({wrong.sum()} of the shard's {wrong.size} elements {why})"
+                f"(elements that {why}: {wrong.sum()} of {wrong.size})"
             )
 
     def expect_state(self, why: str, state: Shards) -> None:

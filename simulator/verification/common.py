@@ -44,6 +44,8 @@ def _row(scheme: dt.Scheme | str) -> tuple[str, st.SearchStrategy[Any]]:
 class OurAdapter(Adapter):
     """Checks the `schemes` given, or all of ours. A bare name, as "demo", has generated options."""
 
+    takes_any_options = True
+
     def __init__(
         self, *schemes: dt.Scheme | str, meshes: Sequence[tuple[int, int]] | None = None
     ) -> None:

@@ -125,5 +125,5 @@ class Nudged(Oracle):
     ids=lambda scheme: type(scheme).__name__,
 )
 def test_one_slightly_wrong_element_is_noticed(scheme):
-    with pytest.raises(AssertionError, match=r"x\[\d, \d\]: expected .* \(1 of"):
+    with pytest.raises(AssertionError, match=r"x\[\d, \d\]: expected .*: 1 of 48\)"):
         replay(Nudged(), "oracle", Case(Setup((Tensor((8, 6), scheme),), replicas=2)))

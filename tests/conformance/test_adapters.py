@@ -1,4 +1,4 @@
-"""The laws on selectors that the oracle has never heard of, and the adapters' own failures."""
+"""Adapters as others use them: with a selector that the oracle has never heard of, or a mistake."""
 
 import os
 import subprocess
@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from hypothesis import strategies as st
 
 import detonation as dt
-from reference import Setup, Tensor
+from reference import DeMo, Setup, Tensor
 from reference.conformance import Case, ConformanceError, Oracle, check, replay, verify
 from simulator.verification import OnRealRanks, OnVirtualRanks
 from simulator.verification.team import WorkerError
@@ -88,3 +89,14 @@ def test_a_mistake_in_an_adapter_is_explained(state, message):
 def test_the_kit_does_not_import_torch():
     code = "import sys, reference.conformance; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_no_law_asks_for_options_that_an_adapter_has_ruled_out():
+    class SignOnly(Oracle):
+        def start(self, setup, weights):
+            assert {tensor.scheme for tensor in setup.tensors} == {DeMo(beta=0.5)}
+            super().start(setup, weights)
+
+    adapter = SignOnly()
+    adapter.schemes = {"demo": st.just(DeMo(beta=0.5))}
+    assert verify(adapter, examples=2).passed
