@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import hypothesis
@@ -17,6 +17,7 @@ from reference.conformance.cases import Case
 from reference.conformance.comparison import matches_oracle
 from reference.conformance.machine import follows_history, machine
 from reference.conformance.run import ConformanceError, NotApplicable, Tally
+from reference.options import Setup
 
 CHECKS: dict[str, Callable[[Adapter, Case, Tally], None]] = {
     "oracle": matches_oracle,
@@ -33,6 +34,17 @@ CHECKS: dict[str, Callable[[Adapter, Case, Tally], None]] = {
 PROFILES = {"quick": (20, 4), "thorough": (800, 25)}
 # Shrinking stops at whichever limit comes first. An example that hangs costs a whole time-out.
 SHRINK_ATTEMPTS, SHRINK_SECONDS = 300, 60
+
+_SETTINGS = hypothesis.settings(
+    stateful_step_count=8,
+    deadline=None,
+    database=None,
+    derandomize=False,
+    phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+    suppress_health_check=list(hypothesis.HealthCheck),
+    report_multiple_bugs=False,
+    verbosity=hypothesis.Verbosity.quiet,
+)
 
 
 def choose(kind: str, name: str, choices: Iterable[str]) -> str:
@@ -120,39 +132,51 @@ def search(
     if isinstance(scheme, str):
         scheme = adapter.schemes[choose("scheme", scheme, adapter.schemes)]
     schemes = scheme if isinstance(scheme, st.SearchStrategy) else st.just(scheme)
-    setups = strategies.setups(schemes, adapter.meshes).filter(adapter.supports)
+    several = [mesh for mesh in adapter.meshes if mesh[0] > 1]
+    meshes = several if several and check in ("agree", "bytes") else adapter.meshes
+    setups = strategies.setups(schemes, meshes).filter(adapter.supports)
     result = Result(check)
     attempt = _Search(result, shrink_attempts).attempt
-    settings = hypothesis.settings(
-        max_examples=examples,
-        stateful_step_count=8,
-        deadline=None,
-        database=None,
-        derandomize=False,
-        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
-        suppress_health_check=list(hypothesis.HealthCheck),
-        report_multiple_bugs=False,
-        verbosity=hypothesis.Verbosity.quiet,
-    )
+    tried: list[Case] = []
 
-    @hypothesis.seed(seed)
-    @settings
-    @hypothesis.given(strategies.cases(setups, adapter.faults))
     def run(case: Case) -> None:
+        tried.append(case)
         attempt(case, lambda: law(adapter, case, result.tally), completes=True)
 
-    try:
+    def generate(count: int) -> None:
+        settings = hypothesis.settings(_SETTINGS, max_examples=count)
         if check == "machine":
             training = machine(adapter, setups, result.tally, attempt)
             run_state_machine_as_test(hypothesis.seed(seed)(training), settings=settings)
         else:
-            run()
+            test = hypothesis.given(strategies.cases(setups, adapter.faults))(run)
+            hypothesis.seed(seed)(settings(test))()
+
+    try:
+        generate(examples if check == "machine" else max(1, examples - 1))
+        if (
+            tried
+            and examples > 1
+            and adapter.supports((case := _ordinary(tried[-1], meshes)).setup)
+        ):
+            try:
+                run(case)
+            except _Failed:
+                generate(50)  # For a case that can be shrunk. If none fails, this one stands.
     except Unsatisfiable:
         raise ValueError("supports() refuses every setup; narrow `schemes` and `meshes`") from None
     except (_Failed, _Enough, Flaky):
         if result.error is None:
             raise
     return result
+
+
+def _ordinary(case: Case, meshes: Sequence[strategies.Mesh]) -> Case:
+    """The same schemes on a plain matrix and vector: a few generated cases may all be trivial."""
+    tensors = case.setup.tensors
+    resized = replace(tensors[0], shape=(12, 9)), replace(tensors[-1], shape=(19,))
+    mesh = max(meshes, key=lambda mesh: (min(mesh[0], 2), min(mesh[1], 2)))
+    return Case(Setup(resized, *mesh), steps=4, start="normal")
 
 
 def check(adapter: Adapter, name: str, scheme: Any, **options: Any) -> Result:

@@ -98,7 +98,8 @@ def expect_agreement(run: Run) -> None:
 
 def replicas_agree(adapter: Adapter, case: Case, tally: Tally) -> None:
     """Replicas that should agree are bit-identical."""
-    if all(isinstance(tensor.scheme, NoSync) for tensor in case.setup.tensors):
+    setup = case.setup
+    if setup.replicas == 1 or all(isinstance(tensor.scheme, NoSync) for tensor in setup.tensors):
         raise NotApplicable
     run = Run(adapter, case)
     for _ in run:

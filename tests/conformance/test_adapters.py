@@ -49,9 +49,10 @@ def test_it_runs_on_real_ranks(real, law):
     ],
     ids=["impure", "stuck", "repeated index", "not really shared"],
 )
-def test_a_broken_selector_is_caught(law, broken):
+@pytest.mark.parametrize("seed", range(3))
+def test_the_quick_profile_catches_a_broken_selector(law, broken, seed):
     with pytest.raises(ConformanceError, match=r"^rank \d.*expected.*actual"):
-        check(OnVirtualRanks(), law, broken, examples=30, shrink_attempts=0)
+        check(OnVirtualRanks(), law, broken, seed=seed, shrink_attempts=0)
 
 
 @pytest.mark.parametrize(

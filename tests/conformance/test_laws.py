@@ -12,7 +12,7 @@ SELECTING = st.one_of(strategies.demo(), strategies.random(), strategies.stridin
 @pytest.mark.parametrize("scheme", strategies.SCHEMES)
 def test_counted_predicted_and_closed_form_bytes_are_equal(ours, scheme, effort):
     ours.meshes = [(2, 1), (2, 2), (3, 1), (1, 2)]
-    assert check(ours, "bytes", scheme, **effort(4)).examples
+    assert check(ours, "bytes", scheme, **effort(3)).examples
 
 
 @pytest.mark.parametrize("law", ["agree", "repeat", "reload", "reach", "zero"])

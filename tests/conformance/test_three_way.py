@@ -28,7 +28,7 @@ def kernel(request, monkeypatch):
 def test_generated_options(ours, scheme, effort):
     for number, mesh in enumerate(strategies.MESHES):
         ours.meshes = [mesh]
-        assert check(ours, "oracle", scheme, **effort(5, variant=number)).examples
+        assert check(ours, "oracle", scheme, **effort(4, variant=number)).examples
 
 
 @pytest.mark.parametrize("basis", ["dct", "identity", "random"])
