@@ -1,7 +1,7 @@
 """What a run would cost on a cluster, in bytes, seconds and memory, without running it."""
 
 from simulator.costs.analysis.plan import plan
-from simulator.costs.analysis.plots import plot_sweep
+from simulator.costs.analysis.plots import plot_fastest, plot_sweep
 from simulator.costs.analysis.predict import Prediction, predict
 from simulator.costs.analysis.sweep import sweep
 from simulator.costs.analysis.timeline import Timeline, timeline
@@ -17,6 +17,7 @@ __all__ = [
     "Timeline",
     "calibrate",
     "plan",
+    "plot_fastest",
     "plot_sweep",
     "predict",
     "sweep",

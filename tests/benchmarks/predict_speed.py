@@ -1,6 +1,7 @@
 """How long `predict` and `sweep` take: python -m tests.benchmarks.predict_speed
 
-Each case has a new process, so that nothing is cached. Imports are timed apart, for comparison.
+Each case has a new process, so that nothing is cached. Imports are timed apart, and so is the one
+that torch puts off until a process's first operation on a meta tensor.
 """
 
 import json
@@ -37,22 +38,29 @@ CASES = {
 }
 
 
+def clock_and_megabytes():
+    return time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+
+
 def measure(case):
-    start = time.perf_counter()
+    start, _ = clock_and_megabytes()
+    import torch
+
     import simulator
 
-    imported, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    imported, before = clock_and_megabytes()
+    torch.empty(1, device="meta").clamp(0, 1)
+    ready, _ = clock_and_megabytes()
     CASES[case](simulator)
-    seconds = time.perf_counter() - imported
-    megabytes = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / 1e6
-    return [case, seconds, seconds / (imported - start), megabytes]
+    end, after = clock_and_megabytes()
+    return [case, imported - start, ready - imported, end - ready, after - before]
 
 
 def main():
     commands = ([sys.executable, "-m", __spec__.name, case] for case in CASES)
     rows = [json.loads(subprocess.check_output(command)) for command in commands]
-    headers = ["case", "seconds", "over the imports' time", "MB beyond the imports"]
-    print(tabulate(rows, headers, tablefmt="github", floatfmt=("", ".2f", ".2f", ".0f")))
+    headers = ["case", "imports (s)", "torch's lazy import (s)", "the call (s)", "MB for the two"]
+    print(tabulate(rows, headers, tablefmt="github", floatfmt=("", ".2f", ".2f", ".2f", ".0f")))
 
 
 if __name__ == "__main__":

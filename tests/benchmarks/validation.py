@@ -139,7 +139,7 @@ def set_rate(mbps):
     dist.barrier()
 
 
-def run_rank(name, rates, seconds):
+def run_rank(name, rates, schemes, seconds):
     suite, cores = SUITES[name], sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, [cores[int(os.environ["RANK"]) % len(cores)]])
     dist.init_process_group("gloo")
@@ -151,7 +151,7 @@ def run_rank(name, rates, seconds):
         clusters[mbps] = fit(log, None, None, device="cpu", mtu=Links.current().mtu)
     workload = sim.load_workload("lm", width=suite.width)
     rows = []
-    for scheme in suite.schemes:
+    for scheme in schemes:
         trainer = Trainer(workload, suite, scheme)
         alone = dt.Optimizer(trainer.model.parameters(), scheme, replicas=by_itself)
         set_rate(1000)
@@ -179,7 +179,7 @@ def run_rank(name, rates, seconds):
     dist.destroy_process_group()
 
 
-def run_suite(name, seconds):
+def run_suite(name, schemes, seconds):
     suite, rows = SUITES[name], []
     by_mtu = {}
     for mbps in suite.mbps:
@@ -187,7 +187,8 @@ def run_suite(name, seconds):
         by_mtu.setdefault(9000 if jumbo else 1500, []).append(mbps)
     for mtu, rates in by_mtu.items():
         with Links(suite.nodes, "1 Gbps", mtu=mtu, latency=suite.latency) as links:
-            command = [sys.executable, "-m", __spec__.name, json.dumps([name, rates, seconds])]
+            arguments = json.dumps([name, rates, schemes or suite.schemes, seconds])
+            command = [sys.executable, "-m", __spec__.name, arguments]
             rows += json.loads(links.run(command, ranks_per_node=suite.shards)[0])
     return rows
 
@@ -197,6 +198,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--suite", action="append", choices=SUITES)
+    parser.add_argument("--scheme", action="append", help="in place of the suite's own")
     parser.add_argument("--seconds", type=float, default=2.2, help="to time each run for")
     parser.add_argument("--save", type=Path, help="a folder for each suite's results")
     parser.add_argument("--load", type=Path, help="report on saved results, and run nothing")
@@ -206,7 +208,7 @@ def main():
         if arguments.load:
             rows += json.loads((arguments.load / f"{name}.json").read_text())
             continue
-        found = run_suite(name, arguments.seconds)
+        found = run_suite(name, arguments.scheme, arguments.seconds)
         rows += found
         if arguments.save:
             arguments.save.mkdir(parents=True, exist_ok=True)

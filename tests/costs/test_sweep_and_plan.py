@@ -69,6 +69,16 @@ def test_a_plot_has_a_line_for_each_scheme_and_a_panel_for_each_other_value():
         sim.plot_sweep(table.head(1))
 
 
+def test_the_map_shows_gathering_lose_to_reducing_as_nodes_grow():
+    table = sim.sweep(SHAPES, ["demo", "random"], nodes=[2, 256], bandwidth=["1 Mbps", "5 Mbps"])
+    figure = sim.plot_fastest(table)
+    winners = [text.get_text() for text in figure.legends[0].get_texts()]
+    cells = figure.axes[0].collections[0].get_array().tolist()
+    assert [[winners[code] for code in row] for row in cells] == [["demo"] * 2, ["random"] * 2]
+    with pytest.raises(ValueError, match="this sweep varies nodes, bandwidth_mbps"):
+        sim.plot_fastest(table, x="latency")
+
+
 @pytest.mark.parametrize(
     ("grid", "message"),
     [

@@ -3,13 +3,14 @@
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 from pandas.api.types import is_bool_dtype, is_numeric_dtype
 
 from simulator.costs.analysis.sweep import RESULTS
 from simulator.costs.analysis.table import heading, show
 from simulator.costs.checks import one_of
-from simulator.palette import line_styles
+from simulator.palette import colour, line_styles
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -41,8 +42,7 @@ def plot_sweep(frame: pd.DataFrame, x: str | None = None, y: str = "step_seconds
     `x` is by default the option with the most values. Other options that vary get a panel for each
     combination, up to nine.
     """
-    numeric = [c for c in frame if is_numeric_dtype(frame[c]) and not is_bool_dtype(frame[c])]
-    varying = [c for c in frame if c not in (*RESULTS, "scheme") and frame[c].nunique() > 1]
+    numeric, varying = _numeric(frame), _varying(frame)
     if x is None:
         x = max(
             (c for c in varying if c in numeric), key=lambda c: frame[c].nunique(), default=None
@@ -78,6 +78,46 @@ def plot_sweep(frame: pd.DataFrame, x: str | None = None, y: str = "step_seconds
     columns = max(1, int(11 * figure.get_figwidth()) // (max(map(len, labels)) + 6))
     figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
     return figure
+
+
+def plot_fastest(frame: pd.DataFrame, x: str = "bandwidth", y: str = "nodes") -> "Figure":
+    """Map the scheme with the shortest step over a sweep of two options. Speed is not loss."""
+    from matplotlib.colors import ListedColormap, to_rgba
+    from matplotlib.patches import Patch
+
+    x, y = _column(x, _numeric(frame)), _column(y, _numeric(frame))
+    if x == y or set(_varying(frame)) != {x, y}:
+        varying = ", ".join(_varying(frame)) or "nothing"
+        raise ValueError(f"a map needs just {x} and {y} to vary, but this sweep varies {varying}")
+    fastest = frame.sort_values("step_seconds", kind="stable").drop_duplicates([x, y])
+    codes, winners = pd.factorize(fastest["scheme"])
+    cells = fastest.assign(code=codes).pivot(index=y, columns=x, values="code")
+    hues = [colour(scheme) for scheme in winners]
+    # Settings of one family share its colour, and grow paler in turn.
+    shades = [to_rgba(hue, 0.6 ** hues[:n].count(hue)) for n, hue in enumerate(hues)]
+    figure = new_figure(7, 4.8)
+    axes = figure.add_subplot(title="the scheme with the shortest predicted step")
+    edges = []
+    for side, values in (("x", cells.columns.to_series()), ("y", cells.index.to_series())):
+        _dress(axes, side, values)
+        scale = getattr(axes, f"{side}axis").get_transform()
+        centres = scale.transform(values.to_numpy(float))
+        padded = np.pad(centres, 1, mode="reflect", reflect_type="odd")
+        edges.append(scale.inverted().transform((padded[1:] + padded[:-1]) / 2))
+    axes.grid(visible=False)
+    axes.pcolormesh(*edges, cells, cmap=ListedColormap(shades), vmin=-0.5, vmax=len(shades) - 0.5)
+    handles = [Patch(color=shade) for shade in shades]
+    figure.legend(handles, list(winners), loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def _numeric(frame: pd.DataFrame) -> list[str]:
+    return [c for c in frame if is_numeric_dtype(frame[c]) and not is_bool_dtype(frame[c])]
+
+
+def _varying(frame: pd.DataFrame) -> list[str]:
+    """The options that were swept."""
+    return [c for c in frame if c not in (*RESULTS, "scheme") and frame[c].nunique() > 1]
 
 
 def _column(name: str, columns: list[str]) -> str:
