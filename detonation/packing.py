@@ -44,8 +44,12 @@ def pack(fields: Tensor, width: int) -> Tensor:
 def unpack(packed: Tensor, width: int, count: int) -> Tensor:
     """Undo `pack` on each row of `packed`, giving `count` int32 fields a row."""
     rows = len(packed)
-    if not count * width:
+    if not count * width or packed.is_meta:
         return packed.new_zeros(rows, count, dtype=torch.int32)
+    if kernels := kernels_for(packed):
+        fields = packed.new_empty(rows, count, dtype=torch.int32)
+        kernels.unpack(packed.contiguous().numpy(), width, fields.numpy())
+        return fields
     per_group, group_bytes = _group(width)
     groups = pad(packed, (0, -packed.shape[1] % group_bytes)).reshape(-1, group_bytes)
     fields = packed.new_empty(len(groups), per_group, dtype=torch.int32)

@@ -4,9 +4,43 @@ import numba
 import numpy as np
 from numpy import ndarray
 
+from detonation.compiled.fast_dct import rotations
+
 _compile = numba.njit(cache=True, nogil=True, error_model="numpy")
 
 _MAGNITUDE = np.int32(0x7FFFFFFF)  # Without its sign, a float32 is ordered as its bits are.
+
+
+def dct_of_columns(elements: ndarray, corner: int, columns: int, tiles: ndarray) -> None:
+    """Fill `tiles`, (down, across, height, width), from a matrix, and transform their columns."""
+    _rotate_tiles(elements.reshape(-1)[corner:], columns, tiles, *rotations(tiles.shape[2]))
+
+
+@numba.njit(cache=True, nogil=True, fastmath={"contract"})
+def _rotate_tiles(
+    elements: ndarray,
+    columns: int,
+    tiles: ndarray,
+    places: ndarray,
+    pairs: ndarray,
+    matrices: ndarray,
+) -> None:
+    down, across, height, width = tiles.shape
+    for band in range(down):
+        for row in range(height):
+            for number in range(across):
+                start = np.uint64((band * height + row) * columns + number * width)
+                for place in range(width):
+                    tiles[band, number, places[row], place] = elements[start + np.uint64(place)]
+        for number in range(across):
+            tile = tiles[band, number]
+            for turn in range(len(pairs)):
+                first, second = pairs[turn, 0], pairs[turn, 1]
+                a, b = matrices[turn, 0, 0], matrices[turn, 0, 1]
+                c, d = matrices[turn, 1, 0], matrices[turn, 1, 1]
+                for place in range(width):
+                    x, y = tile[first, place], tile[second, place]
+                    tile[first, place], tile[second, place] = a * x + b * y, c * x + d * y
 
 
 @_compile
@@ -148,3 +182,15 @@ def pack(fields: ndarray, width: int, packed: ndarray) -> None:
             buffer, held, out = buffer >> 8, held - 8, out + 1
     if held:
         packed[out] = buffer
+
+
+@_compile
+def unpack(packed: ndarray, width: int, fields: ndarray) -> None:
+    for row in range(len(fields)):
+        buffer = held = taken = 0
+        for place in range(fields.shape[1]):
+            while held < width:
+                buffer |= np.int64(packed[row, taken]) << held
+                held, taken = held + 8, taken + 1
+            fields[row, place] = buffer & ((1 << width) - 1)
+            buffer, held = buffer >> width, held - width

@@ -51,30 +51,41 @@ def time_exchanges():
 def time_streaming():
     """Training with the exchange blocking, delayed, and absent, in turns so that drift cancels."""
     workload = million_lm()
-    batches = Sampler(workload).batches(0, dist.get_rank(), dist.get_world_size())
-    schemes = {"blocking": STREAMING.format(0), "delayed": STREAMING.format(5), "none": "nosync"}
-    runs = {name: dt.prepare(workload.build_model(0), scheme) for name, scheme in schemes.items()}
-    seconds = {name: [] for name in runs}
-    for _ in range(5):
-        for name, (model, opt) in runs.items():
-            # After a few steps, a whole cycle: it waits for as many exchanges as it starts.
-            for step in range(24):
-                if step == 6:
-                    started = time.perf_counter()
-                workload.loss(model, batches[0]).backward()
-                opt.step()
-                opt.zero_grad()
-                if step == 17:
-                    seconds[name].append(time.perf_counter() - started)
-            opt.state_dict()  # Leaves nothing on the link for the next run to queue behind.
-    cycle = {name: statistics.median(times) for name, times in seconds.items()}
-    yield {f"cycle, {name}, s": value for name, value in cycle.items()} | {
-        "share hidden": (cycle["blocking"] - cycle["delayed"]) / (cycle["blocking"] - cycle["none"])
+    (batch,) = Sampler(workload).batches(0, dist.get_rank(), dist.get_world_size())
+    schemes = [STREAMING.format(0), STREAMING.format(5), "nosync"]
+    runs = [dt.prepare(workload.build_model(0), scheme) for scheme in schemes]
+    passes = {
+        "on the cores that carry the link": lambda model: workload.loss(model, batch).backward(),
+        "elsewhere, as on a GPU (a sleep)": lambda model: time.sleep(0.1),
     }
+    for where, compute in passes.items():
+        samples = [[time_cycle(model, opt, compute) for model, opt in runs] for _ in range(3)]
+        (blocking, delayed, absent), waits = torch.tensor(samples).median(0).values.T.tolist()
+        yield {
+            "compute": where,
+            "cycle: blocking, s": blocking,
+            "delayed, s": delayed,
+            "no exchange, s": absent,
+            "hidden, by the clock": (blocking - delayed) / (blocking - absent),
+            "hidden, by time spent waiting": 1 - waits[1] / waits[0],
+        }
 
 
-def on_links(nodes, function):
-    with Links(nodes, RATE) as links:
+def time_cycle(model, opt, compute):
+    """The seconds, and those spent waiting, in a cycle that starts and lands each fragment once."""
+    marks = []
+    dist.barrier()
+    for _ in range(24):
+        marks.append((time.perf_counter(), opt.traffic.wait_seconds))
+        compute(model)
+        opt.step()
+        opt.zero_grad(set_to_none=False)
+    opt.state_dict()  # Leaves nothing on the link for the next run to queue behind.
+    return [end - start for start, end in zip(marks[6], marks[18], strict=True)]
+
+
+def on_links(nodes, function, **options):
+    with Links(nodes, RATE, **options) as links:
         return json.loads(links.run([sys.executable, "-m", __spec__.name, function.__name__])[0])
 
 
@@ -83,7 +94,8 @@ def exchange_rows():
 
 
 def streaming_rows():
-    return on_links(2, time_streaming)
+    # The emulated link's packets are handled by the cores that train, so make them few.
+    return on_links(2, time_streaming, mtu=9000)
 
 
 if __name__ == "__main__":

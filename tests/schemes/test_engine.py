@@ -1,12 +1,15 @@
 """Buckets, packing, slabs and the two drivers that need no network."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from scipy.fft import dct
 
 import detonation as dt
 from detonation import exchange
+from detonation.compiled.kernels import dct_of_columns
 from detonation.exchange import Collective
 from detonation.packing import pack, unpack
 from simulator.drivers.dry_run import dry_run
@@ -52,6 +55,15 @@ def test_slabs_do_not_change_the_result(scheme, size, monkeypatch):
     whole = Mesh(scheme, start).run(7)
     monkeypatch.setitem(dt.shard.SLAB_SIZES, "cpu", size)
     torch.testing.assert_close(Mesh(scheme, start).run(7).weights, whole.weights)
+
+
+@pytest.mark.parametrize("size", [2, 4, 32, 64, 256])
+def test_rotations_make_the_dct(size):
+    tiles = np.empty((1, 1, size, size), np.float32)
+    dct_of_columns(np.eye(size, dtype=np.float32), 0, size, tiles)
+    torch.testing.assert_close(
+        tiles[0, 0], dct(np.eye(size, dtype=np.float32), axis=0, norm="ortho")
+    )
 
 
 @pytest.mark.parametrize("options", ["topk=2", "topk=40,average=all", "flat=true,basis=random"])

@@ -7,6 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from detonation.compiled import kernels_for
 from detonation.randomness import gaussian
 from detonation.schemes.demo.blocks import Slab
 
@@ -22,15 +23,12 @@ class Basis:
 
     def accumulate(self, coefficients: Tensor, beta: float, slab: Slab, elements: Tensor) -> None:
         """coefficients = beta * coefficients + the transform of this slab of `elements`."""
-        x = slab.window(elements)
         if self.name == "identity":
-            held = coefficients.view(slab.down, slab.across, slab.height, slab.width)
-            torch.add(x.transpose(1, 2), held, alpha=beta, out=held)
+            held = slab.arrange(coefficients)
+            torch.add(slab.window(elements), held, alpha=beta, out=held)
             return
-        if slab.height > 1:
-            x = (self.matrix(slab.height, x) @ x.flatten(2)).view(x.shape).transpose(1, 2)
-        rows = x.reshape(-1, slab.width)
-        coefficients.view(-1, slab.width).addmm_(rows, self.matrix(slab.width, x).T, beta=beta)
+        rows = self._transform_columns(slab, elements).reshape(-1, slab.width)
+        coefficients.view(-1, slab.width).addmm_(rows, self.matrix(slab.width, rows).T, beta=beta)
 
     def forward(self, slab: Slab, elements: Tensor) -> Tensor:
         coefficients = elements.new_zeros(slab.blocks, slab.height * slab.width)
@@ -47,6 +45,18 @@ class Basis:
 
     def matrix(self, size: int, like: Tensor) -> Tensor:
         return _matrix(self.name, size, self.step, like.dtype, like.device)
+
+    def _transform_columns(self, slab: Slab, elements: Tensor) -> Tensor:
+        """B_h X for each block, as (down, across, height, width)."""
+        fast = self.name == "dct" and slab.height.bit_count() == 1
+        if fast and min(slab.height, slab.width) >= 32 and (kernels := kernels_for(elements)):
+            tiles = elements.new_empty(slab.down, slab.across, slab.height, slab.width)
+            kernels.dct_of_columns(elements.numpy(), slab.corner, slab.columns, tiles.numpy())
+            return tiles
+        x = slab.window(elements)
+        if slab.height > 1:
+            x = (self.matrix(slab.height, x) @ x.flatten(2)).view(x.shape)
+        return x.transpose(1, 2)
 
 
 @lru_cache(maxsize=256)
