@@ -120,12 +120,18 @@ class Comparison:
         )
         for i, own in enumerate(bounds):
             if error := _conversion_error(self.setup.tensors[i]):
-                size = before[i]["momentum"].magnitude + own["momentum"].magnitude
-                own["momentum"] = own["momentum"].widened(3 * error * self._block_norms(i, size))
+                # Converting coefficients errs in a block's norm, so its elements share one budget.
+                bound, seen = own["momentum"], after[i]["momentum"]
+                size = before[i]["momentum"].magnitude + bound.magnitude
+                budget = 3 * error * self._block_norms(i, size)
+                excess = np.maximum(bound.lo - seen.lo, seen.hi - bound.hi).clip(min=0)
+                excess = np.nan_to_num(excess, posinf=0)
+                spent = np.maximum(self._block_norms(i, excess), budget)
+                own["momentum"] = bound.widened(excess * budget / np.where(spent > 0, spent, 1))
         return bounds
 
     def _block_norms(self, i: int, size: Array) -> Array:
-        """At each element, the norm of its block: a transform spreads its error that far."""
+        """At each element, the norm of its block."""
         tensor, norms = self.setup.tensors[i], np.zeros_like(size)
         scheme = _demo_of(tensor)
         assert scheme is not None
