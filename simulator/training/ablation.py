@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 MAX_ROWS = 100
 ROW_INCHES = 0.25
 # Each column of figures, with its right edge in points from the right of the axes.
-COLUMNS = {"loss": 42, "lr": 92, "sent/step": 152}
+COLUMNS = {"loss": 42, "lr": 92, "sent/step": 160}
 
 
 def plot_ablation(groups: Mapping[str, Mapping[str, Run | Sequence[Run]]]) -> "Figure":

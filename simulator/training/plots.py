@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 SMOOTHED_SHARE = 0.05
+EARLY_SHARE = 0.12
 LOG_RATIO = 8
 LEGEND_CHARACTERS_AN_INCH = 11.5
 MAX_PANELS = 4
@@ -25,7 +26,7 @@ X_UNITS = {"seconds": "s", "bytes": "B"}
 Y_LABELS = {
     "loss": "Training loss",
     "val_loss": "Validation loss",
-    "drift": "Drift of a weight from the replicas' mean (RMS)",
+    "drift": "Drift from the mean weights (RMS)",
 }
 
 Runs = Mapping[str, Run]
@@ -92,15 +93,14 @@ def _draw(axes: "Axes", runs: Runs, x: str, y: str, smooth: int | None = None) -
     from matplotlib.ticker import EngFormatter
 
     first = next(iter(runs.values())).history
-    start = max(1, round(SMOOTHED_SHARE * len(first)))
-    window = (smooth or start) if y == "loss" else 1
+    window = (smooth or max(1, round(SMOOTHED_SHARE * len(first)))) if y == "loss" else 1
     curves = []
     for run, style in zip(runs.values(), _styles(runs), strict=True):
         curve = run.history[y].rolling(window, min_periods=1, center=True).mean()
         if y == "val_loss":
             curve, style = curve.dropna(), style | {"marker": "."}
         axes.plot(run.history[x][curve.index], curve, **style)
-        curves.append(curve.loc[start:])
+        curves.append(curve.loc[round(EARLY_SHARE * len(first)) :])
 
     # The first steps, and runs that diverge, would squeeze the differences that matter.
     values = pd.concat(curves).to_numpy()
