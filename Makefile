@@ -9,7 +9,7 @@ demo: $(VENV)/.has-base
 	$(BIN)/detonation compare
 
 test: $(VENV)/.has-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -1,5 +1,61 @@
-"""What would happen on that cluster: loss, bytes, seconds and memory."""
+"""What would happen on that cluster: loss, bytes, seconds and memory.
 
-from simulator.costs import *  # noqa: F403
-from simulator.training import *  # noqa: F403
-from simulator.workloads import *  # noqa: F403
+The names below are the public interface, with the adapters in `simulator.verification`.
+"""
+
+from simulator.costs import (
+    Cluster,
+    Device,
+    Prediction,
+    Stragglers,
+    Timeline,
+    calibrate,
+    plan,
+    plot_fastest,
+    plot_sweep,
+    predict,
+    sweep,
+    timeline,
+)
+from simulator.training import (
+    Comparison,
+    Run,
+    Tuning,
+    at_budget,
+    colour,
+    compare,
+    default_lr,
+    plot_ablation,
+    plot_curves,
+    train,
+    tune,
+)
+from simulator.workloads import Workload, load_workload
+
+__all__ = [
+    "Cluster",
+    "Comparison",
+    "Device",
+    "Prediction",
+    "Run",
+    "Stragglers",
+    "Timeline",
+    "Tuning",
+    "Workload",
+    "at_budget",
+    "calibrate",
+    "colour",
+    "compare",
+    "default_lr",
+    "load_workload",
+    "plan",
+    "plot_ablation",
+    "plot_curves",
+    "plot_fastest",
+    "plot_sweep",
+    "predict",
+    "sweep",
+    "timeline",
+    "train",
+    "tune",
+]

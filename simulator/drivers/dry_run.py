@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
+import torch._dynamo  # The first meta operation would import it, and seem to take over a second.
 
 from detonation import Scheme
 from detonation.engine import new_shard, schedule

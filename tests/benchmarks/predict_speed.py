@@ -1,7 +1,6 @@
 """How long `predict` and `sweep` take: python -m tests.benchmarks.predict_speed
 
-Each case has a new process, so that nothing is cached. Imports are timed apart, and so is the one
-that torch puts off until a process's first operation on a meta tensor.
+Each case has a new process, so that nothing is cached. Imports are timed apart.
 """
 
 import json
@@ -44,23 +43,19 @@ def clock_and_megabytes():
 
 def measure(case):
     start, _ = clock_and_megabytes()
-    import torch
-
     import simulator
 
     imported, before = clock_and_megabytes()
-    torch.empty(1, device="meta").clamp(0, 1)
-    ready, _ = clock_and_megabytes()
     CASES[case](simulator)
     end, after = clock_and_megabytes()
-    return [case, imported - start, ready - imported, end - ready, after - before]
+    return [case, imported - start, end - imported, after - before]
 
 
 def main():
     commands = ([sys.executable, "-m", __spec__.name, case] for case in CASES)
     rows = [json.loads(subprocess.check_output(command)) for command in commands]
-    headers = ["case", "imports (s)", "torch's lazy import (s)", "the call (s)", "MB for the two"]
-    print(tabulate(rows, headers, tablefmt="github", floatfmt=("", ".2f", ".2f", ".2f", ".0f")))
+    headers = ["case", "imports (s)", "the call (s)", "MB beyond the imports"]
+    print(tabulate(rows, headers, tablefmt="github", floatfmt=("", ".2f", ".2f", ".0f")))
 
 
 if __name__ == "__main__":
