@@ -16,7 +16,12 @@ from reference.options import Wire
 from reference.wire import Array
 
 
-@wire.nearest.register
+def _in_place_of(function: Any) -> Any:
+    """Register a bound, for the oracle's `function` to call when it is given an interval."""
+    return function.register(Interval)
+
+
+@_in_place_of(wire.nearest)
 def _nearest(v: Interval, to: Wire) -> Interval:
     return v.map(lambda end: wire.nearest(end, to))
 
@@ -34,7 +39,7 @@ def _sums_in_every_order(terms: list[Array], to: Wire) -> list[Array]:
     ]
 
 
-@wire.all_reduce.register
+@_in_place_of(wire.all_reduce)
 def _all_reduce(v: Interval, to: Wire) -> Interval:
     if to == "fp32":
         return v.sum(axis=0)
@@ -63,7 +68,7 @@ def _is_identity(block: demo.Block) -> bool:
     return all(np.array_equal(B, np.eye(len(B))) for B in (block.B_h, block.B_w))
 
 
-@demo.transform.register
+@_in_place_of(demo.transform)
 def _transform(X: Interval, block: demo.Block) -> Interval:
     """An orthogonal map keeps the norm of an error, which bounds each coefficient's share."""
     if _is_identity(block):
@@ -72,7 +77,7 @@ def _transform(X: Interval, block: demo.Block) -> Interval:
     return Interval.around(demo.transform(X.middle, block), _frobenius(X.radius) + rounding)
 
 
-@demo.inverse.register
+@_in_place_of(demo.inverse)
 def _inverse(C: Interval, block: demo.Block) -> Interval:
     """Few coefficients are kept, so following each one's error is usually the tighter bound."""
     if _is_identity(block):
@@ -89,7 +94,7 @@ def _slopes(σ: Array) -> Array:
     return a + b * (y**2 + y * z + z**2) + c * sum(y**n * z ** (4 - n) for n in range(5))
 
 
-@rules.newton_schulz.register
+@_in_place_of(rules.newton_schulz)
 def _newton_schulz(U: Interval, steps: int) -> Interval:
     """Follows the Frobenius norm δ of the error.
 
@@ -104,7 +109,7 @@ def _newton_schulz(U: Interval, steps: int) -> Interval:
     size, doubt = float(np.linalg.norm(U.middle)), float(np.linalg.norm(U.radius))
     X = U.middle / (size + 1e-7)
     δ = doubt / (max(size - doubt, 0) + 1e-7) + (X.size / 2 + 4) * UNIT * float(np.linalg.norm(X))
-    σ = np.linalg.svd(X, compute_uv=False)
+    σ = np.asarray(np.linalg.svd(X, compute_uv=False), dtype=np.float64)
     errors = [np.array(δ)]
     for _ in range(steps):
         point: Any = Interval.exactly(X)
@@ -121,14 +126,14 @@ def _newton_schulz(U: Interval, steps: int) -> Interval:
     return Interval.around(X, δ)
 
 
-@powersgd.normalise.register(Interval)
+@_in_place_of(powersgd.normalise)
 def _normalise(columns: Any, floor: Any, otherwise: Any) -> Any:
     """However small the norm may be, no element of a unit vector exceeds 1."""
     length = powersgd.norm(columns)
     return np.where(length > floor, wire.clamp(columns / length, 1 + SLACK), otherwise)
 
 
-@powersgd.orthonormalise.register
+@_in_place_of(powersgd.orthonormalise)
 def _orthonormalise(P: Interval) -> Interval:
     """Follows the norm of each column's error, through classical or modified Gram-Schmidt."""
     norm, rounding = powersgd.norm, (P.shape[-2] + 4) * UNIT
