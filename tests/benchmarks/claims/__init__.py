@@ -1,0 +1,1 @@
+"""The papers' published results beside ours. See docs/claims.md."""
