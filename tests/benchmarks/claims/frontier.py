@@ -53,7 +53,9 @@ def frontier(trials):
     for label, front in fronts.items():
         cheapest = next(result for result in front if result.loss <= target)
         sent = cheapest.bytes_per_step
-        saving = f"{Size(sent)} a step, {adamw.bytes_per_step / sent:.0f} times less" if sent else ""
+        saving = (
+            f"{Size(sent)} a step, {adamw.bytes_per_step / sent:.0f} times less" if sent else ""
+        )
         # The cheapest of many is partly lucky, so it meets AdamW again on seeds that chose nothing.
         again = [trials(result.scheme, seeds=FRESH_SEEDS) for result in (cheapest, adamw)]
         lines.append(
