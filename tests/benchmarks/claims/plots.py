@@ -49,8 +49,8 @@ def doubling(steady, doubled, step):
     return figure
 
 
-def frontier(results, efficient, target):
-    """Points on the frontier carry their row's number. What sends nothing is a level line."""
+def frontier(results, fronts, target):
+    """What sends nothing has no place on a logarithmic axis, and is drawn as a level line."""
     figure, (axes,) = _panels(1, (10, 6))
     for result in results:
         shade, is_muon = colour(result.scheme), "muon" in result.scheme
@@ -67,10 +67,10 @@ def frontier(results, efficient, target):
             markerfacecolor="white" if is_muon else shade,
             elinewidth=0.8,
         )
-    for label, points in efficient.items():
+    for (label, points), width in zip(fronts.items(), (5, 1), strict=True):
         sent, losses = zip(*((r.bytes_per_step, r.loss) for r in points), strict=True)
-        axes.step(sent, losses, where="post", color="grey", linewidth=0.8, zorder=0)
-        axes.annotate(label, (sent[0], losses[0]), (-6, 6), textcoords="offset points", ha="right")
+        style = {"color": "grey", "linewidth": width, "alpha": 1 / width, "zorder": 0}
+        axes.step(sent, losses, where="post", label=f"Frontier: {label}", **style)
     axes.axhline(target, color=colour("full"), linestyle="--", linewidth=1, label="AdamW + 1%")
     axes.set(xscale="log", xlabel="Sent by a rank in a step", ylabel="Validation loss (nats)")
     axes.xaxis.set_major_formatter(EngFormatter(unit="B"))

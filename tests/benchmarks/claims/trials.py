@@ -73,7 +73,8 @@ class Trials:
         size, training = SETTINGS[name]
         options = training | options
         # The repr has the defaults too, so a result is not reused when one of them changes.
-        setting = repr((VERSION, name, size, scheme, NODES, SEEDS, sorted(options.items())))
+        search = (sim.default_lr(scheme), SEEDS)
+        setting = repr((VERSION, name, size, scheme, NODES, search, sorted(options.items())))
         path = self.folder / f"{name}-{hashlib.sha256(setting.encode()).hexdigest()[:16]}.json"
         if not path.exists():
             if time.monotonic() >= self.deadline:
