@@ -173,7 +173,7 @@ def factor_average(
 
 @_compile
 def pack(fields: ndarray, width: int, packed: ndarray) -> None:
-    buffer = held = out = 0
+    buffer, held, out = np.int64(0), 0, 0
     for field in fields:
         buffer |= np.int64(field) << held
         held += width
@@ -187,7 +187,7 @@ def pack(fields: ndarray, width: int, packed: ndarray) -> None:
 @_compile
 def unpack(packed: ndarray, width: int, fields: ndarray) -> None:
     for row in range(len(fields)):
-        buffer = held = taken = 0
+        buffer, held, taken = np.int64(0), 0, 0
         for place in range(fields.shape[1]):
             while held < width:
                 buffer |= np.int64(packed[row, taken]) << held

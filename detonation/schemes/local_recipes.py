@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from detonation.options import is_integer
 from detonation.rules import SGD, Rule, as_rule
@@ -80,6 +81,7 @@ class DesLoc(LocalSteps):
 
     def _check_state_periods(self) -> None:
         given, states = self.state_periods, len(as_rule(self.inner).decays)
+        periods: tuple[Any, ...]
         periods = tuple(given) if isinstance(given, tuple | list) else (given,) * max(states, 1)
         if len(periods) != states:
             self._refuse(

@@ -5,6 +5,7 @@ import inspect
 import runpy
 import sys
 from pathlib import Path
+from typing import Any
 
 from detonation import Scheme
 from reference.conformance import Adapter
@@ -35,7 +36,7 @@ def load(target: str) -> Adapter | Scheme:
         raise ValueError(f"cannot build {name}(): {error}; name an instance instead") from error
 
 
-def _run(source: str) -> dict[str, object]:
+def _run(source: str) -> dict[str, Any]:
     """As `python FILE` and `python -m MODULE` do, this lets the code import its neighbours."""
     is_file = source.endswith(".py")
     sys.path.insert(0, str(Path(source).resolve().parent if is_file else Path.cwd()))
