@@ -21,7 +21,7 @@ def resolve(value: Any, kind: type[Kind]) -> Kind:
     if isinstance(value, kind):
         return value
     noun, known = kind.__name__.lower(), _by_name(kind)
-    choices = ", ".join(sorted(known))
+    choices = ", ".join(sorted(known, key=lambda name: (not _is_ours(known[name]), name)))
     if not isinstance(value, str):
         hint = f" (write {value.__name__}(), with brackets)" if value in known.values() else ""
         raise ValueError(f"{value!r} is not a {noun}{hint}; choose from {choices}")
@@ -44,8 +44,12 @@ def resolve(value: Any, kind: type[Kind]) -> Kind:
 def _by_name(kind: type[Kind]) -> dict[str, type[Kind]]:
     """Every concrete subclass. A user's newest class wins over older ones, never over ours."""
     concrete = [cls for cls in _subclasses(kind) if not inspect.isabstract(cls)]
-    concrete.sort(key=lambda cls: cls.__module__.startswith("detonation."))
+    concrete.sort(key=_is_ours)
     return {cls.__name__.lower(): cls for cls in concrete}
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("detonation.")
 
 
 def _subclasses(kind: type[Kind]) -> Iterator[type[Kind]]:
