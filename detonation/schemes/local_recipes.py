@@ -80,8 +80,8 @@ class DesLoc(LocalSteps):
         return 3 * self.period, 6 * self.period
 
     def _check_state_periods(self) -> None:
-        given, states = self.state_periods, len(as_rule(self.inner).decays)
-        periods: tuple[Any, ...]
+        given: Any = self.state_periods
+        states = len(as_rule(self.inner).decays)
         periods = tuple(given) if isinstance(given, tuple | list) else (given,) * max(states, 1)
         if len(periods) != states:
             self._refuse(

@@ -31,7 +31,8 @@ def load(target: str) -> Adapter | Scheme:
         raise ValueError(f"{source} has no adapter or scheme named {name}; {found}")
     try:
         value = namespace[name]
-        return value() if inspect.isclass(value) else value
+        built: Any = value() if inspect.isclass(value) else value
+        return built
     except TypeError as error:
         raise ValueError(f"cannot build {name}(): {error}; name an instance instead") from error
 
