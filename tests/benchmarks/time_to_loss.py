@@ -18,11 +18,11 @@ from tests.benchmarks.virtual_speed import million_lm
 
 RATE = "100 Mbps"
 SEARCH_SEED, RACE_SEED = 0, 1
-# Scheme, steps and the rate that the search found. The first is the baseline.
 STREAMING_MUON = (
     "diloco:period=10,inner=muon,outer=sgd(momentum=0.5,nesterov=true),outer_lr=0.8,wire=bf16,"
     "fragments=2,delay=1,mix=0.5"
 )
+# Scheme, steps and the best rate found. The first is the baseline.
 RUNNERS = [("full:wire=bf16", 400, 0.002), (STREAMING_MUON, 290, 0.008)]
 
 
