@@ -54,6 +54,12 @@ class _Flight(NamedTuple):
     awaited: Handle | Tensor
 
 
+def check_nonfinite_policy(nonfinite: str) -> None:
+    if nonfinite not in NONFINITE_POLICIES:
+        choices = ", ".join(NONFINITE_POLICIES)
+        raise ValueError(f"nonfinite must be one of {choices}, not {nonfinite!r}")
+
+
 def schedule(
     schemes: Sequence[Scheme], layouts: Sequence[Layout]
 ) -> Iterator[tuple[Stage, list[list[int]]]]:
@@ -91,9 +97,7 @@ class Engine:
         nonfinite: str = "zero",
         memo: dict[Hashable, Any] | None = None,
     ) -> None:
-        if nonfinite not in NONFINITE_POLICIES:
-            choices = ", ".join(NONFINITE_POLICIES)
-            raise ValueError(f"nonfinite must be one of {choices}, not {nonfinite!r}")
+        check_nonfinite_policy(nonfinite)
         self.schemes = list(schemes)
         self.shards = [
             new_shard(index, layout, replicas, weight, scheme)

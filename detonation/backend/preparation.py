@@ -19,7 +19,7 @@ from detonation.backend.optimizer import Optimizer
 from detonation.backend.placement import local_part, require_real
 from detonation.backend.replication import take_from_first
 from detonation.backend.sharding import Precision, as_policy, describe_whole_gradients, shard
-from detonation.engine import NONFINITE_POLICIES
+from detonation.engine import check_nonfinite_policy
 from detonation.schemes.base import Scheme
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -67,9 +67,7 @@ def prepare(
     """
     duration, policy = as_duration(timeout), as_policy(precision)
     defaults = checked_settings({"scheme": scheme, "lr": lr, "weight_decay": weight_decay})
-    if nonfinite not in NONFINITE_POLICIES:  # The optimizer would say so only after sharding.
-        choices = ", ".join(NONFINITE_POLICIES)
-        raise ValueError(f"nonfinite must be one of {choices}, not {nonfinite!r}")
+    check_nonfinite_policy(nonfinite)  # The optimizer would say so only after sharding.
     _check_model(model, init)
     groups = [checked_settings(defaults | group) for group in groups_by_name(model, param_groups)]
     units = find_blocks(model, blocks)
