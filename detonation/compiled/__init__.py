@@ -7,6 +7,8 @@ from types import ModuleType
 
 from torch import Tensor
 
+SIDE = 64  # The largest blocks that the kernels transform, and DeMo's default.
+
 _CHOICES = ("compiled", "torch")
 
 

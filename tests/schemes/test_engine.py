@@ -9,7 +9,7 @@ from scipy.fft import dct
 
 import detonation as dt
 from detonation import exchange
-from detonation.compiled.kernels import dct_of_columns
+from detonation.compiled.fast_dct import dct_programs
 from detonation.exchange import Collective
 from detonation.packing import pack, unpack
 from simulator.drivers.dry_run import dry_run
@@ -58,17 +58,21 @@ def test_slabs_do_not_change_the_result(scheme, size, monkeypatch):
 
 
 @pytest.mark.parametrize("size", [2, 4, 32, 64, 256])
-def test_rotations_make_the_dct(size):
-    tiles = np.empty((1, 1, size, size), np.float32)
-    dct_of_columns(np.eye(size, dtype=np.float32), 0, size, tiles)
-    torch.testing.assert_close(
-        tiles[0, 0], dct(np.eye(size, dtype=np.float32), axis=0, norm="ortho")
-    )
+def test_rotations_make_the_dct_and_its_inverse(size):
+    matrix = dct(np.eye(size), axis=0, norm="ortho")
+    for program, expected in zip(dct_programs(size), (matrix, matrix.T), strict=True):
+        rows = list(np.eye(size))
+        for x, factor, y in program.sums:
+            rows.append(rows[x] + factor * rows[y])
+        torch.testing.assert_close(np.array([f * rows[x] for f, x in program.outputs]), expected)
 
 
-@pytest.mark.parametrize("options", ["topk=2", "topk=40,average=all", "flat=true,basis=random"])
+@pytest.mark.parametrize(
+    "options",
+    ["topk=2", "topk=40,average=all", "chunk=33", "chunk=65", "flat=true", "basis=random"],
+)
 def test_compiled_kernels_agree_with_torch(options, monkeypatch):
-    scheme, start = f"demo:{options},update=sgd", random_weights((130, 70), (300,))
+    scheme, start = f"demo:{options},update=sgd", random_weights((130, 200), (300,), (63, 5))
     compiled = Mesh(scheme, start, replicas=3).run(4)
     monkeypatch.setenv("DETONATION_KERNEL", "torch")
     torch.testing.assert_close(Mesh(scheme, start, replicas=3).run(4).weights, compiled.weights)

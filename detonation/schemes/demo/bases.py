@@ -7,7 +7,6 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from detonation.compiled import kernels_for
 from detonation.randomness import gaussian
 from detonation.schemes.demo.blocks import Slab
 
@@ -48,11 +47,6 @@ class Basis:
 
     def _transform_columns(self, slab: Slab, elements: Tensor) -> Tensor:
         """B_h X for each block, as (down, across, height, width)."""
-        fast = self.name == "dct" and slab.height.bit_count() == 1
-        if fast and min(slab.height, slab.width) >= 32 and (kernels := kernels_for(elements)):
-            tiles = elements.new_empty(slab.down, slab.across, slab.height, slab.width)
-            kernels.dct_of_columns(elements.numpy(), slab.corner, slab.columns, tiles.numpy())
-            return tiles
         x = slab.window(elements)
         if slab.height > 1:
             x = (self.matrix(slab.height, x) @ x.flatten(2)).view(x.shape)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 
@@ -49,6 +50,7 @@ class Tiling(NamedTuple):
     slabs: tuple[Slab, ...]
     kept: int  # Coefficients in a message.
     largest_block: int
+    table: np.ndarray  # A row of integers for each slab, as compiled code reads them.
 
 
 @lru_cache(maxsize=4096)
@@ -79,7 +81,9 @@ def tile(shape: tuple[int, ...], chunk: int, topk: int, flat: bool, slab_size: i
                     slabs.append(
                         Slab(down, across, height, width, corner, columns, keep, own, kept)
                     )
-    return Tiling(tuple(slabs), sent, min(rows, chunk) * min(columns, chunk))
+    rows_of_table = [(s.corner, columns, s.down, s.across, s.height, s.width, s.keep) for s in slabs]
+    table = np.array(rows_of_table, np.int64).reshape(-1, 7)
+    return Tiling(tuple(slabs), sent, min(rows, chunk) * min(columns, chunk), table)
 
 
 def _bands(length: int, chunk: int) -> list[tuple[int, int, int]]:

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from detonation import wire
+from detonation.compiled import SIDE, kernels_for
 from detonation.descent import Patch, Signal, decoded
 from detonation.exchange import Collective, Exchange
 from detonation.schemes.compressor import Compressor
+from detonation.schemes.demo import fused
 from detonation.schemes.demo.average import inverse_of_average
 from detonation.schemes.demo.bases import BASES, Basis
 from detonation.schemes.demo.blocks import Slab, Tiling, tile
@@ -80,10 +83,16 @@ class DeMo(Compressor):
         size = slab_size(shard.weight.device)
         return tile(shard.layout.shape, self.chunk, self.topk, self.flat, size)
 
+    def _fused_kernels(self, like: Tensor) -> ModuleType | None:
+        return kernels_for(like) if self.basis == "dct" and self.chunk <= SIDE else None
+
     def _encode(self, tiling: Tiling, basis: Basis, momentum: Tensor, g: Tensor) -> Tensor:
-        indices, values = g.new_empty(tiling.kept, dtype=torch.int32), g.new_empty(tiling.kept)
-        for slab in () if g.is_meta else tiling.slabs:
-            self._extract(slab, basis, momentum, g, indices[slab.sent], values[slab.sent])
+        if tiling.kept and (kernels := self._fused_kernels(g)):
+            indices, values = fused.extract(kernels, tiling, momentum, g, self.beta, self.alpha)
+        else:
+            indices, values = g.new_empty(tiling.kept, dtype=torch.int32), g.new_empty(tiling.kept)
+            for slab in () if g.is_meta else tiling.slabs:
+                self._extract(slab, basis, momentum, g, indices[slab.sent], values[slab.sent])
         return wire.encode(indices, tiling.largest_block, values, self.wire)
 
     def _extract(
@@ -106,7 +115,11 @@ class DeMo(Compressor):
         if not tiling.kept:
             return
         indices, values = wire.decode(gathered, tiling.largest_block, tiling.kept, self.wire)
+        by_senders = self.average == "senders"
         for slab in tiling.slabs:
             sent = indices[:, slab.sent], values[:, slab.sent].to(dtype)
-            average = inverse_of_average(slab, basis, *sent, by_senders=self.average == "senders")
+            if kernels := self._fused_kernels(sent[1]):
+                average = fused.inverse_of_average(kernels, slab, *sent, by_senders=by_senders)
+            else:
+                average = inverse_of_average(slab, basis, *sent, by_senders=by_senders)
             yield Patch(slab.window, average)

@@ -1,0 +1,42 @@
+"""DeMo's usual case, a DCT of small blocks, handed whole to the compiled kernels."""
+
+from functools import cache
+from types import ModuleType
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from detonation.compiled import SIDE
+from detonation.schemes.demo.bases import Basis
+from detonation.schemes.demo.blocks import Slab, Tiling
+
+
+def extract(
+    kernels: ModuleType, tiling: Tiling, momentum: Tensor, g: Tensor, beta: float, alpha: float
+) -> tuple[Tensor, Tensor]:
+    """Steps 1 to 3 of Algorithm 1 on a whole shard. Returns the indices and values to send."""
+    indices, values = np.empty(tiling.kept, np.int32), np.empty(tiling.kept, np.float32)
+    flat = g.numpy().reshape(-1), momentum.numpy().reshape(-1)
+    kernels.extract_slabs(tiling.table, _bases(), *flat, beta, alpha, indices, values)
+    return torch.from_numpy(indices), torch.from_numpy(values)
+
+
+def inverse_of_average(
+    kernels: ModuleType, slab: Slab, indices: Tensor, values: Tensor, *, by_senders: bool
+) -> Tensor:
+    """One slab of Q, in the shape of `slab.window`. The inputs have a row for each replica."""
+    out = values.new_empty(slab.down, slab.height, slab.across, slab.width)
+    sent = indices.contiguous().numpy(), values.contiguous().numpy()
+    kernels.invert_slab(*sent, by_senders, _bases(), out.numpy())
+    return out
+
+
+@cache
+def _bases() -> np.ndarray:
+    like = torch.empty(0, dtype=torch.float32, device="cpu")
+    bases = torch.zeros(SIDE + 1, 2, SIDE, SIDE, dtype=like.dtype, device=like.device)
+    for size in range(1, SIDE + 1):
+        matrix = Basis("dct").matrix(size, like)
+        bases[size, :, :size, :size] = torch.stack([matrix, matrix.T])
+    return bases.numpy()
