@@ -27,8 +27,16 @@ class Sparse(NamedTuple):
     values: Tensor
 
 
+@dataclass
+class Shared:
+    """Values that every virtual rank is given, and the direction that they have without state."""
+
+    values: Tensor
+    direction: Tensor | None = None
+
+
 # A shard-shaped input to a rule. Patches cover the shard, and are computed as they are used.
-Signal: TypeAlias = Tensor | Sparse | Iterator[Patch]
+Signal: TypeAlias = Tensor | Sparse | Shared | Iterator[Patch]
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,11 @@ class Descent:
             selected = rate.decay(x).view(-1).index_select(0, signal.indices)
             rule.descend(selected, signal.values, (), (), Rate(rate.lr))
             x.view(-1).index_copy_(0, signal.indices, selected)
+        elif isinstance(signal, Shared) and not states:
+            if signal.direction is None:
+                signal.direction = rule.direction(signal.values, (), ())
+            assert signal.direction is not None
+            rate.decay(x).sub_(signal.direction, alpha=rate.lr)
         else:
             for window, values in _to_patches(signal, shard):
                 rule.descend(window(x), values, [window(state) for state in states], ages, rate)
@@ -74,12 +87,16 @@ class Descent:
 
 def decoded(patches: Iterator[Patch], shard: Shard, step: int) -> Signal:
     """Patches that are the same on every replica, so that virtual ranks compute them once."""
-    return patches if shard.memo is None else shard.once(step, lambda: to_dense(patches, shard))
+    if shard.memo is None:
+        return patches
+    return shard.once(step, lambda: Shared(to_dense(patches, shard)))
 
 
 def to_dense(signal: Signal, shard: Shard) -> Tensor:
     if isinstance(signal, Tensor):
         return signal
+    if isinstance(signal, Shared):
+        return signal.values
     dense = shard.zeros()
     if dense.is_meta:
         return dense
@@ -92,7 +109,7 @@ def to_dense(signal: Signal, shard: Shard) -> Tensor:
 
 
 def _to_patches(signal: Signal, shard: Shard) -> Iterator[Patch]:
-    if not isinstance(signal, Tensor | Sparse):
+    if not isinstance(signal, Tensor | Sparse | Shared):
         return signal
     dense, size = to_dense(signal, shard), slab_size(shard.weight.device)
     if dense.numel() <= size:

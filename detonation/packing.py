@@ -29,9 +29,7 @@ def pack(fields: Tensor, width: int) -> Tensor:
     if not count * width or fields.is_meta:
         return fields.new_empty(packed_bytes(count, width), dtype=torch.uint8)
     if kernels := kernels_for(fields):
-        packed = fields.new_empty(packed_bytes(count, width), dtype=torch.uint8)
-        kernels.pack(fields.numpy(), width, packed.numpy())
-        return packed
+        return torch.from_numpy(kernels.pack(fields.numpy(), width))
     per_group, group_bytes = _group(width)
     groups = pad(fields, (0, -count % per_group)).view(-1, per_group)
     packed = fields.new_zeros(len(groups), group_bytes, dtype=torch.uint8)

@@ -30,11 +30,16 @@ def mean(values: Tensor, wire: str, replicas: int) -> Exchange[Tensor]:
 
 def encode(indices: Tensor, places: int, values: Tensor, wire: str) -> Tensor:
     """A message of packed indices, each below `places`, followed by their values."""
-    if wire == "sign":
-        tail = _pack_signs(values)
-    else:
-        tail = _clamp(values, wire).to(FLOAT_WIRES[wire]).view(torch.uint8)
-    return torch.cat([pack(indices, index_bits(places)), tail])
+    return torch.cat([pack(indices, index_bits(places)), _value_bytes(values, wire)])
+
+
+def narrow(message: Tensor, count: int, wire: str) -> Tensor:
+    """A message of `count` values for the fp32 wire, as one for `wire`."""
+    if wire == "fp32":
+        return message
+    head = len(message) - 4 * count
+    values = message[head:].clone().view(torch.float32)  # The copy aligns them.
+    return torch.cat([message[:head], _value_bytes(values, wire)])
 
 
 def decode(messages: Tensor, places: int, count: int, wire: str) -> tuple[Tensor, Tensor]:
@@ -51,6 +56,12 @@ def decode(messages: Tensor, places: int, count: int, wire: str) -> tuple[Tensor
 def message_format(replicas: int) -> Hashable:
     """Numbers of replicas with the same format send messages of the same sizes."""
     return _sign_transport(replicas)
+
+
+def _value_bytes(values: Tensor, wire: str) -> Tensor:
+    if wire == "sign":
+        return _pack_signs(values)
+    return _clamp(values, wire).to(FLOAT_WIRES[wire]).view(torch.uint8)
 
 
 def _clamp(values: Tensor, wire: str) -> Tensor:

@@ -7,7 +7,8 @@ from detonation.compiled.jit import kernel
 
 
 @kernel
-def pack(fields: ndarray, width: int, packed: ndarray) -> None:
+def pack(fields: ndarray, width: int) -> ndarray:
+    packed = np.empty((len(fields) * width + 7) // 8, np.uint8)
     buffer, held, out = np.int64(0), 0, 0
     for field in fields:
         buffer |= np.int64(field) << held
@@ -17,6 +18,7 @@ def pack(fields: ndarray, width: int, packed: ndarray) -> None:
             buffer, held, out = buffer >> 8, held - 8, out + 1
     if held:
         packed[out] = buffer
+    return packed
 
 
 @kernel

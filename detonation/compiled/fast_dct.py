@@ -34,7 +34,7 @@ def dct_programs(size: int) -> tuple[Program, Program]:
 def _program(inputs: list[int], rotations: list[Rotation], outputs: list[int]) -> Program:
     """a * x + b * y is a * (x + b / a * y). Each place owes its `a` until the end."""
     held = {place: (1.0, number) for number, place in enumerate(inputs)}
-    sums = []
+    sums: list[tuple[int, float, int]] = []
     for pair, matrix in rotations:
         operands = [held[place] for place in pair]
         for place, weights in zip(pair, matrix.tolist(), strict=True):

@@ -2,6 +2,6 @@
 
 from detonation.compiled.bits import pack, unpack
 from detonation.compiled.selection import extract_largest
-from detonation.compiled.tiles import extract_slabs, invert_slab
+from detonation.compiled.tiles import encode_slabs, invert_slab
 
-__all__ = ["extract_largest", "extract_slabs", "invert_slab", "pack", "unpack"]
+__all__ = ["encode_slabs", "extract_largest", "invert_slab", "pack", "unpack"]

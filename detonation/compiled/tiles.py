@@ -7,23 +7,26 @@ import numpy as np
 from numpy import ndarray
 
 from detonation.compiled import SIDE
+from detonation.compiled.bits import pack
 from detonation.compiled.jit import inlined, kernel
 from detonation.compiled.selection import extract_from_block, workspace
 from detonation.compiled.vectors import LANES, combine_rows, dct_strip, inverse_dct_strip, prefetch
 
 
 @kernel
-def extract_slabs(
+def encode_slabs(
     slabs: ndarray,
     bases: ndarray,
     elements: ndarray,
     coefficients: ndarray,
     beta: float,
     alpha: float,
-    indices: ndarray,
-    values: ndarray,
-) -> None:
-    """coefficients = beta * coefficients + the transform of `elements`; extract their largest."""
+    kept: int,
+    index_bits: int,
+) -> ndarray:
+    """coefficients = beta * coefficients + the transform of `elements`. The largest of them lose
+    `alpha`, and are returned as a message for the fp32 wire."""
+    indices, values = np.empty(kept, np.int32), np.empty(kept, np.float32)
     tile, spare = _tile(), _tile()
     held = sent = 0
     for corner, columns, down, across, height, width, keep in slabs:
@@ -41,6 +44,7 @@ def extract_slabs(
                     _fade_and_add(block, beta, height, width, tile)
                 extract_from_block(block, alpha, indices[own], values[own], room)
                 held, sent = held + len(block), sent + keep
+    return np.concatenate((pack(indices, index_bits), values.view(np.uint8)))
 
 
 @kernel

@@ -87,32 +87,28 @@ class VirtualRanks:
 
     @torch.no_grad()
     def resize(self, weights: Sequence[Sequence[Tensor]]) -> None:
-        """Go on with these replicas. One whose tensors are already here keeps its state. Any other
-        is a newcomer, and is given the mean weights and mean states of the replicas so far."""
+        """Go on with these replicas. The first keep their states, and newcomers take the means."""
         self.settle()
-        old_weights, old_engines = self._weights, self.engines
-        known = {id(own[0]): replica for replica, own in enumerate(old_weights)}
-        sources = [known.get(id(own[0])) for own in weights]
-        mean_weights = [_mean(tensors) for tensors in zip(*old_weights, strict=True)]
-        for own, source in zip(weights, sources, strict=True):
-            if source is None:
-                torch._foreach_copy_(list(own), mean_weights)
+        old_engines = self.engines
         self._build(weights)
         for shard, before in enumerate(zip(*old_engines, strict=True)):
-            mean_states = [
-                {name: _mean([part.state[name] for part in parts]) for name in parts[0].state}
+            means = [
+                {
+                    name: mean_of(torch.stack([p.state[name] for p in parts]))
+                    for name in parts[0].state
+                }
                 for parts in zip(*(engine.shards for engine in before), strict=True)
             ]
-            for engines, source in zip(self.engines, sources, strict=True):
-                engine, model = engines[shard], before[source or 0]
+            for replica, engines in enumerate(self.engines):
+                engine, stays = engines[shard], replica < len(before)
+                model = before[replica if stays else 0]
                 engine.steps_taken, engine.traffic = model.steps_taken, replace(model.traffic)
-                engine.nonfinite_gradients = 0 if source is None else model.nonfinite_gradients
-                states = mean_states if source is None else [part.state for part in model.shards]
+                engine.nonfinite_gradients = model.nonfinite_gradients if stays else 0
+                states = [part.state for part in model.shards] if stays else means
                 for part, state in zip(engine.shards, states, strict=True):
                     part.state = {name: value.clone() for name, value in state.items()}
 
     def _build(self, weights: Sequence[Sequence[Tensor]]) -> None:
-        self._weights = [list(own) for own in weights]
         self._scalar_copies: list[tuple[Tensor, Tensor]] = []
         self._parts = [[self._cut(own, shard) for shard in range(self.shards)] for own in weights]
         network = Network(len(weights), self.shards)
@@ -150,10 +146,9 @@ class VirtualRanks:
                 memo.clear()
 
 
-def _mean(tensors: Sequence[Tensor]) -> Tensor:
-    """Exact where the tensors are equal, so that a newcomer agrees with the others bit for bit."""
-    first = tensors[0].double()
-    return (first + sum(t.double() - first for t in tensors) / len(tensors)).to(tensors[0].dtype)
+def mean_of(stack: Tensor) -> Tensor:
+    """The mean over the first axis. Where all agree it is their very value, unrounded."""
+    return torch.where((stack == stack[0]).all(dim=0), stack[0], stack.mean(dim=0))
 
 
 def _for_each(value: Value | Sequence[Value], count: int) -> list[Value]:

@@ -66,7 +66,7 @@ def check_fits(
         f"{replicas:,} replicas of {trained:,} weights": 4 * COPIES * trained * replicas,
         "frozen weights": sum(p.nbytes for p in model.parameters() if not p.requires_grad),
         "buffers": sum(buffer.nbytes for buffer in model.buffers()) * replicas * shards,
-        "one batch's activations": activations,
+        "the activations of a pass": activations,
         f"the history of {steps:,} steps": HISTORY_BYTES_A_STEP * steps,
     }
     if (needed := sum(parts.values())) > (available := machine_memory()):

@@ -13,13 +13,13 @@ import detonation as dt
 from simulator.costs import Cluster
 from simulator.costs.checks import positive_number, whole_number
 from simulator.costs.models.describe import describe
-from simulator.drivers.virtual import VirtualRanks
 from simulator.training import footprint
-from simulator.training.groups import Group, assign_groups, make_group
+from simulator.training.groups import assign_groups, make_group
 from simulator.training.progress import progress_bar
-from simulator.training.replicas import Gradients, Replicas
 from simulator.training.run import Run, Timing
 from simulator.training.schedules import Schedule, lr_factor
+from simulator.training.trainer import Trainer
+from simulator.training.vmapped import AT_ONCE
 from simulator.workloads import Workload, load_workload
 from simulator.workloads.sampler import Sampler
 from simulator.workloads.workload import seeded
@@ -45,6 +45,7 @@ def train(
     partition: Sequence[Sequence[int]] | None = None,
     eval_every: int | None = None,
     compute_seconds: float | None = None,
+    vmap: bool = False,
     progress: bool | None = None,
 ) -> Run:
     """Train with real gradients on every rank of a cluster, all in this process.
@@ -63,6 +64,8 @@ def train(
         skew, partition: Non-IID data; see `Sampler`.
         eval_every: Also measure the validation loss after every so many steps.
         compute_seconds: A measured compute time for a step, in place of the cost model's.
+        vmap: Take many replicas' gradients in one pass of `torch.func.vmap`, which is faster for
+            a small model on many ranks. The model and loss must be pure functions of the batch.
         progress: Whether to show a bar. By default, in a terminal, or Jupyter with ipywidgets.
 
     >>> run = train("vit", dt.Random(fraction=1 / 4), steps=3)
@@ -93,7 +96,7 @@ def train(
     }
 
     with seeded(seed), torch.enable_grad():
-        model = _own_model(sampler, max(replica_counts.values()), steps)
+        model = _own_model(sampler, max(replica_counts.values()), steps, vmap)
         defaults = {"scheme": main.scheme, "lr": lr, "weight_decay": weight_decay}
         groups = assign_groups(model, defaults, param_groups)
         timing = Timing(
@@ -110,7 +113,7 @@ def train(
             },
         )
         seconds = timing.seconds(cluster)
-        trainer = Trainer(model, sampler, groups, replica_counts[0], clip_norm)
+        trainer = Trainer(model, sampler, groups, replica_counts[0], clip_norm=clip_norm, vmap=vmap)
         rows = []
         with progress_bar(range(steps), str(main.scheme), "step", progress) as bar:
             for step in bar:
@@ -144,71 +147,11 @@ def train(
     )
 
 
-class Trainer:
-    """Takes every replica's gradient and hands them to the virtual ranks."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        sampler: Sampler,
-        groups: list[Group],
-        count: int,
-        clip_norm: float | None,
-    ) -> None:
-        self.sampler, self.groups, self.clip_norm = sampler, groups, clip_norm
-        self.replicas = Replicas(model, count, sampler.shards)
-        schemes = [group.scheme for group in groups]
-        self.ranks = VirtualRanks(self.replicas.weights, schemes, sampler.shards)
-
-    @property
-    def count(self) -> int:
-        return len(self.replicas.weights)
-
-    def resize(self, count: int) -> None:
-        if count != self.count:
-            self.replicas.resize(count)
-            self.ranks.resize(self.replicas.weights)
-
-    def step(self, step: int, factor: float) -> float:
-        """Train one step at `factor` times each group's rate, and return the ranks' mean loss."""
-        losses: list[float] = []
-        self.ranks.step(
-            (self._gradient(replica, step, losses) for replica in range(self.count)),
-            [group.lr * factor for group in self.groups],
-            [group.weight_decay for group in self.groups],
-        )
-        return sum(losses) / self.count
-
-    def _gradient(self, replica: int, step: int, losses: list[float]) -> Gradients:
-        shards = self.sampler.shards
-        ranks = range(replica * shards, (replica + 1) * shards)
-        with torch.enable_grad():
-            batches = [self.sampler.batches(step, rank, self.count * shards) for rank in ranks]
-            loss, gradient = self.replicas.gradient(replica, batches, self.sampler.workload.loss)
-        if self.clip_norm is not None:
-            _clip(gradient, self.clip_norm)
-        losses.append(loss)
-        return gradient
-
-    def validation_loss(self) -> float:
-        # With generators of its own, so that evaluating does not alter the run.
-        with seeded(self.sampler.seed):
-            return self.sampler.workload.validation_loss(self.replicas.consensus())
-
-
 def as_workload(workload: Workload | str) -> Workload:
     return workload if isinstance(workload, Workload) else load_workload(workload)
 
 
-def _clip(gradient: Gradients, most: float) -> None:
-    """As `clip_grad_norm_` does: a norm that is not finite spoils every tensor, so none is used."""
-    present = [tensor for tensor in gradient if tensor is not None]
-    scale = (most / (nn.utils.get_total_norm(present) + 1e-6)).clamp(max=1.0)
-    for tensor in present:
-        tensor.mul_(scale)
-
-
-def _own_model(sampler: Sampler, replicas: int, steps: int) -> nn.Module:
+def _own_model(sampler: Sampler, replicas: int, steps: int, vmap: bool) -> nn.Module:
     """The initial model, once it is known that the run fits and that the loss works."""
     workload = sampler.workload
     if (outline := footprint.outline(workload)) is not None:
@@ -216,7 +159,8 @@ def _own_model(sampler: Sampler, replicas: int, steps: int) -> nn.Module:
     model = workload.build_model(sampler.seed)
     if any(parameter.device.type != "cpu" for parameter in model.parameters()):
         raise ValueError("the simulator trains on the CPU; build the model there")
-    activations = footprint.activation_bytes(workload, model, sampler.batch_size)
+    at_once = min(replicas, AT_ONCE) if vmap else 1
+    activations = at_once * footprint.activation_bytes(workload, model, sampler.batch_size)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("the model has no trainable parameters")
     footprint.check_fits(model, replicas, sampler.shards, steps, activations)

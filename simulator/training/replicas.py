@@ -7,28 +7,37 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from simulator.drivers.virtual import mean_of
+
 Gradients = list[Tensor | None]
+
+_IN_CACHE = 2**17  # Elements.
 
 
 class Replicas:
     """Each replica's weights and each rank's buffers.
 
     The module's parameters are pointed at one replica after another, so a replica costs only its
-    tensors, tied weights stay tied, and frozen ones are held once.
+    tensors, tied weights stay tied, and frozen ones are held once. `stacks` has each tensor with a
+    row for each replica, and `weights[r]` lists replica r's rows.
     """
 
     def __init__(self, model: nn.Module, count: int, shards: int) -> None:
         self.model, self.shards = model, shards
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._slots = [(module, name) for module in model.modules() for name in module._buffers]
-        self.weights = [[parameter.detach().contiguous() for parameter in self.parameters]]
+        self.stacks = [parameter.detach()[None] for parameter in self.parameters]
         self._buffers = [self._read_buffers()]
         self.resize(count)
 
     def resize(self, count: int) -> None:
         """Keep the first `count` replicas. Newcomers start from the mean weights and buffers."""
-        self.weights = _resized(self.weights, count)
-        self._buffers = _resized(self._buffers, count * self.shards)
+        self.stacks = [_resized(stack, count) for stack in self.stacks]
+        self.weights = [[stack[replica] for stack in self.stacks] for replica in range(count)]
+        ranks, means = count * self.shards, self._mean_buffers()
+        self._buffers[ranks:] = []
+        while len(self._buffers) < ranks:
+            self._buffers.append([mean if mean is None else mean.clone() for mean in means])
 
     def gradient(
         self, replica: int, batches: Sequence[Sequence[Any]], loss: Callable[[Any, Any], Tensor]
@@ -54,29 +63,21 @@ class Replicas:
 
     def drift(self) -> float:
         """The root mean square distance of a weight from its mean over the replicas."""
-        first, *others = self.weights
-        squares, elements = 0.0, 0
-        for index, origin in enumerate(first):
-            # Offsets from replica 0 keep the variance accurate, and exactly zero where all agree.
-            origin = origin.to(torch.promote_types(origin.dtype, torch.float32))
-            total, offset = torch.zeros_like(origin), torch.empty_like(origin)
-            flat_total, flat_offset = total.view(-1), offset.view(-1)
-            for weights in others:
-                total.add_(torch.sub(weights[index], origin, out=offset))
-                squares += flat_offset.dot(flat_offset).item()
-            squares -= flat_total.dot(flat_total).item() / len(self.weights)
-            elements += origin.numel() * len(self.weights)
-        return math.sqrt(abs(squares) / elements)
+        squares = sum(map(_squared_deviations, self.stacks))
+        return math.sqrt(abs(squares) / sum(stack.numel() for stack in self.stacks))
 
     def consensus(self) -> nn.Module:
         """The module, holding the mean weights and buffers until the next gradient is taken."""
-        self._wear(_means(self.weights))
-        self._write_buffers(_means(self._buffers))
+        self._wear([mean_of(stack) for stack in self.stacks])
+        self._write_buffers(self._mean_buffers())
         return self.model
 
     def _wear(self, weights: list[Tensor]) -> None:
         for parameter, weight in zip(self.parameters, weights, strict=True):
             parameter.data = weight
+
+    def _mean_buffers(self) -> list[Tensor | None]:
+        return [_mean_buffer(copies) for copies in zip(*self._buffers, strict=True)]
 
     def _read_buffers(self) -> list[Tensor | None]:
         return [module._buffers[name] for module, name in self._slots]
@@ -86,17 +87,29 @@ class Replicas:
             module._buffers[name] = buffer
 
 
-def _resized(members: list[list[Any]], count: int) -> list[list[Any]]:
-    means = _means(members)
-    newcomers = range(len(members), count)
-    return members[:count] + [[t if t is None else t.clone() for t in means] for _ in newcomers]
+def _resized(stack: Tensor, count: int) -> Tensor:
+    resized = stack.new_empty(count, *stack.shape[1:])
+    resized[: len(stack)] = stack[:count]
+    resized[len(stack) :] = mean_of(stack)
+    return resized
 
 
-def _means(members: list[list[Any]]) -> list[Any]:
-    return [_mean(copies) for copies in zip(*members, strict=True)]
+def _squared_deviations(stack: Tensor) -> float:
+    """Offsets from replica 0 keep the sum accurate, and exactly zero where all agree."""
+    rows = stack.view(len(stack), stack[0].numel())
+    origin = rows[0].to(torch.promote_types(rows.dtype, torch.float32))
+    groups = rows[1:].split(_IN_CACHE // max(len(origin), 1) + 1)
+    squares, totals = 0.0, origin.new_zeros(groups[0].shape)
+    for group in groups:
+        offsets = group - origin
+        if square := offsets.view(-1).dot(offsets.view(-1)).item():
+            squares += square
+            totals[: len(group)].add_(offsets)
+    total = totals.sum(dim=0)
+    return squares - total.dot(total).item() / len(rows)
 
 
-def _mean(copies: Sequence[Tensor | None]) -> Tensor | None:
+def _mean_buffer(copies: Sequence[Tensor | None]) -> Tensor | None:
     """Floating-point tensors are averaged. Counters and caches of unequal size are the first's."""
     first = copies[0]
     if first is None:
@@ -104,6 +117,4 @@ def _mean(copies: Sequence[Tensor | None]) -> Tensor | None:
     alike = [copy for copy in copies if copy is not None and copy.shape == first.shape]
     if not first.is_floating_point() or len(alike) < len(copies):
         return first.clone()
-    stack = torch.stack(alike)
-    # Where all agree, the mean is their very value and not a rounding of it.
-    return torch.where((stack == first).all(dim=0), first, stack.mean(dim=0))
+    return mean_of(torch.stack(alike))

@@ -4,6 +4,7 @@ import resource
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
+from itertools import pairwise, product
 from multiprocessing import get_context
 
 import torch
@@ -12,7 +13,8 @@ from torch.utils.data import TensorDataset
 
 import simulator as sim
 
-SCHEMES = ("diloco:period=10", "demo")
+CYCLE = 10
+SCHEMES = (f"diloco:period={CYCLE}", "demo")
 
 
 def small_mlp():
@@ -32,16 +34,18 @@ def million_lm():
     return sim.load_workload("lm", width=128, layers=5)
 
 
-def rank_step_seconds(workload, scheme, ranks, steps):
-    """Over whole cycles of `sim.train`'s loop, by the times at which it asks for the rate."""
+def rank_step_seconds(workload, scheme, ranks, cycles, vmap):
+    """The median cycle of `sim.train`'s loop, by the times at which it asks for the rate."""
     asked = {}
 
     def schedule(step):
         asked[step] = time.perf_counter()
         return 1.0
 
-    sim.train(workload, scheme, sim.Cluster(nodes=ranks), steps=steps + 3, schedule=schedule)
-    return (asked[steps + 2] - asked[2]) / (steps * ranks)
+    steps = cycles * CYCLE + 3
+    sim.train(workload, scheme, sim.Cluster(nodes=ranks), steps=steps, schedule=schedule, vmap=vmap)
+    starts = [asked[step] for step in range(2, steps, CYCLE)]
+    return statistics.median(end - start for start, end in pairwise(starts)) / (CYCLE * ranks)
 
 
 def bare_seconds(workload, repeats):
@@ -56,15 +60,16 @@ def bare_seconds(workload, repeats):
     return statistics.median(seconds)
 
 
-def measure(name, scheme, ranks, steps):
+def measure(name, scheme, ranks, cycles, vmap):
     workload = {"MLP, 100k": small_mlp, "lm, 1M": million_lm}[name]()
-    seconds = rank_step_seconds(workload, scheme, ranks, steps)
+    seconds = rank_step_seconds(workload, scheme, ranks, cycles, vmap)
     return {
         "model": name,
         "scheme": scheme,
         "ranks": ranks,
+        "vmap": vmap,
         "rank-step, ms": 1e3 * seconds,
-        "rank-step / bare passes": seconds / bare_seconds(workload, steps),
+        "rank-step / bare passes": seconds / bare_seconds(workload, cycles * CYCLE),
         "peak so far, GiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
     }
 
@@ -73,6 +78,6 @@ def rows():
     # A new process for each scheme, so that its peak memory is its own.
     for scheme in SCHEMES:
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
-            for ranks, steps in [(32, 60), (128, 20), (256, 10)]:
-                yield process.submit(measure, "MLP, 100k", scheme, ranks, steps).result()
-            yield process.submit(measure, "lm, 1M", scheme, 4, 10).result()
+            for (ranks, cycles), vmap in product([(32, 15), (128, 5), (256, 3)], (False, True)):
+                yield process.submit(measure, "MLP, 100k", scheme, ranks, cycles, vmap).result()
+            yield process.submit(measure, "lm, 1M", scheme, 4, 3, False).result()

@@ -81,7 +81,9 @@ def tile(shape: tuple[int, ...], chunk: int, topk: int, flat: bool, slab_size: i
                     slabs.append(
                         Slab(down, across, height, width, corner, columns, keep, own, kept)
                     )
-    rows_of_table = [(s.corner, columns, s.down, s.across, s.height, s.width, s.keep) for s in slabs]
+    rows_of_table = [
+        (s.corner, columns, s.down, s.across, s.height, s.width, s.keep) for s in slabs
+    ]
     table = np.array(rows_of_table, np.int64).reshape(-1, 7)
     return Tiling(tuple(slabs), sent, min(rows, chunk) * min(columns, chunk), table)
 

@@ -7,19 +7,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from detonation import wire
 from detonation.compiled import SIDE
+from detonation.packing import index_bits
 from detonation.schemes.demo.bases import Basis
 from detonation.schemes.demo.blocks import Slab, Tiling
 
 
-def extract(
-    kernels: ModuleType, tiling: Tiling, momentum: Tensor, g: Tensor, beta: float, alpha: float
-) -> tuple[Tensor, Tensor]:
-    """Steps 1 to 3 of Algorithm 1 on a whole shard. Returns the indices and values to send."""
-    indices, values = np.empty(tiling.kept, np.int32), np.empty(tiling.kept, np.float32)
-    flat = g.numpy().reshape(-1), momentum.numpy().reshape(-1)
-    kernels.extract_slabs(tiling.table, _bases(), *flat, beta, alpha, indices, values)
-    return torch.from_numpy(indices), torch.from_numpy(values)
+def encode(
+    kernels: ModuleType,
+    tiling: Tiling,
+    momentum: Tensor,
+    g: Tensor,
+    beta: float,
+    alpha: float,
+    wire_type: str,
+) -> Tensor:
+    """Steps 1 to 3 of Algorithm 1 on a whole shard, and the message that they give."""
+    flat, bits = (g.numpy().ravel(), momentum.numpy().ravel()), index_bits(tiling.largest_block)
+    message = kernels.encode_slabs(tiling.table, _bases(), *flat, beta, alpha, tiling.kept, bits)
+    return wire.narrow(torch.from_numpy(message), tiling.kept, wire_type)
 
 
 def inverse_of_average(

@@ -88,11 +88,10 @@ class DeMo(Compressor):
 
     def _encode(self, tiling: Tiling, basis: Basis, momentum: Tensor, g: Tensor) -> Tensor:
         if tiling.kept and (kernels := self._fused_kernels(g)):
-            indices, values = fused.extract(kernels, tiling, momentum, g, self.beta, self.alpha)
-        else:
-            indices, values = g.new_empty(tiling.kept, dtype=torch.int32), g.new_empty(tiling.kept)
-            for slab in () if g.is_meta else tiling.slabs:
-                self._extract(slab, basis, momentum, g, indices[slab.sent], values[slab.sent])
+            return fused.encode(kernels, tiling, momentum, g, self.beta, self.alpha, self.wire)
+        indices, values = g.new_empty(tiling.kept, dtype=torch.int32), g.new_empty(tiling.kept)
+        for slab in () if g.is_meta else tiling.slabs:
+            self._extract(slab, basis, momentum, g, indices[slab.sent], values[slab.sent])
         return wire.encode(indices, tiling.largest_block, values, self.wire)
 
     def _extract(

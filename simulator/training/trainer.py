@@ -1,0 +1,94 @@
+"""One step of training: every replica's gradient, handed to the virtual ranks."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from simulator.drivers.virtual import VirtualRanks
+from simulator.training.groups import Group
+from simulator.training.replicas import Gradients, Replicas
+from simulator.training.vmapped import AT_ONCE, Objective
+from simulator.workloads.sampler import Sampler
+from simulator.workloads.workload import seeded
+
+
+class Trainer:
+    def __init__(
+        self,
+        model: nn.Module,
+        sampler: Sampler,
+        groups: list[Group],
+        count: int,
+        *,
+        clip_norm: float | None,
+        vmap: bool,
+    ) -> None:
+        self.sampler, self.groups, self.clip_norm = sampler, groups, clip_norm
+        self.replicas = Replicas(model, count, sampler.shards)
+        schemes = [group.scheme for group in groups]
+        self.ranks = VirtualRanks(self.replicas.weights, schemes, sampler.shards)
+        self._passes = self._passes_at_once if vmap else self._passes_in_turn
+        self._objective = Objective(model, sampler.workload.loss)
+
+    @property
+    def count(self) -> int:
+        return len(self.replicas.weights)
+
+    def resize(self, count: int) -> None:
+        if count != self.count:
+            self.replicas.resize(count)
+            self.ranks.resize(self.replicas.weights)
+
+    def step(self, step: int, factor: float) -> float:
+        """Train one step at `factor` times each group's rate, and return the ranks' mean loss."""
+        losses: list[float] = []
+
+        def gradients() -> Iterator[Gradients]:
+            for loss, gradient in self._passes(step):
+                losses.append(loss)
+                yield gradient if self.clip_norm is None else _clip(gradient, self.clip_norm)
+
+        self.ranks.step(
+            gradients(),
+            [group.lr * factor for group in self.groups],
+            [group.weight_decay for group in self.groups],
+        )
+        return sum(losses) / self.count
+
+    def validation_loss(self) -> float:
+        # With generators of its own, so that evaluating does not alter the run.
+        with seeded(self.sampler.seed):
+            return self.sampler.workload.validation_loss(self.replicas.consensus())
+
+    def _passes_in_turn(self, step: int) -> Iterator[tuple[float, Gradients]]:
+        for replica in range(self.count):
+            with torch.enable_grad():
+                batches = self._batches(replica, step)
+                result = self.replicas.gradient(replica, batches, self.sampler.workload.loss)
+            yield result
+
+    def _passes_at_once(self, step: int) -> Iterator[tuple[float, Gradients]]:
+        for first in range(0, self.count, AT_ONCE):
+            together = range(first, min(first + AT_ONCE, self.count))
+            yield from self._objective.gradients(
+                [stack[together.start : together.stop] for stack in self.replicas.stacks],
+                [list(chain(*self._batches(replica, step))) for replica in together],
+            )
+
+    def _batches(self, replica: int, step: int) -> list[list[Any]]:
+        """The micro-batches of each of a replica's ranks."""
+        shards = self.sampler.shards
+        ranks = range(replica * shards, (replica + 1) * shards)
+        return [self.sampler.batches(step, rank, self.count * shards) for rank in ranks]
+
+
+def _clip(gradient: Gradients, most: float) -> Gradients:
+    """As `clip_grad_norm_` does: a norm that is not finite spoils every tensor, so none is used."""
+    present = [tensor for tensor in gradient if tensor is not None]
+    scale = (most / (nn.utils.get_total_norm(present) + 1e-6)).clamp(max=1.0)
+    for tensor in present:
+        tensor.mul_(scale)
+    return gradient
