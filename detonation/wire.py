@@ -11,6 +11,7 @@ from detonation.packing import index_bits, pack, packed_bytes, unpack
 
 FLOAT_WIRES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 WIRES = (*FLOAT_WIRES, "sign")
+SIGNS_ARE_SUMMED_FROM = 8  # Replicas. Fewer gather them, which is fewer bytes.
 
 # Half of each type's range, which leaves room for the rounding of a sum.
 _LIMITS = {"bf16": 2.0**127, "fp16": 2.0**15}
@@ -74,7 +75,7 @@ def _pack_signs(values: Tensor) -> Tensor:
 
 def _sign_transport(replicas: int) -> tuple[str, int]:
     """The cheapest way to sum signs exactly, and the bits that it takes for each."""
-    if replicas < 8:
+    if replicas < SIGNS_ARE_SUMMED_FROM:
         return "gather", 2
     return ("int8", 8) if replicas <= 127 else ("lanes", (2 * replicas).bit_length())
 

@@ -17,7 +17,7 @@ FAMILY_COLOURS = {
     "localadam": "#CC79A7",
     "localsgd": "#882255",
 }
-OTHER_COLOUR = "#332288"
+OTHER_COLOUR = "#8844EE"
 LINE_STYLES = ("-", "--", ":", "-.")
 
 

@@ -15,6 +15,7 @@ from torch.optim.optimizer import ParamsT
 
 from detonation.backend.agreement import gather, real_axes, require_agreement
 from detonation.backend.consensus import mean_buffers, mean_weights
+from detonation.backend.facts import optimizer_facts
 from detonation.backend.groups import checked_settings
 from detonation.backend.placement import (
     groups_of,
@@ -26,10 +27,8 @@ from detonation.backend.placement import (
 from detonation.backend.replication import average, differing
 from detonation.backend.state_dicts import matching_states, stamp
 from detonation.backend.transport import GroupTransport, Pending
-from detonation.compiled import kernels_for
 from detonation.engine import Engine, Handle, StepInput, Traffic
 from detonation.schemes.base import Scheme, parse_scheme
-from detonation.schemes.demo import DeMo
 from detonation.shard import Shard
 
 
@@ -226,12 +225,8 @@ class Optimizer(torch.optim.Optimizer):
     def _rebuild(self, trained: list[tuple[Tensor, Scheme]]) -> None:
         self._drive(self._engine.settle())
         require_real(parameter for parameter, _ in trained)
-        facts = {"the number of trained tensors": str(len(trained))}
-        for index, (parameter, scheme) in enumerate(trained):
-            facts[f"the scheme of tensor {index}"] = str(scheme)
-            facts[f"the shape of tensor {index}"] = str(tuple(parameter.shape))
-            facts[f"the type of tensor {index}"] = str(parameter.dtype)
-        require_agreement(facts | self._kernel_fact(trained), self._axes)
+        replicated = bool(real_axes([self._replica_group]))
+        require_agreement(optimizer_facts(trained, replicated), self._axes)
 
         self._reunite_leavers(trained)
         old, engine = self._engine, self._new_engine(trained)
@@ -253,15 +248,6 @@ class Optimizer(torch.optim.Optimizer):
         if leavers:
             axes = [self._replica_group]
             average([leavers[name] for name in differing(leavers, axes)], axes, self.device)
-
-    def _kernel_fact(self, trained: list[tuple[Tensor, Scheme]]) -> dict[str, str]:
-        """DeMo's two kernels round differently, so replicas on different ones would drift apart."""
-        selectors = [getattr(scheme, "compress", scheme) for _, scheme in trained]
-        if not real_axes([self._replica_group]) or not any(isinstance(s, DeMo) for s in selectors):
-            return {}
-        remedy = "install the fast extra on every node, or set DETONATION_KERNEL=torch"
-        compiled = kernels_for(torch.empty(0, device=self.device))
-        return {f"DeMo's kernel ({remedy})": "compiled" if compiled else "torch"}
 
     def _new_engine(self, trained: list[tuple[Tensor, Scheme]]) -> Engine:
         return Engine(

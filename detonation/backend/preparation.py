@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from detonation.backend.agreement import require_agreement
 from detonation.backend.blocks import Blocks, find_blocks
+from detonation.backend.facts import model_facts
 from detonation.backend.groups import checked_settings, groups_by_name
 from detonation.backend.materialise import initialise, move, named_tensors
 from detonation.backend.mesh import as_duration, build_mesh, join
@@ -74,7 +75,7 @@ def prepare(
 
     device = join(duration)
     mesh = build_mesh(device, shards, duration)
-    facts = _facts(model, groups, units) | {"the precision": str(precision)}
+    facts = model_facts(model, groups, units) | {"the precision": str(precision)}
     require_agreement(facts | {"whether init is given": str(bool(init))}, [dist.group.WORLD])
 
     # Inside the node before sharding and between nodes after, so that weights cross the slow link
@@ -118,22 +119,6 @@ def _check_model(model: nn.Module, init: object) -> None:
             raise ValueError(
                 f"{name} is on the meta device; pass init, a function that sets the model's values"
             )
-
-
-def _facts(
-    model: nn.Module, groups: list[dict[str, Any]], units: list[nn.Module]
-) -> dict[str, str]:
-    """What ranks must have in common for their collectives to match."""
-    facts = {}
-    for name, tensor in named_tensors(model).items():
-        facts[f"the shape of {name}"] = str(tuple(tensor.shape))
-        facts[f"the type of {name}"] = str(tensor.dtype)
-        facts[f"whether {name} is trained"] = str(tensor.requires_grad)
-        facts[f"whether {name} is on the meta device"] = str(tensor.is_meta)
-    for group in groups:
-        for setting in ("scheme", "lr", "weight_decay"):
-            facts |= {f"the {setting} of {name}": str(group[setting]) for name in group["params"]}
-    return facts | {"the blocks": str([name for name, m in model.named_modules() if m in units])}
 
 
 def _local_values(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -101,7 +101,7 @@ class _Search:
             result.case, result.error = case, error
             # One origin for all errors, so that Hypothesis shrinks freely from one to another.
             raise _Failed from None
-        result.examples += completes
+        result.examples += completes and result.error is None  # Attempts at shrinking do not count.
         return True
 
 
@@ -154,13 +154,10 @@ def search(
 
     try:
         generate(examples if check == "machine" else max(1, examples - 1))
-        if (
-            tried
-            and examples > 1
-            and adapter.supports((case := _ordinary(tried[-1], meshes)).setup)
-        ):
+        ordinary = _ordinary(tried[-1], meshes) if tried and examples > 1 else None
+        if ordinary and adapter.supports(ordinary.setup):
             try:
-                run(case)
+                run(ordinary)
             except _Failed:
                 generate(50)  # For a case that can be shrunk. If none fails, this one stands.
     except Unsatisfiable:

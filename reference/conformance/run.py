@@ -71,8 +71,8 @@ class Run:
             yield self.steps - 1
 
     def finish(self) -> "Run":
-        while self.steps < self.case.steps:
-            self.step()
+        for _ in self:
+            pass
         return self
 
     def shards(self) -> Iterator[tuple[int, int]]:

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import detonation as dt
 from detonation.backend.checkpoint.folder import generations_in
-from simulator.costs.checks import one_of, positive_number, whole_number
+from simulator.checks import one_of, positive_number, whole_number
 from simulator.training.groups import make_group
 from simulator.training.schedules import lr_factor
 from simulator.workloads.catalogue import WORKLOADS
+from simulator.workloads.workload import MAX_SEED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,7 @@ class Job:
         for name in ("nodes", "shards", "steps", "batch_size", "accumulate", "save_every"):
             if getattr(self, name) is not None:
                 whole_number(f"--{name.replace('_', '-')}", getattr(self, name))
-        whole_number("--seed", self.seed, 0, 2**32 - 1)
+        whole_number("--seed", self.seed, 0, MAX_SEED)
         lr_factor(self.schedule, 0, self.steps)
         positive_number("--timeout", self.timeout)
         if self.clip_norm is not None:

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from simulator.costs.analysis.plots import new_figure
 from simulator.costs.units import Size
+from simulator.figures import new_figure
 from simulator.palette import colour
 from simulator.training.comparison import loss_text
-from simulator.training.plots import is_labelled
+from simulator.training.plots import is_labelled, loss_unit
 from simulator.training.run import Run
 
 if TYPE_CHECKING:
@@ -38,7 +38,8 @@ def plot_ablation(groups: Mapping[str, Mapping[str, Run | Sequence[Run]]]) -> "F
     axes.set_yticks(range(len(rows)), [label for label, _ in rows], parse_math=False)
     for text, (_, runs) in zip(axes.get_yticklabels(), rows, strict=True):
         text.set_fontweight("normal" if runs else "bold")
-    axes.set(xlabel="Validation loss (lower is better)", ylim=(len(rows) - 0.4, -0.6))
+    notes = [*loss_unit(run for _, runs in rows for run in runs), "lower is better"]
+    axes.set(xlabel=f"Validation loss ({', '.join(notes)})", ylim=(len(rows) - 0.4, -0.6))
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="x", alpha=0.3)
     axes.spines[["top", "right", "left"]].set_visible(False)

@@ -9,10 +9,9 @@ from typing import Any
 
 import detonation as dt
 from detonation.schemes.local_steps import LocalSteps
-from simulator.costs.checks import positive_number, whole_number
+from simulator.checks import positive_number, whole_number
 from simulator.costs.models.describe import Model, describe
 from simulator.drivers.dry_run import dry_run
-from simulator.training.groups import as_scheme
 
 TOLERANCE = 0.1
 LARGEST_SETTING = 2**20
@@ -38,7 +37,7 @@ def at_budget(
     >>> print(at_budget(dt.DesLoc(), 1 / 32))
     desloc:period=48
     """
-    scheme, share = as_scheme(scheme), positive_number("share", share, high=1)
+    scheme, share = dt.parse_scheme(scheme), positive_number("share", share, high=1)
     whole_number("replicas", replicas, low=2)
     whole_number("shards", shards)
     shapes = describe(model).shapes

@@ -10,7 +10,7 @@ from tabulate import tabulate
 import detonation as dt
 from simulator.costs import Cluster
 from simulator.costs.units import Duration, Size, three_digits
-from simulator.training.groups import as_scheme, make_group
+from simulator.training.groups import make_group
 from simulator.training.loop import as_workload, train
 from simulator.training.plots import plot_losses
 from simulator.training.progress import progress_bar
@@ -106,9 +106,12 @@ def compare(
     if isinstance(schemes, str | dt.Scheme):
         schemes = [schemes]
     if isinstance(schemes, Mapping):
-        labels, chosen = [str(label) for label in schemes], [*map(as_scheme, schemes.values())]
+        labels, chosen = (
+            [str(label) for label in schemes],
+            [*map(dt.parse_scheme, schemes.values())],
+        )
     else:
-        chosen = [as_scheme(scheme) for scheme in schemes]
+        chosen = [dt.parse_scheme(scheme) for scheme in schemes]
         labels = [str(scheme) for scheme in chosen]
     rates = list(lr) if isinstance(lr, Sequence) else [lr] * len(chosen)
     if len(rates) != len(chosen):

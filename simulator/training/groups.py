@@ -22,18 +22,8 @@ class Group:
     weight_decay: float
 
 
-def as_scheme(scheme: dt.Scheme | str) -> dt.Scheme:
-    if isinstance(scheme, str):
-        return dt.parse_scheme(scheme)
-    if not isinstance(scheme, dt.Scheme):
-        raise ValueError(
-            f"scheme must be a scheme such as dt.DeMo(), or text such as 'demo', not {scheme!r}"
-        )
-    return scheme
-
-
 def make_group(scheme: dt.Scheme | str, lr: float | None, weight_decay: float) -> Group:
-    scheme = as_scheme(scheme)
+    scheme = dt.parse_scheme(scheme)
     lr = default_lr(scheme) if lr is None else lr
     for name, value in (("lr", lr), ("weight_decay", weight_decay)):
         if not isinstance(value, Real) or not 0 <= float(value) < math.inf:

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import detonation as dt
+from simulator.checks import positive_number, whole_number
 from simulator.costs import Cluster
-from simulator.costs.checks import positive_number, whole_number
 from simulator.costs.models.describe import describe
 from simulator.training import footprint
 from simulator.training.groups import assign_groups, make_group

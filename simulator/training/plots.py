@@ -1,16 +1,17 @@
-"""Curves of simulated runs. Matplotlib is imported only when something is drawn."""
+"""Curves of simulated runs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from simulator.costs.analysis.plots import new_figure
-from simulator.costs.checks import one_of, whole_number
+from simulator.checks import one_of, whole_number
+from simulator.figures import legend, legend_below, legend_columns, new_figure, open_frame
 from simulator.palette import line_styles
 from simulator.training.run import Run
+from simulator.workloads.catalogue import WORKLOADS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 SMOOTHED_SHARE = 0.05
 EARLY_SHARE = 0.12
 LOG_RATIO = 8
-LEGEND_CHARACTERS_AN_INCH = 11.5
 MAX_PANELS = 4
 X_LABELS = {"step": "Step", "seconds": "Simulated time", "bytes": "Payload of a rank so far"}
 X_UNITS = {"seconds": "s", "bytes": "B"}
@@ -34,12 +34,12 @@ Runs = Mapping[str, Run]
 
 def plot_losses(runs: Runs, path: str | PathLike[str] | None = None) -> "Figure":
     """Loss against steps and against simulated time."""
-    figure = new_figure(10, 3.9 + 0.2 * len(runs) / _legend_columns(runs, 10))
+    figure = new_figure(10, 3.9 + 0.2 * len(runs) / legend_columns(list(runs), 10))
     by_step, by_time = figure.subplots(1, 2, sharey=True)
     _draw(by_step, runs, "step", "loss")
     _draw(by_time, runs, "seconds", "loss")
     by_time.set_ylabel("")
-    _shared_legend(figure, runs)
+    legend_below(figure, by_step.lines, list(runs))
     first = next(iter(runs.values()))
     figure.suptitle(f"{first.workload} on {first.cluster}", parse_math=False)
     if path is not None:
@@ -72,10 +72,10 @@ def plot_curves(
         axes.set_title(str(title), parse_math=False)
         keys.append((list(runs), _styles(runs)))
     if all(key == keys[0] for key in keys):
-        _shared_legend(figure, runs)
+        legend_below(figure, axes.lines, list(runs))
     else:
         for axes, runs in zip(figure.axes, panels.values(), strict=True):
-            _legend(axes, axes, runs)
+            legend(axes, axes.lines, list(runs))
     return figure
 
 
@@ -83,6 +83,11 @@ def is_labelled(things: object, kind: Any) -> bool:
     """Whether this is a mapping, and not an empty one, to things of this kind."""
     values = list(things.values()) if isinstance(things, Mapping) else []
     return bool(values) and all(isinstance(value, kind) for value in values)
+
+
+def loss_unit(runs: Iterable[Run]) -> list[str]:
+    """It is known only for the built-in workloads."""
+    return ["nats"] if all(run.workload in WORKLOADS for run in runs) else []
 
 
 def _styles(runs: Runs) -> list[Any]:
@@ -113,26 +118,7 @@ def _draw(axes: "Axes", runs: Runs, x: str, y: str, smooth: int | None = None) -
             axes.set_xscale("log")
             axes.set_xlim(left=SMOOTHED_SHARE * min(totals))
         axes.xaxis.set_major_formatter(EngFormatter(unit=X_UNITS[x]))
-    smoothing = f" (mean of {window} steps)" if window > 1 else ""
-    axes.set(xlabel=X_LABELS[x], ylabel=Y_LABELS[y] + smoothing)
-    axes.grid(alpha=0.3)
-    axes.spines[["top", "right"]].set_visible(False)
-
-
-def _legend_columns(runs: Runs, inches: float) -> int:
-    """As few rows as fit, filled evenly."""
-    widest = 6 + max(len(str(label)) for label in runs)
-    rows = -(-len(runs) // max(1, int(LEGEND_CHARACTERS_AN_INCH * inches) // widest))
-    return -(-len(runs) // rows)
-
-
-def _shared_legend(figure: "Figure", runs: Runs) -> None:
-    columns = _legend_columns(runs, figure.get_figwidth())
-    _legend(figure, figure.axes[0], runs, loc="outside lower center", ncols=columns)
-
-
-def _legend(owner: "Figure | Axes", axes: "Axes", runs: Runs, **place: Any) -> None:
-    legend = owner.legend(axes.lines, list(map(str, runs)), frameon=False, **place)
-    # Users' labels are text, even with dollar signs in them.
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+    notes = [] if y == "drift" else loss_unit(runs.values())
+    notes += [f"mean of {window} steps"] * (window > 1)
+    axes.set(xlabel=X_LABELS[x], ylabel=Y_LABELS[y] + f" ({', '.join(notes)})" * bool(notes))
+    open_frame(axes)

@@ -10,9 +10,8 @@ import numpy as np
 import pandas as pd
 
 import detonation as dt
+from simulator.checks import positive_number, whole_number
 from simulator.costs import Cluster
-from simulator.costs.checks import positive_number, whole_number
-from simulator.training.groups import as_scheme
 from simulator.training.learning_rates import default_lr
 from simulator.training.loop import as_workload, train
 from simulator.training.run import Run
@@ -72,7 +71,7 @@ def tune(
     if positive_number("factor", factor) <= 1:
         raise ValueError(f"factor must be above 1, not {factor!r}")
     whole_number("max_rates", max_rates, low=3)
-    workload, scheme = as_workload(workload), as_scheme(scheme)
+    workload, scheme = as_workload(workload), dt.parse_scheme(scheme)
     start = default_lr(scheme) if lr is None else positive_number("lr", lr)
     first_seed, *other_seeds = seeds
     runs: dict[float, Run] = {}

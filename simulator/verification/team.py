@@ -38,7 +38,10 @@ class Team:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([f"{__package__}.warm_up"])
         # Otherwise each worker would run the user's script again. cloudpickle sends what it needs.
-        with patch.dict(sys.modules, __main__=type(sys)("__main__")):
+        no_script = patch.dict(sys.modules, __main__=type(sys)("__main__"))
+        # multiprocessing would read "" as the folder where Python began, not the present one.
+        same_imports = patch.object(sys, "path", [entry or str(Path.cwd()) for entry in sys.path])
+        with no_script, same_imports:
             for rank in range(size):
                 ours, theirs = context.Pipe()
                 arguments = (theirs, rank, size, self.folder / "store", factory)

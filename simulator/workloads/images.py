@@ -12,8 +12,9 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional as F
 
-from simulator.workloads.files import check_file, parse_table, read_text
+from simulator.text_files import check_file, read_text
 from simulator.workloads.models import PATCHES_A_SIDE
+from simulator.workloads.tables import parse_table
 
 MAX_SIDE = 32
 MAX_IMAGES = 100_000

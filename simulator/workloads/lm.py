@@ -8,15 +8,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
-from simulator.workloads.files import read_text
+from simulator.checks import whole_number
+from simulator.text_files import read_text
 from simulator.workloads.models import Decoder, check_size
 from simulator.workloads.splits import hold_out
-from simulator.workloads.workload import Workload, require_counts
+from simulator.workloads.workload import Workload
 
 
 def lm(data: Path | None, *, width: int = 64, layers: int = 2, seq_len: int = 64) -> Workload:
     check_size(width, layers)
-    require_counts(seq_len=seq_len)
+    whole_number("seq_len", seq_len)
     text = python_manual() if data is None else read_text(data)
     train, validation = hold_out(windows(text, seq_len + 1, data))
     return Workload(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from simulator.workloads.workload import require_counts
+from simulator.checks import whole_number
 
 BYTE_VALUES = 256
 HEAD_WIDTH = 32
@@ -19,8 +19,8 @@ PAD, START, END, FIRST_SENTINEL = 0xFF, 0xFE, 0xFD, 0xF8
 
 
 def check_size(width: int, layers: int) -> None:
-    require_counts(width=width, layers=layers)
-    if width % 64:
+    whole_number("layers", layers)
+    if whole_number("width", width) % 64:
         raise ValueError(f"width must be a multiple of 64, so that tiles are full, not {width}")
 
 

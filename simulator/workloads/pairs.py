@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from simulator.workloads.files import parse_table
+from simulator.workloads.tables import parse_table
 
 MAX_PAIRS = 2_000_000
 SOURCE = r"(source|src|input|original|prompt|question)"

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from simulator.workloads.workload import Workload, require_counts
+from simulator.checks import whole_number
+from simulator.workloads.workload import Workload
 
 
 class Sampler:
@@ -34,14 +35,15 @@ class Sampler:
         skew: float = 0.0,
         partition: Sequence[Sequence[int]] | None = None,
     ) -> None:
-        self.batch_size = workload.batch_size if batch_size is None else batch_size
-        require_counts(batch_size=self.batch_size, accumulate=accumulate, shards=shards)
+        batch_size = workload.batch_size if batch_size is None else batch_size
+        self.batch_size = whole_number("batch_size", batch_size)
+        self.accumulate = whole_number("accumulate", accumulate)
+        self.shards = whole_number("shards", shards)
         if not 0 <= skew <= 1:
             raise ValueError(f"skew must be from 0 (IID) to 1 (sorted by label), not {skew!r}")
         if skew and partition is not None:
             raise ValueError("give skew or partition, not both")
         self.workload, self.seed, self.skew = workload, seed, skew
-        self.accumulate, self.shards = accumulate, shards
         self._examples = len(workload.train)
         self._partition = None if partition is None else self._checked(partition)
         self._parts: dict[int, list[np.ndarray]] = {}

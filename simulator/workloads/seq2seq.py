@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
-from simulator.workloads.files import read_text
+from simulator.checks import whole_number
+from simulator.text_files import read_text
 from simulator.workloads.lm import python_manual, windows
 from simulator.workloads.models import END, FIRST_SENTINEL, PAD, START, EncoderDecoder, check_size
 from simulator.workloads.pairs import holds_pairs, parse_pairs
 from simulator.workloads.splits import hold_out
-from simulator.workloads.workload import Workload, require_counts
+from simulator.workloads.workload import Workload
 
 SPANS, SPAN_BYTES, BYTES_FOR_EACH_SPAN = 3, 4, 12
 
@@ -23,7 +24,7 @@ SPANS, SPAN_BYTES, BYTES_FOR_EACH_SPAN = 3, 4, 12
 def seq2seq(data: Path | None, *, width: int = 64, layers: int = 1, seq_len: int = 128) -> Workload:
     """`layers` is the depth of each stack, and `seq_len` the most bytes kept of a sentence."""
     check_size(width, layers)
-    require_counts(seq_len=seq_len)
+    whole_number("seq_len", seq_len)
     text = python_manual() if data is None else read_text(data)
     if data is not None and holds_pairs(text, data):
         sources, targets = encode_pairs(parse_pairs(text, data), seq_len)

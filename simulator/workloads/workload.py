@@ -4,7 +4,6 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
+from simulator.checks import whole_number
+
 VALIDATION_BATCH = 64
+MAX_SEED = 2**32 - 1
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -66,7 +68,8 @@ class Workload:
         if self.seq_len is None:
             with seeded(0):
                 object.__setattr__(self, "seq_len", _token_count(self.train[0]))
-        require_counts(batch_size=self.batch_size, seq_len=self.seq_len)
+        whole_number("batch_size", self.batch_size)
+        whole_number("seq_len", self.seq_len)
         if self.labels is not None and len(self.labels) != len(self.train):
             raise ValueError(
                 f"there are {len(self.labels)} labels for {len(self.train)} training examples"
@@ -140,21 +143,14 @@ def to_device(batch: Any, device: torch.device | str) -> Any:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed torch's, NumPy's and Python's global generators, and put them back afterwards."""
-    if not isinstance(seed, Integral) or not 0 <= seed < 2**32:
-        raise ValueError(f"seed must be a whole number from 0 to {2**32 - 1}, not {seed!r}")
+    seed = whole_number("seed", seed, 0, MAX_SEED)
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int(seed))
+        torch.default_generator.manual_seed(seed)
         np.random.seed(seed)
-        random.seed(int(seed))
+        random.seed(seed)
         try:
             yield
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
-
-
-def require_counts(**counts: object) -> None:
-    for name, count in counts.items():
-        if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
-            raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}")

@@ -23,6 +23,7 @@ EXCHANGES = [
     ("diloco:period=1,inner=sgd", 1024, "all_reduce"),
 ]
 STREAMING = "diloco:period=12,fragments=2,mix=0.5,delay={}"
+TURNS = 7  # What is hidden is a small difference of noisy times.
 
 
 def time_exchanges():
@@ -59,9 +60,10 @@ def time_streaming():
         "elsewhere, as on a GPU (a sleep)": lambda model: time.sleep(0.1),
     }
     for where, compute in passes.items():
-        samples = [[time_cycle(model, opt, compute) for model, opt in runs] for _ in range(3)]
+        samples = [[time_cycle(model, opt, compute) for model, opt in runs] for _ in range(TURNS)]
         (blocking, delayed, absent), waits = torch.tensor(samples).median(0).values.T.tolist()
         yield {
+            "MTU": Links.current().mtu,
             "compute": where,
             "cycle: blocking, s": blocking,
             "delayed, s": delayed,
@@ -94,8 +96,8 @@ def exchange_rows():
 
 
 def streaming_rows():
-    # The emulated link's packets are handled by the cores that train, so make them few.
-    return on_links(2, time_streaming, mtu=9000)
+    # The emulated link's packets are handled by the cores that train, so their number matters.
+    return on_links(2, time_streaming, mtu=9000) + on_links(2, time_streaming, mtu=1500)
 
 
 if __name__ == "__main__":

@@ -59,4 +59,7 @@ def main():
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1]))) if sys.argv[1:] else main()
+    if sys.argv[1:]:
+        print(json.dumps(measure(sys.argv[1])))
+    else:
+        main()

@@ -3,8 +3,8 @@
 import pandas as pd
 from tabulate import tabulate
 
-from simulator.costs.analysis.plots import new_figure
 from simulator.costs.units import Duration
+from simulator.figures import legend_below, new_figure, open_frame
 from simulator.palette import colour, family
 
 SMALLEST_PAYLOAD = 100_000
@@ -67,9 +67,10 @@ def draw(runs):
         both.plot([], [], color=colour(name), linewidth=5, label=name)
     for mbps, marker in MARKERS.items():
         both.scatter([], [], color="grey", marker=marker, label=f"{mbps} Mbps")
-    both.set(yscale="log", ylabel="predicted time for a step (s)")
-    error.set(ylabel="error of the prediction (%); bands at 5 and 15")
+    both.set(yscale="log", ylabel="Predicted time for a step (s)")
+    error.set(ylabel="Error of the prediction (%); bands at 5 and 15")
     for axes in (both, error):
-        axes.set(xscale="log", xlabel="measured time for a step (s)")
-    figure.legend(loc="outside lower center", ncols=7, frameon=False)
+        axes.set(xscale="log", xlabel="Measured time for a step (s)")
+        open_frame(axes)
+    legend_below(figure, *both.get_legend_handles_labels())
     return figure

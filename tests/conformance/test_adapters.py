@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from importlib import import_module
 
 import pytest
 import torch
@@ -101,3 +102,19 @@ def test_no_law_asks_for_options_that_an_adapter_has_ruled_out():
     adapter = SignOnly()
     adapter.schemes = {"demo": st.just(DeMo(beta=0.5))}
     assert verify(adapter, examples=2).passed
+
+
+def test_real_ranks_import_from_the_folder_that_a_notebook_has_moved_to(tmp_path, monkeypatch):
+    (tmp_path / "picks.py").write_text("def first(m, *_):\n    return m.abs().argmax()[None]\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend("")
+    scheme = selector(import_module("picks").first)
+    with OnRealRanks() as adapter:
+        replay(adapter, "zero", Case(Setup((Tensor((3,), scheme),))))
+
+
+def test_examples_that_pass_while_a_failure_is_shrunk_are_not_counted():
+    wrongly_shared = selector(lambda m, *_: m.abs().argmax()[None], shared=True)
+    report = verify(OnVirtualRanks(wrongly_shared), checks=["agree"], examples=20)
+    assert report.failures
+    assert report.examples < 20

@@ -112,3 +112,9 @@ def test_bad_configs_are_refused(settings, message, config):
     pytest.importorskip("transformers")
     with pytest.raises(ValueError, match=message):
         describe(config(settings))
+
+
+def test_blocks_are_those_that_prepare_would_shard():
+    layers = [nn.Sequential(nn.Linear(4, 4, bias=False)) for _ in range(3)]
+    layers[2][0].weight = layers[1][0].weight  # Tied, so both stay with the rest of the model.
+    assert describe(nn.Sequential(nn.Embedding(9, 4), *layers)).blocks == (16,)

@@ -58,7 +58,8 @@ def test_a_sweep_holds_numbers_and_shows_units():
 def test_a_plot_has_a_line_for_each_scheme_and_a_panel_for_each_other_value():
     table = sim.sweep(SHAPES, ["full", "demo"], nodes=[2, 4, 8], latency=["1 ms", "1 s"])
     figure = sim.plot_sweep(table)
-    assert [axes.get_title() for axes in figure.axes] == ["latency 1 ms", "latency 1 s"]
+    titles = [axes.get_title() for axes in figure.axes]
+    assert titles == ["One-way latency: 1 ms", "One-way latency: 1 s"]
     line = figure.axes[1].lines[1]
     assert line.get_color() == colour("demo")
     shown = table.query("scheme == 'demo' and latency_ms == 1000")

@@ -212,7 +212,7 @@ def test_a_run_too_large_is_refused_with_the_estimate(monkeypatch, workload, opt
         ({"workload": "gpt"}, "choose from lm, vit, seq2seq"),
         ({"workload": regression(loss=lambda m, b: m(b[0]))}, r"scalar tensor, not shape \(2, 1\)"),
         ({"workload": regression(lambda: mlp().requires_grad_(False))}, "no trainable"),
-        ({"scheme": dt.DeMo}, r"such as dt.DeMo\(\)"),
+        ({"scheme": dt.DeMo}, r"write DeMo\(\), with brackets"),
         ({"cluster": 2}, "must be a Cluster"),
         ({"steps": 0}, "steps must be"),
         ({"lr": float("nan")}, "lr must be"),

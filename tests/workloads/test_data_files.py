@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import simulator as sim
-from simulator.workloads import files
+from simulator import text_files
 from simulator.workloads.images import read_images
 from simulator.workloads.pairs import parse_pairs
 
@@ -57,7 +57,8 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, name, content):
 
 
 def test_a_damaged_byte_spoils_only_itself(tmp_path):
-    assert files.read_text(write(tmp_path / "a", TEXT.encode() + b"\xc3")) == TEXT + "\ufffd"
+    damaged = write(tmp_path / "a", TEXT.encode() + b"\xc3")
+    assert text_files.read_text(damaged) == TEXT + "\ufffd"
 
 
 @pytest.mark.parametrize(
@@ -175,6 +176,6 @@ def test_missing_and_oversized_files_are_refused(tmp_path, monkeypatch):
         sim.load_workload("lm", tmp_path / "absent.txt")
     with pytest.raises(ValueError, match="one folder of pictures for each class"):
         sim.load_workload("vit", tmp_path)
-    monkeypatch.setattr(files, "MAX_FILE_BYTES", 1_000_000)
+    monkeypatch.setattr(text_files, "MAX_FILE_BYTES", 1_000_000)
     with pytest.raises(ValueError, match="has 2 MB, and the limit is 1 MB"):
         sim.load_workload("lm", write(tmp_path / "large.txt", "a" * 2_000_000))

@@ -8,11 +8,11 @@ from typing import Annotated, Any
 import typer
 
 from simulator import costs
+from simulator.checks import positive_number
 from simulator.cli.options import Json, check_output, print_json
 from simulator.costs.calibration.fit import fit
 from simulator.costs.calibration.logs import parse_log
 from simulator.costs.calibration.probe import probe, process_group
-from simulator.costs.checks import positive_number
 from simulator.costs.hardware.cluster_file import to_table, to_toml
 
 

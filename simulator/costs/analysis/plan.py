@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 import detonation as dt
+from simulator.checks import positive_number
 from simulator.costs.analysis.figures import figures
 from simulator.costs.analysis.predict import Prediction, predict
-from simulator.costs.analysis.sweep import RESULTS, as_list
+from simulator.costs.analysis.sweep import RARELY_SHOWN, RESULTS, as_list
 from simulator.costs.analysis.table import Table
-from simulator.costs.checks import positive_number
 from simulator.costs.hardware.cluster import Cluster
 from simulator.costs.models.describe import Model, describe
 from simulator.costs.step.demand import find_demand
@@ -77,9 +77,7 @@ def plan(
             | {"needed_bandwidth_mbps": 8e-6 * _needed_bandwidth(job, scheme, cluster, target)}
         )
     table = Table(sorted(rows, key=lambda row: (not row["fits"], row["step_seconds"])))
-    table.attrs["unshown"] = [
-        *("payload_bytes", "comm_seconds", "peak_step_seconds", "tokens_per_second", "fits")
-    ]
+    table.attrs["unshown"] = [*RARELY_SHOWN, "payload_bytes", "fits"]
     table.attrs["notes"] = _notes(alone, target, table["fits"].any())
     return table
 

@@ -1,4 +1,4 @@
-"""Drawing sweeps. Matplotlib is imported only when something is drawn."""
+"""Drawing sweeps."""
 
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_bool_dtype, is_numeric_dtype
 
+from simulator.checks import one_of
 from simulator.costs.analysis.sweep import RESULTS
 from simulator.costs.analysis.table import heading, show
-from simulator.costs.checks import one_of
+from simulator.figures import legend_below, new_figure, open_frame
 from simulator.palette import colour, line_styles
 
 if TYPE_CHECKING:
@@ -18,22 +19,15 @@ if TYPE_CHECKING:
 
 MAX_PANELS = 9
 _LABELS = {
-    "bandwidth_mbps": "bandwidth of a node's link",
-    "latency_ms": "one-way latency",
-    "step_seconds": "predicted time for a step",
-    "payload_bytes": "payload of a rank in a step",
-    "inter_node_bytes": "sent by a node in a step",
-    "memory_bytes": "memory of a GPU",
+    "bandwidth_mbps": "Bandwidth of a node's link",
+    "latency_ms": "One-way latency",
+    "step_seconds": "Predicted time for a step",
+    "payload_bytes": "Payload of a rank in a step",
+    "inter_node_bytes": "Sent by a node in a step",
+    "gpus_per_node": "GPUs in a node",
+    "mfu": "MFU",
+    "memory_bytes": "Memory of a GPU",
 }
-
-
-def new_figure(width: float, height: float) -> "Figure":
-    """A figure that a notebook shows once, as a cell's result, and that needs no closing."""
-    from matplotlib import pyplot
-
-    figure = pyplot.figure(figsize=(width, height), layout="constrained")
-    pyplot.close(figure)
-    return figure
 
 
 def plot_sweep(frame: pd.DataFrame, x: str | None = None, y: str = "step_seconds") -> "Figure":
@@ -68,15 +62,14 @@ def plot_sweep(frame: pd.DataFrame, x: str | None = None, y: str = "step_seconds
         first = first or axes
         for scheme, style in zip(schemes, styles, strict=True):
             line = rows[rows["scheme"] == scheme].sort_values(x)
-            axes.plot(line[x], line[y], label=scheme, marker="." * (len(line) < 20), **style)
-        title = (f"{heading(name)} {show(name, v)}" for name, v in zip(others, values, strict=True))
-        axes.set_title(", ".join(title), fontsize="medium")
+            axes.plot(line[x], line[y], marker="." * (len(line) < 20), **style)
+        title = (f"{_label(name)}: {show(name, v)}" for name, v in zip(others, values, strict=True))
+        axes.set_title("\n".join(title), fontsize="medium", parse_math=False)
+        open_frame(axes)
         _dress(axes, "x", frame[x])
         _dress(axes, "y", frame[y])
     assert first is not None
-    handles, labels = first.get_legend_handles_labels()
-    columns = max(1, int(11 * figure.get_figwidth()) // (max(map(len, labels)) + 6))
-    figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
+    legend_below(figure, first.lines, schemes)
     return figure
 
 
@@ -96,7 +89,7 @@ def plot_fastest(frame: pd.DataFrame, x: str = "bandwidth", y: str = "nodes") ->
     # Settings of one family share its colour, and grow paler in turn.
     shades = [to_rgba(hue, 0.6 ** hues[:n].count(hue)) for n, hue in enumerate(hues)]
     figure = new_figure(7, 4.8)
-    axes = figure.add_subplot(title="the scheme with the shortest predicted step")
+    axes = figure.add_subplot(title="The scheme with the shortest predicted step")
     edges = []
     for side, values in (("x", cells.columns.to_series()), ("y", cells.index.to_series())):
         _dress(axes, side, values)
@@ -104,10 +97,8 @@ def plot_fastest(frame: pd.DataFrame, x: str = "bandwidth", y: str = "nodes") ->
         centres = scale.transform(values.to_numpy(float))
         padded = np.pad(centres, 1, mode="reflect", reflect_type="odd")
         edges.append(scale.inverted().transform((padded[1:] + padded[:-1]) / 2))
-    axes.grid(visible=False)
     axes.pcolormesh(*edges, cells, cmap=ListedColormap(shades), vmin=-0.5, vmax=len(shades) - 0.5)
-    handles = [Patch(color=shade) for shade in shades]
-    figure.legend(handles, list(winners), loc="outside lower center", ncols=2, frameon=False)
+    legend_below(figure, [Patch(color=shade) for shade in shades], list(winners))
     return figure
 
 
@@ -136,11 +127,14 @@ def _dress(axes: "Axes", side: str, values: pd.Series) -> None:
         axis.set_ticks(values.unique())
     axis.set_major_formatter(FuncFormatter(partial(_tick, name)))
     axis.set_minor_formatter(NullFormatter())
-    axis.set_label_text(_LABELS.get(name, heading(name)))
-    axis.grid(alpha=0.3)
+    axis.set_label_text(_label(name))
+
+
+def _label(column: str) -> str:
+    return _LABELS.get(column, heading(column).capitalize())
 
 
 def _tick(column: str, value: float, position: int) -> str:
     if column.endswith("_seconds") and value >= 60:
         return f"{value:,.0f} s"  # powers of ten are not round numbers of minutes
-    return show(column, value).removesuffix(".0")
+    return show(column, value).removesuffix(".0").replace(".0%", "%")

@@ -14,9 +14,9 @@ from torch import nn
 
 import detonation as dt
 from detonation.wire import message_format
+from simulator.checks import one_of
 from simulator.costs.analysis.figures import figures
 from simulator.costs.analysis.table import Table
-from simulator.costs.checks import one_of
 from simulator.costs.hardware.cluster import OPTIONS, Cluster
 from simulator.costs.hardware.collectives import Network
 from simulator.costs.models.architecture import Architecture
@@ -31,6 +31,7 @@ RESULTS = (
     *("payload_bytes", "inter_node_bytes", "comm_seconds", "step_seconds", "peak_step_seconds"),
     *("utilisation", "tokens_per_second", "days", "memory_bytes", "fits", "bottleneck"),
 )
+RARELY_SHOWN = ("comm_seconds", "peak_step_seconds", "tokens_per_second")
 _LINKS = ("bandwidth", "latency", "intra_bandwidth", "intra_latency", "host_bandwidth")
 _ALWAYS_LISTED = ("nodes", "gpus_per_node", "bandwidth_mbps", "latency_ms")
 
@@ -77,7 +78,7 @@ def sweep(
             frames.append(labels | described | chosen | _results(scheme, jobs, batches))
     table = Table(pd.concat(map(pd.DataFrame, frames), ignore_index=True))
     constant = [name for name in ("model", *_ALWAYS_LISTED) if table[name].nunique() == 1]
-    table.attrs["unshown"] = [*constant, "comm_seconds", "peak_step_seconds", "tokens_per_second"]
+    table.attrs["unshown"] = [*constant, *RARELY_SHOWN]
     return table
 
 

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, NamedTuple, Unpack
 import numpy as np
 import pandas as pd
 
-from simulator.costs.analysis.plots import new_figure
-from simulator.costs.checks import one_of, whole_number
+from simulator.checks import one_of, whole_number
 from simulator.costs.clock import Clock
 from simulator.costs.hardware.cluster import Cluster
 from simulator.costs.models.describe import Model
 from simulator.costs.step.demand import ParamGroups, Schemes
 from simulator.costs.step.job import Options
 from simulator.costs.units import Duration
+from simulator.figures import legend_below, new_figure
 from simulator.palette import colour
 
 if TYPE_CHECKING:
@@ -28,10 +28,11 @@ if TYPE_CHECKING:
 MAX_STEPS = 20_000
 NODES_SHOWN = 8
 SUFFIXES = (".json", ".png", ".svg", ".pdf")
+# Muted, so that none is mistaken for the colour of a scheme.
 _COLOURS = {
-    "compute": "#88CCAA",
-    "sharding": "#DDCC77",
-    "optimizer": "#AA99DD",
+    "compute": "#778899",
+    "sharding": "#C8B8A0",
+    "optimizer": "#B8A8D0",
     "waiting": "#DDDDDD",
 }
 
@@ -71,9 +72,9 @@ class Timeline:
             )
             labelled.add(activity)
         axes.set_yticks(range(len(lanes)), lanes)
-        axes.set(xlabel="predicted time (s)", xlim=(0, None), ylim=(len(lanes) - 0.5, -0.5))
-        axes.set_title(f"{self.scheme} on {self.cluster}", fontsize="medium")
-        figure.legend(loc="outside lower center", ncols=min(len(labelled), 5), frameon=False)
+        axes.set(xlabel="Predicted time (s)", xlim=(0, None), ylim=(len(lanes) - 0.5, -0.5))
+        axes.set_title(f"{self.scheme} on {self.cluster}", fontsize="medium", parse_math=False)
+        legend_below(figure, *axes.get_legend_handles_labels())
         return figure
 
     def save(self, path: str | PathLike[str]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from simulator.costs.hardware.collectives import KINDS
-from simulator.workloads.files import read_text
+from simulator.text_files import read_text
 
 PROBE_VERSION = 1
 

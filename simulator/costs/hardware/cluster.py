@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from simulator.costs.checks import one_of, positive_number, whole_number
+from simulator.checks import one_of, positive_number, whole_number
 from simulator.costs.hardware.collectives import KINDS, Group, Network, collective_cost
 from simulator.costs.hardware.devices import Device, find_device
 from simulator.costs.units import Bandwidth, Duration, Size

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 import tomli_w
 
-from simulator.costs.checks import whole_number
+from simulator.checks import whole_number
 from simulator.costs.hardware.cluster import Cluster, Stragglers
 from simulator.costs.hardware.devices import DEVICES, Device
 from simulator.costs.units import Quantity
-from simulator.workloads.files import read_text
+from simulator.text_files import read_text
 
 VERSION = 1
 

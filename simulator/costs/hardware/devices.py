@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from simulator.costs.checks import one_of, positive_number
+from simulator.checks import one_of, positive_number
 from simulator.costs.units import Bandwidth, Duration, Size
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from simulator.costs.checks import whole_number
+from detonation.backend.blocks import find_blocks
+from simulator.checks import whole_number
 from simulator.costs.models.architecture import Architecture, Shape
-from simulator.workloads.files import read_text
+from simulator.text_files import read_text
 
 # A config may allow 128k tokens, but hardly anyone trains at that length.
 LONGEST_DEFAULT_SEQUENCE = 4096
@@ -35,7 +36,7 @@ def from_shapes(shapes: Iterable[Any]) -> Architecture:
 
 
 def _shape(index: int, shape: Any) -> Shape:
-    sizes = getattr(shape, "shape", shape) if isinstance(shape, torch.Tensor) else shape
+    sizes = shape.shape if isinstance(shape, torch.Tensor) else shape
     if isinstance(sizes, str) or not isinstance(sizes, Iterable):
         raise ValueError(f"shape {index} must be a tuple such as (768, 768), not {shape!r}")
     return tuple(whole_number(f"each size in shape {index}", size, low=0) for size in sizes)
@@ -58,7 +59,7 @@ def from_module(model: nn.Module, name: str | None = None) -> Architecture:
         tensors=tensors,
         frozen=sum(p.numel() for p in model.parameters() if not p.requires_grad),
         multiplied=_multiplied(model, config),
-        blocks=tuple(_block_sizes(model)),
+        blocks=tuple(sum(p.numel() for p in b.parameters()) for b in find_blocks(model, None)),
         width=_setting(config, "hidden_size") or _usual_width(p.shape for p in model.parameters()),
         attention_layers=attention_layers,
         outputs=max(vocabularies, default=0),
@@ -142,23 +143,6 @@ def _is_attention(module: nn.Module) -> bool:
     """Only the innermost, since libraries wrap one attention class in another."""
     named = [m for m in module.modules() if type(m).__name__.endswith("Attention")]
     return named == [module]
-
-
-def _block_sizes(model: nn.Module) -> list[int]:
-    seen: set[int] = set()
-    sizes = []
-    for block in _blocks(model):
-        sizes.append(sum(p.numel() for p in block.parameters() if id(p) not in seen))
-        seen.update(map(id, block.parameters()))
-    return [size for size in sizes if size]
-
-
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    if isinstance(module, nn.ModuleList):
-        yield from module
-    else:
-        for child in module.children():
-            yield from _blocks(child)
 
 
 def _usual_width(shapes: Iterable[Shape]) -> int:

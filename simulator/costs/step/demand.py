@@ -10,11 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 
 import detonation as dt
+from detonation.wire import SIGNS_ARE_SUMMED_FROM
 from simulator.costs.models.architecture import Architecture
 from simulator.costs.step.job import Job
 from simulator.drivers.dry_run import Plan, dry_run
-
-SIGNS_ARE_SUMMED_FROM = 8  # replicas; fewer gather them
 
 Schemes = dt.Scheme | str | Sequence[dt.Scheme | str]
 ParamGroups = Iterable[Mapping[str, Any]]

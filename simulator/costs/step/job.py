@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from simulator.costs.checks import one_of, positive_number, whole_number
+from simulator.checks import one_of, positive_number, whole_number
 from simulator.costs.hardware.cluster import Cluster
 from simulator.costs.hardware.collectives import Group, Numbers
 from simulator.costs.hardware.devices import Device

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
+from simulator.figures import new_figure, open_frame
 from simulator.palette import FAMILY_COLOURS, colour, family
 
 SMOOTHED_STEPS = 12
@@ -17,11 +17,10 @@ NAMES = {"demo": "DeMo", "diloco": "DiLoCo", "desloc": "DES-LOC", "powersgd": "P
 
 
 def _panels(count, size, **options):
-    figure = Figure(figsize=size, layout="constrained")
+    figure = new_figure(*size)
     panels = figure.subplots(1, count, squeeze=False, **options)[0]
     for axes in panels:
-        axes.grid(alpha=0.3)
-        axes.spines[["top", "right"]].set_visible(False)
+        open_frame(axes)
     return figure, panels
 
 
@@ -70,7 +69,9 @@ def frontier(results, fronts, target):
     for (label, points), width in zip(fronts.items(), (5, 1), strict=True):
         sent, losses = zip(*((r.bytes_per_step, r.loss) for r in points), strict=True)
         style = {"color": "grey", "linewidth": width, "alpha": 1 / width, "zorder": 0}
-        axes.step(sent, losses, where="post", label=f"Frontier: {label}", **style)
+        axes.step(
+            sent, losses, where="post", label=f"Frontier, {label[0].lower()}{label[1:]}", **style
+        )
     axes.axhline(target, color=colour("full"), linestyle="--", linewidth=1, label="AdamW + 1%")
     axes.set(xscale="log", xlabel="Sent by a rank in a step", ylabel="Validation loss (nats)")
     axes.xaxis.set_major_formatter(EngFormatter(unit="B"))
