@@ -7,7 +7,7 @@ from types import ModuleType
 
 from torch import Tensor
 
-SIDE = 64  # The largest blocks that the kernels transform, and DeMo's default.
+SIDE = 64  # Of the tiles that the kernels transform: DeMo's default.
 
 _CHOICES = ("compiled", "torch")
 

@@ -1,4 +1,8 @@
-"""How every kernel is compiled."""
+"""How every kernel is compiled.
+
+Numba's cache watches only a kernel's own file. After changing what a kernel calls in another file,
+delete this folder's `__pycache__`.
+"""
 
 import numba
 

@@ -93,26 +93,15 @@ def invert_slab(
     `indices` and `values` have a row for each replica.
     """
     down, height, across, width = out.shape
-    replicas, keep = len(indices), indices.shape[1] // (down * across)
+    keep = indices.shape[1] // (down * across)
     tile, spare, senders = _tile(), _tile(), _tile()
-    places = np.empty((replicas, keep), np.uint32)
-    totals, counts = tile.reshape(-1), senders.reshape(-1)
+    places = np.empty((len(indices), keep), np.uint32)
     for number in range(down * across):
         for row in range(height):
             for place in range(SIDE):
                 tile[row, place] = 0
-        for replica in range(replicas):
-            for entry in range(keep):
-                index = np.uint32(indices[replica, number * keep + entry])
-                if width < SIDE:
-                    index = np.uint32(index // width * SIDE + index % width)
-                places[replica, entry] = index
-                totals[index] += values[replica, number * keep + entry]
-                counts[index] += 1
-        for index in places.reshape(-1):
-            if counts[index]:
-                totals[index] /= counts[index] if by_senders else np.float32(replicas)
-                counts[index] = 0
+        own = slice(number * keep, (number + 1) * keep)
+        _average(indices[:, own], values[:, own], by_senders, width, tile, senders, places)
         if height * width == SIDE * SIDE:
             for source, target in ((tile, spare), (spare, tile)):
                 for strip in range(0, SIDE, LANES):
@@ -123,6 +112,32 @@ def invert_slab(
         for row in range(height):
             for place in range(width):
                 out[band, row, column, place] = tile[row, place]
+
+
+@inlined
+def _average(
+    indices: ndarray,
+    values: ndarray,
+    by_senders: bool,
+    width: int,
+    tile: ndarray,
+    senders: ndarray,
+    places: ndarray,
+) -> None:
+    """One block's average, into a `tile` of zeros. `senders` is zero before and after."""
+    totals, counts = tile.reshape(-1), senders.reshape(-1)
+    for replica in range(len(indices)):
+        for entry in range(indices.shape[1]):
+            index = np.uint32(indices[replica, entry])
+            if width < SIDE:
+                index = np.uint32(index // width * SIDE + index % width)
+            places[replica, entry] = index
+            totals[index] += values[replica, entry]
+            counts[index] += 1
+    for index in places.reshape(-1):
+        if counts[index]:
+            totals[index] /= counts[index] if by_senders else np.float32(len(indices))
+            counts[index] = 0
 
 
 @kernel

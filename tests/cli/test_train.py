@@ -12,7 +12,6 @@ import pytest
 
 import detonation as dt
 import simulator as sim
-from simulator.cli import main
 from simulator.launch.job import Job
 from simulator.launch.loop import train_rank
 from tests.backend.ranks import run_on
@@ -75,23 +74,19 @@ def test_a_run_resumes_on_more_nodes_but_not_on_other_data(text, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["gpt"], "unknown workload 'gpt'; choose from lm, vit, seq2seq"),
-        (["-s", "demo:k=1"], "DeMo has no option 'k'"),
-        (["--nodes", "0"], "--nodes must be a whole number of at least 1"),
-        (["--nodes", "1000"], "1,000 ranks need about 400 GB"),
-        (["--lr", "-1"], "lr must be a finite number"),
-        (["--schedule", "step"], "choose from wsd, cosine"),
-        (["--precision", "fp8"], "choose from bf16, fp32"),
-        (["--checkpoint", __file__], "is a file"),
-        (["--checkpoint", f"{__file__}/run"], "is a file"),
+        ("gpt", "unknown workload 'gpt'; choose from lm, vit, seq2seq"),
+        ("-s demo:k=1", "DeMo has no option 'k'"),
+        ("--nodes 0", "--nodes must be a whole number of at least 1"),
+        ("--nodes 1000", "1,000 ranks need about 400 GB"),
+        ("--lr -1", "lr must be a finite number"),
+        ("--schedule step", "choose from wsd, cosine"),
+        ("--precision fp8", "choose from bf16, fp32"),
+        ("--checkpoint text.txt", "is a file"),
+        ("--checkpoint text.txt/run", "is a file"),
     ],
 )
-def test_a_bad_option_gets_one_line(arguments, message, capsys):
-    with pytest.raises(SystemExit) as stop:
-        main(["train", *arguments])
-    (line,) = capsys.readouterr().err.splitlines()
-    assert stop.value.code == 2
-    assert message in line
+def test_a_bad_option_gets_one_line(arguments, message, refusal, text):
+    assert message in refusal(f"train {arguments}")
 
 
 @contextmanager

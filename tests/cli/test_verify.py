@@ -3,8 +3,6 @@ import sys
 
 import pytest
 
-from simulator.cli import main
-
 USERS_FILE = """\
 from dataclasses import dataclass
 
@@ -25,18 +23,11 @@ class Biggest(dt.Selector):
 
 
 @pytest.fixture
-def verify(capsys, tmp_path, monkeypatch):
+def verify(command, tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(USERS_FILE, encoding="utf-8-sig", newline="\r\n")
     (tmp_path / "faulty.py").write_text("import no_such_module")
-    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-
-    def run(line):
-        with pytest.raises(SystemExit) as ending:
-            main(["verify", *line.split()])
-        return ending.value.code, *capsys.readouterr()
-
-    return run
+    return lambda line: command(f"verify {line}")
 
 
 def test_ours_by_default_on_both_kinds_of_rank(verify):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
@@ -12,14 +12,12 @@ from reference.conformance import Case, Oracle, Step, replay, verify
 from reference.conformance.rounding import Interval, admissible
 
 NUMBERS = st.one_of(st.integers(-4, 4), st.floats(-(2.0**20), 2.0**20, width=32))
-quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 
 
 def holds(bound, value):
     return ((bound.lo <= value) & (value <= bound.hi)).all()
 
 
-@quick
 @given(arrays(np.float32, (3, 8), elements=NUMBERS), st.sampled_from([0.5, 0.75, 0.9, 0.999]))
 def test_rearranged_float32_arithmetic_stays_inside(values, beta):
     (m, g, x), (M, G, X) = values, Interval.exactly(values)
@@ -29,7 +27,6 @@ def test_rearranged_float32_arithmetic_stays_inside(values, beta):
     assert holds((Interval.exactly(values) / 3).sum(axis=0), (x + g + m) / 3)
 
 
-@quick
 @given(arrays(np.float32, (3, 5), elements=NUMBERS), st.integers(1, 5))
 def test_float32_newton_schulz_and_transforms_stay_inside(U, steps):
     assert holds(rules.newton_schulz(Interval.exactly(U), steps), rules.newton_schulz(U, steps))
@@ -38,7 +35,6 @@ def test_float32_newton_schulz_and_transforms_stay_inside(U, steps):
     assert holds(demo.transform(Interval.exactly(U), block), C)
 
 
-@quick
 @given(st.lists(st.floats(-64, 64, width=16), min_size=2, max_size=9), st.randoms())
 def test_a_16_bit_sum_in_any_order_stays_inside(terms, random):
     bound = wire.all_reduce(Interval.exactly(terms), "fp16")

@@ -82,6 +82,13 @@ def test_full_size_tiles(ours, scheme, values, kernel):
     assert tally.excused <= 0.02 * tally.compared
 
 
+@pytest.mark.parametrize("values", ["normal", "ones", "sparse", "spread"])
+@pytest.mark.parametrize("exponent", [-57, 57])
+def test_a_grid_of_full_size_tiles_at_extreme_scales(virtual, values, exponent, kernel):
+    setup = Setup((Tensor((128, 200), ref.DeMo(topk=4, update="sgd"), lr=0.01),), replicas=3)
+    replay(virtual, "oracle", Case(setup, steps=2, pattern=(Step(values, exponent),)))
+
+
 def test_many_slabs_and_buckets(virtual, kernel, monkeypatch, effort):
     """What only a large model would reach, with the limits scaled down to these tensors."""
     monkeypatch.setitem(shard.SLAB_SIZES, "cpu", 16)

@@ -55,7 +55,7 @@ def test_no_delay_outruns_a_full_link():
     assert found.step_seconds == pytest.approx(found.comm_seconds)
 
 
-@settings(max_examples=30, deadline=None)
+@settings(max_examples=30)
 @given(st.data(), st.integers(1, 6), st.floats(0.2, 20))
 def test_predict_is_the_clocks_mean_and_peak(data, period, megabytes):
     scheme = dt.DesLoc(

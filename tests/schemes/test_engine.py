@@ -28,7 +28,7 @@ SCHEMES = [
 START = random_weights((37, 29), (5, 30), (), (300,), (16, 16))
 
 
-@settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(suppress_health_check=list(HealthCheck))
 @given(width=st.integers(0, 31), data=st.data())
 def test_packing_is_the_bits_of_one_little_endian_integer(kernel, width, data):
     fields = data.draw(st.lists(st.integers(0, 2**width - 1), max_size=20))
@@ -57,6 +57,15 @@ def test_slabs_do_not_change_the_result(scheme, size, monkeypatch):
     torch.testing.assert_close(Mesh(scheme, start).run(7).weights, whole.weights)
 
 
+@pytest.mark.parametrize("size", [1, 2 * 64 * 64])
+def test_slabs_do_not_change_a_bit_in_the_compiled_kernels(size, monkeypatch):
+    monkeypatch.setenv("DETONATION_KERNEL", "compiled")
+    scheme, start = "demo:update=sgd", random_weights((200, 330))
+    whole = Mesh(scheme, start).run(3)
+    monkeypatch.setitem(dt.shard.SLAB_SIZES, "cpu", size)
+    assert identical(Mesh(scheme, start, share=False).run(3).weights[0], whole.weights[0])
+
+
 @pytest.mark.parametrize("size", [2, 4, 32, 64, 256])
 def test_rotations_make_the_dct_and_its_inverse(size):
     matrix = dct(np.eye(size), axis=0, norm="ortho")
@@ -69,7 +78,7 @@ def test_rotations_make_the_dct_and_its_inverse(size):
 
 @pytest.mark.parametrize(
     "options",
-    ["topk=2", "topk=40,average=all", "chunk=33", "chunk=65", "flat=true", "basis=random"],
+    ["topk=2", "topk=40,average=all", "topk=9,wire=sign", "chunk=33", "flat=true,basis=random"],
 )
 def test_compiled_kernels_agree_with_torch(options, monkeypatch):
     scheme, start = f"demo:{options},update=sgd", random_weights((130, 200), (300,), (63, 5))

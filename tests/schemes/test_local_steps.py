@@ -79,7 +79,7 @@ def test_bytes_counted_over_a_whole_cycle():
     assert dry_run([(3,)], dt.DesLoc(period=256), replicas=2).payload_bytes * 1536 == desloc
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=40)
 @given(
     clip=st.floats(0.01, 10),
     betas=st.tuples(st.floats(0, 0.999), st.floats(0, 0.9999)),

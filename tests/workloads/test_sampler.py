@@ -17,7 +17,7 @@ NUMBERS = sim.Workload(
 )
 
 
-@settings(max_examples=30, derandomize=True, deadline=None)
+@settings(max_examples=30)
 @given(
     visits=st.lists(st.tuples(st.integers(0, 10**6), st.integers(0, 3), st.sampled_from([4, 8]))),
     skew=st.sampled_from([0, 0.5, 1]),

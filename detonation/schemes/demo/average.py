@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from detonation.compiled import kernels_for
 from detonation.schemes.demo.bases import Basis
 from detonation.schemes.demo.blocks import Slab
 
@@ -15,6 +16,14 @@ def inverse_of_average(
     """
     replicas = len(indices)
     terms = replicas * slab.keep
+    if basis.name != "identity" and (kernels := kernels_for(values)):
+        left = values.new_zeros(slab.blocks, min(terms, slab.height), slab.height)
+        right = values.new_zeros(slab.blocks, min(terms, slab.height), slab.width)
+        bases = basis.matrix(slab.height, values), basis.matrix(slab.width, values)
+        arrays = indices.contiguous().numpy(), values.contiguous().numpy()
+        kernels.factor_average(*arrays, by_senders, *(t.numpy() for t in (*bases, left, right)))
+        return slab.arrange(left.mT @ right if slab.height > 1 else right)
+
     indices = indices.long().view(replicas, slab.blocks, slab.keep)
     totals, senders = _sum_by_index(slab, indices, values.view(indices.shape))
     if basis.name == "identity" or terms > min(slab.height, slab.width):

@@ -1,4 +1,4 @@
-"""DeMo's usual case, a DCT of small blocks, handed whole to the compiled kernels."""
+"""DeMo's usual case, the DCT of 64 x 64 tiles, handed whole to the compiled kernels."""
 
 from functools import cache
 from types import ModuleType

@@ -84,7 +84,8 @@ class DeMo(Compressor):
         return tile(shard.layout.shape, self.chunk, self.topk, self.flat, size)
 
     def _fused_kernels(self, like: Tensor) -> ModuleType | None:
-        return kernels_for(like) if self.basis == "dct" and self.chunk <= SIDE else None
+        is_usual = self.basis == "dct" and self.chunk == SIDE and not self.flat
+        return kernels_for(like) if is_usual else None
 
     def _encode(self, tiling: Tiling, basis: Basis, momentum: Tensor, g: Tensor) -> Tensor:
         if tiling.kept and (kernels := self._fused_kernels(g)):
