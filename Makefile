@@ -21,7 +21,7 @@ bench: $(VENV)/.has-dev .peer
 	$(BIN)/python -m tests.benchmarks.speed --peer .peer
 
 notebooks: $(VENV)/.has-notebooks
-	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
+	$(BIN)/python notebooks/execute.py
 
 lab: $(VENV)/.has-lab
 	$(BIN)/jupyter lab notebooks

@@ -34,6 +34,7 @@ def test_there_are_six_in_order():
 @each_notebook
 def test_it_runs_and_shows_what_was_committed(path, tmp_path, monkeypatch):
     monkeypatch.setenv("DETONATION_QUICK", "1")
+    monkeypatch.setenv("TQDM_DISABLE", "1")  # `make lab` installs the widgets that would show bars.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.delenv("MPLBACKEND", raising=False)  # The kernel then picks the inline one.

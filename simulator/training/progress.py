@@ -1,5 +1,6 @@
 """Progress bars that leave nothing behind, and stay out of logs."""
 
+import os
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -13,4 +14,6 @@ def progress_bar(items: Iterable[Any], title: str, unit: str, shown: bool | None
         warnings.simplefilter("ignore", TqdmWarning)  # that Jupyter has no ipywidgets
         from tqdm.auto import tqdm
 
+    if shown is None and os.environ.get("TQDM_DISABLE"):
+        shown = False  # tqdm reads its own variable only where it is given no `disable`.
     return tqdm(items, title, unit=unit, leave=False, disable=None if shown is None else not shown)

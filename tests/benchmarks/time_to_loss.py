@@ -1,6 +1,6 @@
 """Wall time to the baseline's validation loss, on two nodes with a limited link.
 
-Run by itself, this repeats the learning-rate search for both sides, in simulation.
+Run by itself, this repeats the learning-rate search for every scheme, in simulation.
 """
 
 import json
@@ -18,12 +18,19 @@ from tests.benchmarks.virtual_speed import million_lm
 
 RATE = "100 Mbps"
 SEARCH_SEED, RACE_SEED = 0, 1
-STREAMING_MUON = (
-    "diloco:period=10,inner=muon,outer=sgd(momentum=0.5,nesterov=true),outer_lr=0.8,wire=bf16,"
+MUON = "muon(momentum=0.7)"
+STREAMING = (
+    f"diloco:period=10,inner={MUON},outer=sgd(momentum=0.5,nesterov=true),outer_lr=0.8,wire=bf16,"
     "fragments=2,delay=1,mix=0.5"
 )
-# Scheme, steps and the best rate found. The first is the baseline.
-RUNNERS = [("full:wire=bf16", 400, 0.002), (STREAMING_MUON, 290, 0.008)]
+# Scheme, steps and the best rate found. The first is the baseline and the second our best. The
+# others show what sending less gains without Muon, and Muon without sending less.
+RUNNERS = [
+    ("full:wire=bf16", 400, 0.002),
+    (STREAMING, 200, 0.024),
+    ("demo:topk=128,wire=bf16", 400, 0.002),
+    (f"full:wire=bf16,update={MUON}", 160, 0.024),
+]
 
 
 def train(scheme, steps, lr):
@@ -56,7 +63,9 @@ def rows():
 
 def search():
     for scheme, steps, lr in RUNNERS:
-        tuned = sim.tune(million_lm(), scheme, steps=steps, lr=lr, seeds=[SEARCH_SEED])
+        tuned = sim.tune(
+            million_lm(), scheme, steps=steps, lr=lr, factor=2**0.5, seeds=[SEARCH_SEED]
+        )
         print(tuned, tuned.search, sep="\n")
 
 

@@ -190,6 +190,14 @@ def test_progress_goes_to_standard_error_and_only_when_wanted(capsys):
     assert "0/2" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("variable", "shown"), [("", True), ("1", False)])
+def test_a_terminal_gets_a_bar_unless_the_environment_says_no(variable, shown, capsys, monkeypatch):
+    monkeypatch.setenv("TQDM_DISABLE", variable)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    sim.train(regression(), "full", steps=2)
+    assert ("0/2" in capsys.readouterr().err) == shown
+
+
 @pytest.mark.parametrize(
     ("workload", "options", "message"),
     [
