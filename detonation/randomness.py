@@ -5,6 +5,7 @@ import hashlib
 import torch
 from torch import Tensor
 
+from detonation.compiled import kernels_for
 from detonation.shard import slab_size
 
 
@@ -32,6 +33,9 @@ def distinct_indices(key: str, size: int, count: int, device: torch.device) -> T
     tables[:, :, 0] &= 2**low_bits - 1
     tables[:, :, 1] &= 2**high_bits - 1
     tables = tables.to(device, non_blocking=True)
+    if kernels := kernels_for(tables):
+        kernels.shuffle(tables.numpy(), low_bits, bits, size, shift, indices.numpy())
+        return indices
 
     at_once = slab_size(device) // 4
     for start in range(0, count, at_once):

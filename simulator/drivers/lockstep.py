@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -34,7 +35,7 @@ class _Meeting:
         if len(self.arrived) == len(self.members):
             tensors = [self.arrived.pop(member).tensor for member in self.members]
             gathers = collective.kind == "all_gather"
-            self.outcome = torch.stack(tensors) if gathers else sum(tensors[1:], tensors[0])
+            self.outcome = torch.stack(tensors) if gathers else reduce(Tensor.add_, tensors)
 
     def result(self) -> Tensor:
         assert self.outcome is not None

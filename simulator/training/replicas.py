@@ -100,8 +100,9 @@ def _squared_deviations(stack: Tensor) -> float:
     origin = rows[0].to(torch.promote_types(rows.dtype, torch.float32))
     groups = rows[1:].split(_IN_CACHE // max(len(origin), 1) + 1)
     squares, totals = 0.0, origin.new_zeros(groups[0].shape)
+    room = torch.empty_like(totals)
     for group in groups:
-        offsets = group - origin
+        offsets = torch.sub(group, origin, out=room[: len(group)])
         if square := offsets.view(-1).dot(offsets.view(-1)).item():
             squares += square
             totals[: len(group)].add_(offsets)

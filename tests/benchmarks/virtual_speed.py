@@ -70,14 +70,15 @@ def measure(name, scheme, ranks, cycles, vmap):
         "vmap": vmap,
         "rank-step, ms": 1e3 * seconds,
         "rank-step / bare passes": seconds / bare_seconds(workload, cycles * CYCLE),
-        "peak so far, GiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+        "peak, GiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
     }
 
 
 def rows():
-    # A new process for each scheme, so that its peak memory is its own.
-    for scheme in SCHEMES:
-        with ProcessPoolExecutor(1, get_context("spawn")) as process:
-            for (ranks, cycles), vmap in product([(32, 15), (128, 5), (256, 3)], (False, True)):
-                yield process.submit(measure, "MLP, 100k", scheme, ranks, cycles, vmap).result()
-            yield process.submit(measure, "lm, 1M", scheme, 4, 3, False).result()
+    small = product([(32, 15), (128, 5), (256, 3)], SCHEMES, (False, True))
+    cases = [("MLP, 100k", scheme, *size, vmap) for size, scheme, vmap in small]
+    cases += [("lm, 1M", scheme, 4, 3, False) for scheme in SCHEMES]
+    # A new process for each, so that its peak memory is its own.
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as process:
+        for case in cases:
+            yield process.submit(measure, *case).result()

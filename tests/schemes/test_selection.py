@@ -8,6 +8,7 @@ import torch
 import detonation as dt
 from detonation.randomness import distinct_indices
 from detonation.schemes.demo.topk import extract_largest
+from reference.randomness import random_elements
 from simulator.drivers.dry_run import dry_run
 from tests.schemes.harness import COMPRESSORS, RULES, Mesh, identical, random_weights
 
@@ -74,6 +75,14 @@ def test_fraction_one_sends_everything(kind):
 def test_every_element_is_sent(scheme, size, steps):
     mesh = Mesh(scheme, [torch.zeros(size)]).run(steps, gradients=[[torch.ones(size)]] * 2)
     assert (mesh.weights[0][0] < 0).all()
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 64, 1000, 2**20 - 1, 2**31 - 1])
+def test_random_elements_are_the_specifications(size, kernel):
+    for fraction in (min(1, 50 / size), min(0.3, 3000 / size)):
+        expected = random_elements(size, fraction, seed=7, t=2, i=1)
+        found = distinct_indices("random,7,2,1", size, len(expected), torch.device("cpu"))
+        assert found.tolist() == expected
 
 
 @pytest.mark.parametrize(("size", "count"), [(4096, 256), (8191, 512), (50_000, 25_000)])
