@@ -29,7 +29,7 @@ def main():
         if name in ON_LINKS and os.geteuid() != 0:
             print("Not run: making network namespaces needs root.")
         else:
-            print(tabulate(list(parts[name]()), "keys", "github", floatfmt=".3g"), flush=True)
+            print(tabulate(list(parts[name]()), "keys", "github", floatfmt=".4g"), flush=True)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ RUNNERS = [
     ("full:wire=bf16", 400, 0.002),
     (STREAMING, 200, 0.024),
     ("demo:topk=128,wire=bf16", 400, 0.002),
-    (f"full:wire=bf16,update={MUON}", 160, 0.024),
+    (f"full:wire=bf16,update={MUON}", 160, 0.034),
 ]
 
 
