@@ -80,6 +80,8 @@ def train(
     lr_factor(schedule, 0, steps)
     eval_every = steps if eval_every is None else whole_number("eval_every", eval_every)
     clip_norm = None if clip_norm is None else positive_number("clip_norm", clip_norm)
+    if vmap not in (True, False):
+        raise ValueError(f"vmap must be True or False, not {vmap!r}")
     workload = as_workload(workload)
     sampler = Sampler(
         workload,
