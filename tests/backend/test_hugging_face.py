@@ -32,7 +32,6 @@ def batch(build, ranks):
 def fit(model, opt, inputs, steps, scaler=None):
     scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(opt, 2 * steps)
-    losses = []
     for _ in range(steps):
         for _ in range(2):
             loss = model(**inputs).loss
@@ -43,8 +42,14 @@ def fit(model, opt, inputs, steps, scaler=None):
         scaler.update()
         opt.zero_grad()
         scheduler.step()
-        losses.append(loss.item())
-    return losses
+
+
+@torch.no_grad()
+def loss_without_dropout(model, inputs):
+    """The mean over ranks. Dropout moves so small a model's loss as much as a few steps do."""
+    loss = model.eval()(**inputs).loss.item()
+    model.train()
+    return sum(of_every_rank(loss)) / dist.get_world_size()
 
 
 @pytest.mark.parametrize("build", MODELS)
@@ -90,9 +95,10 @@ def test_it_learns_with_every_option_at_once(build, precision):
         init=lambda model: model.initialize_weights(),
     )
     scaler = torch.amp.GradScaler("cpu", init_scale=64, enabled=precision == "fp16")
-    losses = fit(model, opt, batch(build, [dist.get_rank()]), 8, scaler)
-    start, end = torch.tensor(of_every_rank([losses[0], losses[-1]])).mean(0)
-    assert end < 0.9 * start
+    inputs = batch(build, [dist.get_rank()])
+    start = loss_without_dropout(model, inputs)
+    fit(model, opt, inputs, 8, scaler)
+    assert loss_without_dropout(model, inputs) < 0.9 * start
     assert opt.replicas_agree()
     assert opt.nonfinite_gradients == 0
 
