@@ -20,6 +20,12 @@ def positive_number(name: str, value: object, high: float = math.inf) -> float:
     return number
 
 
+def flag(name: str, value: object) -> bool:
+    if value not in (True, False):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
     choice = value.strip().lower() if isinstance(value, str) else None
     if choice is None or choice not in choices:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import detonation as dt
-from simulator.checks import positive_number, whole_number
+from simulator.checks import flag, positive_number, whole_number
 from simulator.costs import Cluster
 from simulator.costs.models.describe import describe
 from simulator.training import footprint
@@ -80,8 +80,7 @@ def train(
     lr_factor(schedule, 0, steps)
     eval_every = steps if eval_every is None else whole_number("eval_every", eval_every)
     clip_norm = None if clip_norm is None else positive_number("clip_norm", clip_norm)
-    if vmap not in (True, False):
-        raise ValueError(f"vmap must be True or False, not {vmap!r}")
+    vmap = flag("vmap", vmap)
     workload = as_workload(workload)
     sampler = Sampler(
         workload,

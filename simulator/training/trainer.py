@@ -30,7 +30,7 @@ class Trainer:
         self.replicas = Replicas(model, count, sampler.shards)
         schemes = [group.scheme for group in groups]
         self.ranks = VirtualRanks(self.replicas.weights, schemes, sampler.shards)
-        self._passes = self._passes_at_once if vmap else self._passes_in_turn
+        self._vmap = vmap
         self._objective = Objective(model, sampler.workload.loss)
 
     @property
@@ -44,10 +44,11 @@ class Trainer:
 
     def step(self, step: int, factor: float) -> float:
         """Train one step at `factor` times each group's rate, and return the ranks' mean loss."""
+        passes = self._passes_at_once(step) if self._vmap else self._passes_in_turn(step)
         losses: list[float] = []
 
         def gradients() -> Iterator[Gradients]:
-            for loss, gradient in self._passes(step):
+            for loss, gradient in passes:
                 losses.append(loss)
                 yield gradient if self.clip_norm is None else _clip(gradient, self.clip_norm)
 

@@ -12,7 +12,7 @@ import simulator as sim
 from simulator.training import footprint
 from simulator.training.schedules import SCHEDULES, lr_factor
 from simulator.workloads.sampler import Sampler
-from tests.training.toys import mlp, one_vector, regression, squared_error
+from tests.training.toys import Irregular, mlp, one_vector, regression, squared_error
 
 TWO_BY_TWO = sim.Cluster(nodes=2, gpus_per_node=2)
 PLAIN = {"lr": 1.0, "schedule": "constant"}
@@ -131,14 +131,10 @@ def test_each_rank_keeps_its_buffers_and_evaluation_averages_them():
     torch.testing.assert_close(model.num_batches_tracked, torch.tensor(3))
 
 
-class Awkward(nn.Module):
+class Awkward(Irregular):
     def __init__(self):
         super().__init__()
-        self.first, self.tied, self.frozen, self.unused = (nn.Linear(8, 8) for _ in range(4))
-        self.tied.weight = self.first.weight
-        self.frozen.requires_grad_(False)
         self.head = nn.Linear(8, 1, dtype=torch.bfloat16)
-        self.scale = nn.Parameter(torch.tensor(1.0))
         self.sparse = nn.Embedding(2, 8, sparse=True)
         self.sometimes = nn.Parameter(torch.zeros(8))
 
@@ -153,7 +149,7 @@ def test_tied_frozen_unused_scalar_sparse_and_bf16_weights(scheme):
     start = workload.build_model(0).state_dict()
     model = sim.train(workload, scheme, TWO_BY_TWO, steps=6, lr=0.05).model
     unmoved = {name for name, now in model.state_dict().items() if torch.equal(now, start[name])}
-    assert unmoved == {"frozen.weight", "frozen.bias", "unused.weight", "unused.bias"}
+    assert unmoved == {"frozen.weight", "frozen.bias", "unused.weight", "unused.bias", "offset"}
     assert model.tied.weight is model.first.weight
     assert model.head.weight.dtype == torch.bfloat16
 

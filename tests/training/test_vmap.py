@@ -9,22 +9,9 @@ from torch import nn
 
 import simulator as sim
 from simulator.training import trainer
-from tests.training.toys import mlp, one_vector, regression, squared_error
+from tests.training.toys import Irregular, mlp, one_vector, regression, squared_error
 
 THREE_BY_TWO = sim.Cluster(nodes=3, gpus_per_node=2)
-
-
-class Awkward(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.tied, self.frozen, self.unused = (nn.Linear(8, 8) for _ in range(4))
-        self.tied.weight = self.first.weight
-        self.frozen.requires_grad_(False)
-        self.scale = nn.Parameter(torch.tensor(1.0))
-        self.register_buffer("offset", torch.arange(8.0))
-
-    def forward(self, x):
-        return self.tied(self.frozen(self.first(x + self.offset)))[:, :1] * self.scale
 
 
 class Counting(nn.Linear):
@@ -38,7 +25,7 @@ class Counting(nn.Linear):
 
 
 @pytest.mark.parametrize("scheme", ["nosync:update=sgd", "demo:update=sgd", "localsgd:period=2"])
-@pytest.mark.parametrize("model", [mlp, Awkward])
+@pytest.mark.parametrize("model", [mlp, Irregular])
 def test_the_run_is_the_same(model, scheme, monkeypatch):
     monkeypatch.setattr(trainer, "AT_ONCE", 2)
     options = {"steps": 6, "lr": 0.02, "accumulate": 2, "clip_norm": 1.0, "resize": {3: 5}}

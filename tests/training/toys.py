@@ -11,6 +11,21 @@ def mlp():
     return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
 
 
+class Irregular(nn.Module):
+    """Has tied, frozen, unused and scalar weights, and a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.tied, self.frozen, self.unused = (nn.Linear(8, 8) for _ in range(4))
+        self.tied.weight = self.first.weight
+        self.frozen.requires_grad_(False)
+        self.scale = nn.Parameter(torch.tensor(1.0))
+        self.register_buffer("offset", torch.arange(8.0))
+
+    def forward(self, x):
+        return self.tied(self.frozen(self.first(x + self.offset)))[:, :1] * self.scale
+
+
 def squared_error(model, batch):
     return (model(batch[0]).squeeze(1) - batch[1]).square().mean()
 

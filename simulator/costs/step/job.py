@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from simulator.checks import one_of, positive_number, whole_number
+from simulator.checks import flag, one_of, positive_number, whole_number
 from simulator.costs.hardware.cluster import Cluster
 from simulator.costs.hardware.collectives import Group, Numbers
 from simulator.costs.hardware.devices import Device
@@ -93,8 +93,6 @@ def make_job(architecture: Architecture, cluster: Cluster, options: Options) -> 
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if "mfu" in given and "compute_seconds" in given:
         raise ValueError("give mfu or a measured compute_seconds, not both")
-    if given.get("recompute", False) not in (True, False):
-        raise ValueError(f"recompute must be True or False, not {given['recompute']!r}")
     usual_precision = "fp32" if cluster.device.name == "cpu" else "bf16"
     return Job(
         architecture=architecture,
@@ -106,7 +104,7 @@ def make_job(architecture: Architecture, cluster: Cluster, options: Options) -> 
         seq_len=whole_number("seq_len", given.get("seq_len", architecture.seq_len)),
         accumulate=whole_number("accumulate", given.get("accumulate", 1)),
         precision=one_of("precision", _name(given.get("precision", usual_precision)), VALUE_BYTES),
-        recompute=bool(given.get("recompute")),
+        recompute=flag("recompute", given.get("recompute", False)),
         mfu=positive_number("mfu", given.get("mfu", DEFAULT_MFU), high=1),
         compute_seconds=_seconds("compute_seconds", given),
         optimizer_seconds=_seconds("optimizer_seconds", given),
