@@ -1,0 +1,96 @@
+"""Programs written against a release keep working, and what it stored still opens."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import detonation as dt
+import simulator as sim
+from tests.backend.ranks import on_ranks
+from tests.release import record
+
+RELEASES = [file.parent for file in sorted(Path(__file__).parent.glob("*/interface.json"))]
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def files(release, tmp_path):
+    shutil.unpack_archive(release / "files.tar.xz", tmp_path)
+    return tmp_path
+
+
+def still_takes(released, now):
+    """Positions and defaults stay, and whatever is new has a default."""
+    positional = released[: released.index("*")] if "*" in released else released
+    added = set(now) - set(released)
+    return (
+        now[: len(positional)] == positional
+        and set(released) - {"*"} <= set(now)
+        and all("=" in argument or argument.startswith("*") for argument in added)
+    )
+
+
+@pytest.mark.parametrize("now", [["b", "a"], ["a"], ["a", "*", "b"], ["a", "b", "c"], ["a", "b=1"]])
+def test_a_changed_signature_is_noticed(now):
+    assert still_takes(["a", "b"], ["a", "b", "*", "c=1"])
+    assert not still_takes(["a", "b"], now)
+
+
+def test_names_arguments_and_flags_are_kept(release):
+    released, now = json.loads((release / "interface.json").read_text()), record.interface()
+    assert sorted(released.keys() - now.keys()) == []
+    for name, arguments in released.items():
+        if name.startswith("command"):
+            assert set(arguments) <= set(now[name]), name
+        else:
+            assert still_takes(arguments, now[name]), name
+
+
+def test_options_read_back_as_they_were_written():
+    assert dt.Full(wire="bf16").wire == dt.DeMo(wire="bf16").wire == "bf16"
+    assert json.dumps(dt.DiLoCo(wire="bf16").wire) == '"bf16"'
+
+
+def test_a_cluster_file_opens(release):
+    assert sim.Cluster.load(release / "cluster.toml") == record.cluster()
+
+
+def assert_ends_as_in_the_release(model, opt, files):
+    weights, payload_bytes = torch.load(files / f"ending-{dist.get_rank()}.pt")
+    torch.testing.assert_close(record.train(model, opt, record.ENDS_AT), weights)
+    assert opt.traffic.payload_bytes == payload_bytes
+
+
+@on_ranks(4)
+def test_a_checkpoint_goes_on_as_it_would_have(files):
+    model, opt = record.new_run(shards=2)
+    extra = dt.load(files / "run", model, opt)
+    assert extra == {"schemes": list(map(dt.parse_scheme, record.SCHEMES)), "traffic": opt.traffic}
+    assert_ends_as_in_the_release(model, opt, files)
+
+
+@on_ranks(4)
+def test_a_state_dict_goes_on_as_it_would_have(files):
+    model, opt = record.new_run(shards=2)
+    weights, state = torch.load(files / f"state-dict-{dist.get_rank()}.pt")
+    torch._foreach_copy_(record.local_weights(model), weights)
+    opt.load_state_dict(state)
+    assert_ends_as_in_the_release(model, opt, files)
+
+
+@on_ranks(3)
+def test_a_checkpoint_opens_on_another_mesh(files):
+    model, opt = record.new_run(shards=1)
+    dt.load(files / "run", model, opt)
+    saved = [torch.load(files / f"state-dict-{rank}.pt")[0] for rank in range(4)]
+    first, second = (list(map(torch.cat, zip(*saved[r : r + 2], strict=True))) for r in (0, 2))
+    means = [(one + other) / 2 for one, other in zip(first, second, strict=True)]
+    torch.testing.assert_close(record.local_weights(model), [first, second, means][dist.get_rank()])
