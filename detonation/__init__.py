@@ -7,28 +7,36 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from detonation.backend.optimizer import Optimizer
+from detonation.core.exchange import Collective, Stage
+from detonation.core.rule import Rule
+from detonation.core.scheme import Knob, Scheme, parse_scheme
+from detonation.core.shard import Shard
+from detonation.core.state import State
+from detonation.core.wire import Wire
 from detonation.rules import SGD, AdamW, Adopt, Muon, Sign
-from detonation.schemes.base import Scheme, parse_scheme
 from detonation.schemes.compressor import Selector
 from detonation.schemes.demo import DeMo
 from detonation.schemes.dense import Full, NoSync
 from detonation.schemes.local_recipes import DesLoc, DiLoCo, LocalAdam, LocalSGD
 from detonation.schemes.powersgd import PowerSGD
 from detonation.schemes.subsampling import Random, Striding
-from detonation.theory import drift_bounds, half_life, psi
+from detonation.schemes.theory import drift_bounds, half_life, psi
 
 if TYPE_CHECKING:
-    from detonation.backend.checkpoint import load, save
     from detonation.backend.preparation import prepare
+    from detonation.checkpoint.loading import load
+    from detonation.checkpoint.saving import save
 
 __all__ = [
     "SGD",
     "AdamW",
     "Adopt",
+    "Collective",
     "DeMo",
     "DesLoc",
     "DiLoCo",
     "Full",
+    "Knob",
     "LocalAdam",
     "LocalSGD",
     "Muon",
@@ -36,10 +44,15 @@ __all__ = [
     "Optimizer",
     "PowerSGD",
     "Random",
+    "Rule",
     "Scheme",
     "Selector",
+    "Shard",
     "Sign",
+    "Stage",
+    "State",
     "Striding",
+    "Wire",
     "drift_bounds",
     "half_life",
     "load",
@@ -50,14 +63,18 @@ __all__ = [
 ]
 
 # FSDP and Distributed Checkpoint take as long to import as torch itself, so they wait until used.
-_DEFERRED = {"load": "checkpoint", "save": "checkpoint", "prepare": "preparation"}
+_DEFERRED = {
+    "load": "checkpoint.loading",
+    "save": "checkpoint.saving",
+    "prepare": "backend.preparation",
+}
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name not in _DEFERRED:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"detonation.backend.{_DEFERRED[name]}"), name)
+        return getattr(import_module(f"detonation.{_DEFERRED[name]}"), name)
 
     def __dir__() -> list[str]:
         return __all__

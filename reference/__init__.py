@@ -18,13 +18,17 @@ from reference.options import (
     NoSync,
     PowerSGD,
     Random,
+    Rule,
+    Scheme,
     Setup,
     Sign,
     Striding,
     Tensor,
+    Wire,
 )
 from reference.oracle import initial_state, join, step
 from reference.payload import mean_payload_bytes, payload_bytes
+from reference.wire import round_to
 
 __all__ = [
     "SGD",
@@ -40,13 +44,17 @@ __all__ = [
     "NoSync",
     "PowerSGD",
     "Random",
+    "Rule",
+    "Scheme",
     "Setup",
     "Sign",
     "Striding",
     "Tensor",
+    "Wire",
     "initial_state",
     "join",
     "mean_payload_bytes",
     "payload_bytes",
+    "round_to",
     "step",
 ]

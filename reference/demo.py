@@ -8,9 +8,9 @@ from functools import lru_cache, singledispatch
 import numpy as np
 import scipy.fft
 
-from reference.options import Basis, DeMo
+from reference.options import Basis, DeMo, Wire, WireName
 from reference.randomness import gaussian
-from reference.wire import Array, round_to
+from reference.wire import Array, keeps_error, round_to
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,13 @@ def basis(kind: Basis, d: int, t: int) -> Array:
 
 
 def blocks(scheme: DeMo, shape: tuple[int, ...], t: int) -> Iterator[Block]:
-    """A shard's blocks. Their order matters only to the layout of a message."""
-    a, b = as_matrix(shape, scheme.flat)
-    for top in range(0, a, scheme.chunk):
-        for left in range(0, b, scheme.chunk):
-            h, w = min(scheme.chunk, a - top), min(scheme.chunk, b - left)
-            B_h, B_w = basis(scheme.basis, h, t), basis(scheme.basis, w, t)
-            yield Block(slice(top, top + h), slice(left, left + w), B_h, B_w)
+    """A shard's blocks, in the order of a message."""
+    (a, b), c = as_matrix(shape, scheme.flat), scheme.chunk
+    corners = [(top, left) for top in range(0, a, c) for left in range(0, b, c)]
+    for top, left in sorted(corners, key=lambda at: (at[0] + c > a, at[1] + c > b)):
+        h, w = min(c, a - top), min(c, b - left)
+        B_h, B_w = basis(scheme.basis, h, t), basis(scheme.basis, w, t)
+        yield Block(slice(top, top + h), slice(left, left + w), B_h, B_w)
 
 
 @singledispatch
@@ -73,17 +73,35 @@ def largest(C: Array, topk: int, block: Block | None = None) -> Array:
     return kept
 
 
+def _rounded(Cs: list[Array], choices: list[Array], wire: Wire | WireName) -> list[Array]:
+    """What arrives of the kept coefficients. An author's wire takes them all as one message."""
+    if isinstance(wire, str):
+        return [round_to(C, wire) for C in Cs]
+    rounded = [np.zeros_like(C) for C in Cs]
+    for r in range(len(Cs[0])):
+        masks = [kept[r] > 0 for kept in choices]
+        arrived = wire.round(
+            np.concatenate([C[r][mask] for C, mask in zip(Cs, masks, strict=True)])
+        )
+        for C, mask in zip(rounded, masks, strict=True):
+            C[r, mask], arrived = arrived[: mask.sum()], arrived[mask.sum() :]
+    return rounded
+
+
 def exchange(scheme: DeMo, momentum: Array, t: int, choose: Choose) -> tuple[Array, Array]:
     """Each replica's selection q, and their average Q through the wire."""
     R, shape = len(momentum), momentum.shape[1:]
     M = momentum.reshape(R, *as_matrix(shape, scheme.flat))
     q, Q = np.zeros_like(M), np.zeros_like(M)
-    for block in blocks(scheme, shape, t):
-        C = transform(M[:, block.rows, block.columns], block)
-        kept = choose(C, scheme.topk, block)
-        q[:, block.rows, block.columns] = inverse(np.where(kept, C, 0.0), block)
+    cut = list(blocks(scheme, shape, t))
+    Cs = [transform(M[:, block.rows, block.columns], block) for block in cut]
+    choices = [choose(C, scheme.topk, block) for C, block in zip(Cs, cut, strict=True)]
+    rounded = _rounded(Cs, choices, scheme.wire)
+    for block, C, kept, arrived in zip(cut, Cs, choices, rounded, strict=True):
+        leaves = arrived if keeps_error(scheme.wire) else C
+        q[:, block.rows, block.columns] = inverse(np.where(kept, leaves, 0.0), block)
 
-        received = np.where(kept, round_to(C, scheme.wire), 0.0).sum(axis=0)
+        received = np.where(kept, arrived, 0.0).sum(axis=0)
         senders = np.maximum(kept.sum(axis=0), 1) if scheme.average == "senders" else R
         Q[:, block.rows, block.columns] = inverse(received / senders, block)
     return q.reshape(momentum.shape), Q.reshape(momentum.shape)

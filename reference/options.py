@@ -1,15 +1,18 @@
 """What can be asked of the oracle: update rules, schemes, tensors and the mesh.
 
 These are plain records with the names and defaults of the specification. They hold no arithmetic.
+An author's own method is a subclass of `Rule`, `Wire` or `Scheme` that does.
 """
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
-Wire = Literal["fp32", "bf16", "fp16", "sign"]
+import numpy as np
+
+WireName = Literal["fp32", "bf16", "fp16", "sign"]
 Basis = Literal["dct", "identity", "random"]
 Average = Literal["senders", "all"]
 Order = Literal["before", "after"]
@@ -17,45 +20,89 @@ Period = int | Literal["never", "reset", "half-life"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sign:
+class Rule:
+    """The base of all update rules. Arrays have the replicas as their first axis."""
+
+    @property
+    def decays(self) -> dict[str, float]:
+        """The rule's states, in order, each with its decay."""
+        return {}
+
+    def direction(self, g: Any, states: list[Any], ages: list[int]) -> tuple[Any, list[Any]]:
+        """For an author's rule: φ(g), or None to stay put, and the new states."""
+        raise TypeError(f"{type(self).__name__} must define direction")
+
+    def states(self, role: str, x: Any) -> dict[str, Any]:
+        """Its states before step 0, for weights `x`."""
+        return {f"{role}.{name}": np.zeros_like(x) for name in self.decays}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wire:
+    """The base of an author's wire. The built-in ones go by their names."""
+
+    keeps_error: ClassVar[bool] = True
+
+    def round(self, values: Any) -> Any:
+        """What arrives when one rank sends this vector."""
+        raise TypeError(f"{type(self).__name__} must define round")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sign(Rule):
     """Signum's rule: the sign of the input."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class SGD:
+class SGD(Rule):
     """The input itself, or its heavy-ball or Nesterov momentum."""
 
     momentum: float = 0.0
     nesterov: bool = False
 
+    @property
+    def decays(self) -> dict[str, float]:
+        return {"m": self.momentum} if self.momentum > 0 else {}
+
 
 @dataclass(frozen=True, kw_only=True)
-class AdamW:
+class AdamW(Rule):
     """Adam with decoupled weight decay (arXiv 1711.05101)."""
 
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     bias_correction: bool = True
 
+    @property
+    def decays(self) -> dict[str, float]:
+        return {"m": self.betas[0], "v": self.betas[1]}
+
 
 @dataclass(frozen=True, kw_only=True)
-class Adopt:
+class Adopt(Rule):
     """Adam normalised by the previous second moment (arXiv 2411.02853)."""
 
     betas: tuple[float, float] = (0.9, 0.9999)
     eps: float = 1e-6
 
+    @property
+    def decays(self) -> dict[str, float]:
+        return {"m": self.betas[0], "v": self.betas[1]}
+
 
 @dataclass(frozen=True, kw_only=True)
-class Muon:
+class Muon(Rule):
     """Nesterov momentum, orthogonalised by Newton-Schulz."""
 
     momentum: float = 0.95
     steps: int = 5
 
+    @property
+    def decays(self) -> dict[str, float]:
+        return {"m": self.momentum}
 
-Rule = Sign | SGD | AdamW | Adopt | Muon
-RULES: dict[str, Rule] = {rule.__name__.lower(): rule() for rule in get_args(Rule)}
+
+RULES = {rule.__name__.lower(): rule() for rule in (Sign, SGD, AdamW, Adopt, Muon)}
 
 
 def _require(option: str, value: object, choices: tuple[object, ...]) -> None:
@@ -67,14 +114,30 @@ def _require(option: str, value: object, choices: tuple[object, ...]) -> None:
 class Scheme:
     """The base of all schemes. A rule's lower-case name stands for the rule with its defaults."""
 
+    # States that do not follow the tensor's rows. Each is (replicas, shards, ...).
+    per_shard: ClassVar[tuple[str, ...]] = ()
+
     def __post_init__(self) -> None:
-        choices = {"wire": Wire, "basis": Basis, "average": Average, "order": Order}
-        for option, value in list(vars(self).items()):
-            if option in choices:
+        choices = {"wire": WireName, "basis": Basis, "average": Average, "order": Order}
+        for option, value in list(vars(self).items()) if not is_authored(self) else ():
+            if option in choices and (isinstance(value, str) or option != "wire"):
                 _require(option, value, get_args(choices[option]))
             elif option in ("update", "inner", "outer") and isinstance(value, str):
                 _require(option, value, tuple(RULES))
                 object.__setattr__(self, option, RULES[value])
+
+    def initial_state(self, x: Any) -> dict[str, Any]:
+        """For an author's scheme: its states before step 0, given the replicas' weights."""
+        return {}
+
+    def step(self, step: Any) -> None:
+        """For an author's scheme: replace entries of `step.state`. See `oracle.TensorStep`."""
+        raise TypeError(f"{type(self).__name__} must define step")
+
+
+def is_authored(scheme: object) -> bool:
+    """Whether it brings its own step, and is not a setting of the specification's."""
+    return isinstance(scheme, Scheme) and type(scheme).step is not Scheme.step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +145,7 @@ class Full(Scheme):
     """Average the whole gradient at every step."""
 
     update: Rule = AdamW()
-    wire: Wire = "fp32"
+    wire: Wire | WireName = "fp32"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +159,8 @@ class NoSync(Scheme):
 class PowerSGD(Scheme):
     """Average a low-rank approximation, with error feedback (arXiv 1905.13727)."""
 
+    per_shard: ClassVar[tuple[str, ...]] = ("factor",)
+
     rank: int = 4
     update: Rule = AdamW()
 
@@ -106,7 +171,7 @@ class Decoupled(Scheme):
 
     beta: float = 0.999
     alpha: float = 1.0
-    wire: Wire = "fp32"
+    wire: Wire | WireName = "fp32"
     update: Rule = Sign()
 
 
@@ -147,14 +212,14 @@ class Local(Scheme):
     outer: Rule = SGD()
     outer_lr: float = 1.0
     order: Order = "before"
-    wire: Wire = "fp32"
+    wire: Wire | WireName = "fp32"
     compress: Decoupled | None = None
     fragments: int = 1
     delay: int = 0
     mix: float = 0.0
 
     def default_state_periods(self) -> tuple[Period, Period]:
-        """The periods of the inner rule's `m` and `v` where `state_periods` is None."""
+        """The periods of the inner rule's first state and of any other, unless given."""
         return 3 * self.period, 6 * self.period
 
 

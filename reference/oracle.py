@@ -2,31 +2,39 @@
 
 The state of tensor i is a dictionary `state[i]`. It holds the weights `x`, and the optimizer's
 state under the specification's names. Each array is (replicas, *shape): the shards side by side,
-with a scalar as a vector of one. Only PowerSGD's `factor` is (replicas, shards, b, k).
+with a scalar as a vector of one. A scheme's `per_shard` states are (replicas, shards, ...).
 """
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from reference import demo
 from reference.decoupled import algorithm_1
-from reference.options import Decoupled, Full, Local, NoSync, PowerSGD, Rule, Setup, Tensor
+from reference.options import (
+    Decoupled,
+    Full,
+    Local,
+    NoSync,
+    PowerSGD,
+    Rule,
+    Setup,
+    Tensor,
+    Wire,
+    WireName,
+    is_authored,
+)
 from reference.powersgd import power_step, shrinks
 from reference.randomness import gaussian
-from reference.rules import decays, descend, direction
+from reference.rules import descend, direction
 from reference.schedule import Schedule
-from reference.wire import Array, clamp, wire_mean
+from reference.wire import Array, arrives, clamp, keeps_error, wire_mean
 
 State = list[dict[str, Array]]
 Gradients = Sequence[Sequence[Array | None]]
-
-
-def _state_names(rule: Rule, role: str) -> list[str]:
-    return [f"{role}.{name}" for name in decays(rule)]
 
 
 def initial_state(setup: Setup, weights: Sequence[ArrayLike]) -> State:
@@ -35,38 +43,48 @@ def initial_state(setup: Setup, weights: Sequence[ArrayLike]) -> State:
     for i, (tensor, w) in enumerate(zip(setup.tensors, weights, strict=True)):
         w = np.asarray(w, dtype=np.float64).reshape(tensor.shape or (1,))
         x = np.stack([w] * setup.replicas)
-        own = {"x": x}
+        zero: list[str] = []
         match scheme := tensor.scheme:
-            case Full() | NoSync():
-                zero = _state_names(scheme.update, "update")
+            case _ if is_authored(scheme):
+                own = scheme.initial_state(x.copy())
+            case NoSync():
+                own = scheme.update.states("update", x)
+            case Full():
+                own, zero = scheme.update.states("update", x), ["error"] * keeps_error(scheme.wire)
             case Decoupled():
-                zero = ["momentum", *_state_names(scheme.update, "update")]
+                own, zero = scheme.update.states("update", x), ["momentum"]
             case PowerSGD(rank=k):
-                zero = _state_names(scheme.update, "update")
+                own = scheme.update.states("update", x)
                 if any(shrinks(shape, k) for shape in tensor.shard_shapes(setup.shards)):
-                    zero.append("error")
                     factor = gaussian(math.prod(tensor.shape[1:]), k, "powersgd", i)
-                    own["factor"] = np.tile(factor, (setup.replicas, setup.shards, 1, 1))
+                    own["factor"], zero = np.stack([factor] * setup.replicas), ["error"]
             case Local():
-                own["anchor"] = x.copy()
-                zero = _state_names(scheme.inner, "inner") + _state_names(scheme.outer, "outer")
-                zero += ["momentum"] * (scheme.compress is not None)
+                own = {"anchor": x.copy()} | scheme.inner.states("inner", x)
+                own |= scheme.outer.states("outer", x)
+                zero = ["momentum"] if scheme.compress else ["error"] * keeps_error(scheme.wire)
                 zero += ["pending"] * (scheme.delay > 0)
             case _:
                 raise TypeError(f"{scheme!r} is not one of the oracle's schemes")
-        state.append(own | {name: np.zeros_like(x) for name in zero})
+        for name in own.keys() & scheme.per_shard:
+            own[name] = np.stack([own[name]] * setup.shards, axis=1)
+        state.append({"x": x} | own | {name: np.zeros_like(x) for name in zero})
     return state
 
 
 @dataclass
-class _TensorStep:
-    """Step t of tensor i. It replaces entries of `state` and never writes into an array."""
+class TensorStep:
+    """Step t of tensor i. It replaces entries of `state` and never writes into an array.
+
+    An author's scheme reads `t`, `g`, `state`, `tensor` and `shards`, and may call `descend` and
+    `mean`.
+    """
 
     setup: Setup
     t: int
     i: int
     state: dict[str, Array]
     chooser: Callable[[int, slice], demo.Choose]
+    g: Array = field(init=False)
 
     @property
     def tensor(self) -> Tensor:
@@ -90,12 +108,16 @@ class _TensorStep:
             g[~finite, rows] = 0.0
         return g
 
-    def run(self, g: Array) -> None:
+    def run(self, gradients: Gradients) -> None:
+        self.g = g = self.gradient(gradients)
         match scheme := self.tensor.scheme:
+            case _ if is_authored(scheme):
+                scheme.step(self)
+                return
             case NoSync():
                 Q = g
             case Full():
-                Q = wire_mean(g, scheme.wire)
+                Q = self.mean(g, scheme.wire)
             case PowerSGD():
                 Q = self.low_rank_mean(scheme, g)
             case Decoupled():
@@ -105,10 +127,33 @@ class _TensorStep:
                 return
             case _:
                 raise TypeError(f"{scheme!r} is not one of the oracle's schemes")
-        self.move(direction(scheme.update, Q, self.state, "update", (self.t, self.t)))
+        self.descend(scheme.update, Q, "update")
 
-    def move(self, φ: Array | None) -> None:
-        self.state["x"] = descend(self.state["x"], φ, self.tensor.lr, self.tensor.weight_decay)
+    def descend(
+        self,
+        rule: Rule,
+        g: Array,
+        role: str,
+        *,
+        x: str = "x",
+        lr: float | None = None,
+        ages: Sequence[int] | None = None,
+    ) -> None:
+        """Move the weights, or without decay the state `x`. Ages are t unless given."""
+        ages = [self.t] * len(rule.decays) if ages is None else ages
+        φ = direction(rule, g, self.state, role, ages)
+        decay = self.tensor.weight_decay if x == "x" else 0.0
+        self.state[x] = descend(self.state[x], φ, self.tensor.lr if lr is None else lr, decay)
+
+    def mean(self, v: Array, wire: Wire | WireName, error: str = "error") -> Array:
+        """The mean over replicas through a wire, which may keep its error in the state `error`."""
+        if isinstance(wire, str):
+            return wire_mean(v, wire)
+        v = self.state[error] + v if wire.keeps_error else v
+        q = np.concatenate([arrives(v[:, rows], wire) for rows in self.shards], axis=1)
+        if wire.keeps_error:
+            self.state[error] = v - q
+        return np.broadcast_to(q.sum(axis=0) / len(v), v.shape)
 
     def selected_mean(self, scheme: Decoupled, g: Array, t: int) -> Array:
         m, Q = self.state["momentum"].copy(), np.zeros_like(g)
@@ -135,8 +180,8 @@ class _TensorStep:
             self.synchronise(schedule, t)
         if scheme.clip is not None:
             g = clamp(g, scheme.clip)
-        ages = schedule.age("inner.m", t), schedule.age("inner.v", t)
-        self.move(direction(scheme.inner, g, self.state, "inner", ages))
+        ages = [schedule.age(name, t) for name in schedule.state_periods]
+        self.descend(scheme.inner, g, "inner", ages=ages)
         if scheme.order == "after":
             self.synchronise(schedule, t + 1)
 
@@ -151,15 +196,14 @@ class _TensorStep:
         if schedule.is_turn(c):
             drift = state["anchor"] - state["x"]
             if schedule.compressor is None:
-                state["pending"] = wire_mean(drift, scheme.wire)
+                state["pending"] = self.mean(drift, scheme.wire)
             else:
                 state["pending"] = self.selected_mean(schedule.compressor, drift, schedule.round(c))
 
         if schedule.is_turn(c - scheme.delay):
             d = state.pop("pending")
-            age = schedule.round(c - scheme.delay)
-            φ = direction(scheme.outer, d, state, "outer", (age, age))
-            state["anchor"] = descend(state["anchor"], φ, scheme.outer_lr)
+            ages = [schedule.round(c - scheme.delay)] * len(scheme.outer.decays)
+            self.descend(scheme.outer, d, "outer", x="anchor", lr=scheme.outer_lr, ages=ages)
             state["x"] = scheme.mix * state["x"] + (1 - scheme.mix) * state["anchor"]
             if scheme.delay:
                 state["pending"] = np.zeros_like(d)
@@ -189,8 +233,7 @@ def step(
         raise ValueError(f"got gradients for {len(gradients)} ranks; the mesh has {setup.ranks}")
     after = [dict(own) for own in state]
     for i, own in enumerate(after):
-        tensor_step = _TensorStep(setup, t, i, own, chooser)
-        tensor_step.run(tensor_step.gradient(gradients))
+        TensorStep(setup, t, i, own, chooser).run(gradients)
     return after
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Any
 
 from reference.decoupled import stride
 from reference.demo import as_matrix
@@ -16,20 +17,28 @@ from reference.options import (
     Scheme,
     Setup,
     Striding,
-    Wire,
+    is_authored,
 )
 from reference.powersgd import shrinks
 from reference.randomness import random_count
 from reference.schedule import Schedule
 
-BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "sign": 2}
+BITS: dict[Any, int] = {"fp32": 32, "bf16": 16, "fp16": 16, "sign": 2}
 
 
 def packed(k: int, w: int) -> int:
     return (k * w + 7) // 8
 
 
-def wire_mean_bytes(k: int, wire: Wire, R: int) -> int:
+def has_closed_form(scheme: object) -> bool:
+    """An author's scheme, selector or wire has none."""
+    if isinstance(scheme, Local) and scheme.compress and not has_closed_form(scheme.compress):
+        return False
+    is_ours = isinstance(scheme, Scheme) and not is_authored(scheme)
+    return is_ours and isinstance(getattr(scheme, "wire", ""), str)
+
+
+def wire_mean_bytes(k: int, wire: Any, R: int) -> int:
     if wire != "sign" or R < 8:
         return packed(k, BITS[wire])
     if R <= 127:

@@ -1,6 +1,7 @@
 """Update rules: from a gradient-like input to a direction, and the descent along it."""
 
 import math
+from collections.abc import Sequence
 from functools import singledispatch
 
 import numpy as np
@@ -9,18 +10,6 @@ from reference.options import SGD, AdamW, Adopt, Muon, Rule, Sign
 from reference.wire import Array, clamp
 
 NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
-
-
-def decays(rule: Rule) -> dict[str, float]:
-    """A rule's states, each with its decay."""
-    match rule:
-        case AdamW() | Adopt():
-            return {"m": rule.betas[0], "v": rule.betas[1]}
-        case Muon():
-            return {"m": rule.momentum}
-        case SGD() if rule.momentum > 0:
-            return {"m": rule.momentum}
-    return {}
 
 
 def iterate(X: Array) -> Array:
@@ -47,11 +36,11 @@ def orthogonalise(tensor: Array, steps: int) -> Array:
 
 
 def direction(
-    rule: Rule, g: Array, state: dict[str, Array], role: str, ages: tuple[int, int]
+    rule: Rule, g: Array, state: dict[str, Array], role: str, ages: Sequence[int]
 ) -> Array | None:
     """φ(g), or None where x must not move. Replaces the rule's entries in `state`."""
     m, v = f"{role}.m", f"{role}.v"
-    age_m, age_v = ages
+    age_m, age_v = (*ages, 0, 0)[:2]
     match rule:
         case Sign():
             return np.sign(g)
@@ -84,7 +73,10 @@ def direction(
             state[v] = β2 * state[v] + (1 - β2) * np.square(g)
             return state[m]
 
-    raise TypeError(f"{rule!r} is not one of the oracle's update rules")
+    names = [f"{role}.{name}" for name in rule.decays]
+    φ, states = rule.direction(g, [state[name] for name in names], list(ages))
+    state.update(zip(names, states, strict=True))
+    return φ
 
 
 def descend(x: Array, φ: Array | None, lr: float, weight_decay: float = 0.0) -> Array:

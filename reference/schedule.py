@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from reference.options import Decoupled, Local, Period, Setup, Wire
-from reference.rules import decays
+from reference.options import Decoupled, Local, Period, Setup, WireName
 
 
 def half_life(β: float) -> int:
@@ -43,15 +42,16 @@ class Schedule:
     @property
     def state_periods(self) -> dict[str, Period]:
         """Each inner state's period: a number, "never" or "reset"."""
-        given = self.scheme.state_periods or self.scheme.default_state_periods()
+        first, others = self.scheme.default_state_periods()
+        given = self.scheme.state_periods or (first, *[others] * len(self.scheme.inner.decays))
         return {
             f"inner.{name}": half_life(β) if period == "half-life" else period
-            for (name, β), period in zip(decays(self.scheme.inner).items(), given, strict=False)
+            for (name, β), period in zip(self.scheme.inner.decays.items(), given, strict=False)
         }
 
     @property
-    def state_wire(self) -> Wire:
-        return "bf16" if self.scheme.wire == "fp16" else self.scheme.wire
+    def state_wire(self) -> WireName:
+        return "fp32" if self.scheme.wire == "fp32" else "bf16"
 
     @property
     def compressor(self) -> Decoupled | None:

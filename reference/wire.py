@@ -9,7 +9,7 @@ from functools import singledispatch
 import numpy as np
 from numpy.typing import NDArray
 
-from reference.options import Wire
+from reference.options import Wire, WireName
 
 Array = NDArray[np.float64]
 
@@ -19,7 +19,7 @@ LIMIT = {"fp32": np.inf, "bf16": 2.0**127, "fp16": 2.0**15}
 
 
 @singledispatch
-def nearest(v: Array, wire: Wire) -> Array:
+def nearest(v: Array, wire: WireName) -> Array:
     """The nearest number of a float type, ties to even."""
     _, exponent = np.frexp(v)
     spacing = np.ldexp(1.0, np.maximum(exponent - SIGNIFICANT_BITS[wire], SMALLEST_EXPONENT[wire]))
@@ -30,7 +30,7 @@ def clamp(v: Array, limit: float) -> Array:
     return np.minimum(np.maximum(v, -limit), limit)
 
 
-def round_to(v: Array, wire: Wire) -> Array:
+def round_to(v: Array, wire: WireName) -> Array:
     """What arrives when v is sent.
 
     >>> round_to(np.array([257.0, 259.0, -0.3]), "bf16").tolist()
@@ -40,7 +40,7 @@ def round_to(v: Array, wire: Wire) -> Array:
 
 
 @singledispatch
-def all_reduce(v: Array, wire: Wire) -> Array:
+def all_reduce(v: Array, wire: WireName) -> Array:
     """The sum over replicas in a float type. The order is free; the oracle's is replica order."""
     total: Array = v[0]
     for term in v[1:]:
@@ -48,7 +48,18 @@ def all_reduce(v: Array, wire: Wire) -> Array:
     return total
 
 
-def wire_mean(v: Array, wire: Wire) -> Array:
+def keeps_error(wire: Wire | WireName) -> bool:
+    return not isinstance(wire, str) and wire.keeps_error
+
+
+def arrives(messages: Array, wire: Wire) -> Array:
+    """What each replica's values become on an author's wire, which takes them as one vector."""
+    if 0 in messages.shape:
+        return messages
+    return np.stack([wire.round(v.reshape(-1)).reshape(v.shape) for v in messages])
+
+
+def wire_mean(v: Array, wire: WireName) -> Array:
     """The mean over replicas, as each replica receives it."""
     R = len(v)
     if wire == "sign":

@@ -3,13 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from detonation.backend.materialise import named_tensors
-from detonation.compiled import kernels_for
-from detonation.schemes.base import Scheme
-from detonation.schemes.demo import DeMo
+from detonation.core.scheme import Scheme
 
 
 def model_facts(
@@ -33,9 +30,6 @@ def optimizer_facts(trained: Sequence[tuple[Tensor, Scheme]], replicated: bool) 
         facts[f"the scheme of tensor {index}"] = str(scheme)
         facts[f"the shape of tensor {index}"] = str(tuple(parameter.shape))
         facts[f"the type of tensor {index}"] = str(parameter.dtype)
-    if replicated and any(isinstance(getattr(s, "compress", s), DeMo) for _, s in trained):
-        # DeMo's two kernels round differently, so replicas on different ones would drift apart.
-        remedy = "install the fast extra on every node, or set DETONATION_KERNEL=torch"
-        compiled = kernels_for(torch.empty(0, device=trained[0][0].device))
-        facts[f"DeMo's kernel ({remedy})"] = "compiled" if compiled else "torch"
+    for scheme in dict.fromkeys(scheme for _, scheme in trained if replicated):
+        facts |= scheme.requirements(trained[0][0].device)
     return facts

@@ -12,14 +12,14 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from detonation.backend.agreement import gather, require_agreement
 from detonation.backend.rendezvous import meet
-from detonation.options import is_integer, is_within
+from detonation.core.checks import number, whole_number
 
 
 def as_duration(timeout: float | timedelta) -> timedelta:
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    if not is_within(seconds, "[0.001, 1e9]"):
-        raise ValueError(f"timeout must be seconds in [0.001, 1e9] or a timedelta, not {timeout!r}")
-    return timedelta(seconds=float(seconds))
+    return timedelta(
+        seconds=number("timeout, in seconds or as a timedelta,", seconds, "[0.001, 1e9]")
+    )
 
 
 def join(timeout: timedelta) -> torch.device:
@@ -45,7 +45,7 @@ def build_mesh(device: torch.device, shards: int | None, timeout: timedelta) -> 
     ranks_per_node = _ranks_per_node()
     shards = ranks_per_node if shards is None else shards
     require_agreement({"the number of shards": str(shards), "the time-out": str(timeout)}, [world])
-    if not is_integer(shards) or shards < 1 or size % shards:
+    if size % whole_number("shards", shards):
         choices = ", ".join(str(n) for n in range(1, size + 1) if size % n == 0)
         hint = "; start more ranks with torchrun" if size == 1 else ""
         raise ValueError(
@@ -74,14 +74,14 @@ def _ranks_per_node() -> int:
 
 
 def _claim_gpu() -> torch.device:
-    number, count = int(os.environ.get("LOCAL_RANK", -1)), torch.cuda.device_count()
-    if number >= count:
+    local, count = int(os.environ.get("LOCAL_RANK", -1)), torch.cuda.device_count()
+    if local >= count:
         raise ValueError(
-            f"local rank {number} has no GPU, since this node has {count}; start fewer ranks,"
+            f"local rank {local} has no GPU, since this node has {count}; start fewer ranks,"
             ' or set CUDA_VISIBLE_DEVICES="" to train on the CPU'
         )
-    if number >= 0:
-        torch.cuda.set_device(number)
+    if local >= 0:
+        torch.cuda.set_device(local)
     return torch.device("cuda", torch.cuda.current_device())
 
 

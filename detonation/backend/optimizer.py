@@ -16,7 +16,6 @@ from torch.optim.optimizer import ParamsT
 from detonation.backend.agreement import gather, real_axes, require_agreement
 from detonation.backend.consensus import mean_buffers, mean_weights
 from detonation.backend.facts import optimizer_facts
-from detonation.backend.groups import checked_settings
 from detonation.backend.placement import (
     groups_of,
     layout_of,
@@ -27,9 +26,10 @@ from detonation.backend.placement import (
 from detonation.backend.replication import average, differing
 from detonation.backend.state_dicts import matching_states, stamp
 from detonation.backend.transport import GroupTransport, Pending
-from detonation.engine import Engine, Handle, StepInput, Traffic
-from detonation.schemes.base import Scheme, parse_scheme
-from detonation.shard import Shard
+from detonation.core.engine import Engine, Handle, StepInput, Traffic
+from detonation.core.groups import checked_settings
+from detonation.core.scheme import Scheme, parse_scheme
+from detonation.core.shard import Shard
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -72,6 +72,7 @@ class Optimizer(torch.optim.Optimizer):
         parameters = [p for group in self.param_groups for p in group["params"]]
         self.mesh, self.device = mesh, parameters[0].device
         self._shard_group, self._replica_group = groups_of(parameters, replicas, mesh)
+        self._transport = GroupTransport(self._replica_group, self._shard_group)
         self._model = nn.Module() if model is None else model
         self._sharded = sharded_modules(self._model)
         self._reshard()
@@ -116,7 +117,7 @@ class Optimizer(torch.optim.Optimizer):
             for (p, _), group in zip(self._trained, groups, strict=True)
         ]
         with torch.autocast(inputs[0].weight.device.type, enabled=False):
-            self._drive(self._engine.step(inputs))
+            self._drive(self._engine.step(inputs, self._transport))
         return loss
 
     @contextmanager
@@ -128,8 +129,8 @@ class Optimizer(torch.optim.Optimizer):
         self._reshard()
         parameters = [p for group in self.param_groups for p in group["params"]]
         weights = {str(n): local_part(p).data for n, p in enumerate(parameters)}
-        states = {str(n): self.state.get(p, {}) for n, p in enumerate(parameters)}
-        residuals = {n: state["residual"] for n, state in states.items() if "residual" in state}
+        held = {p: s.held[s.residual] for p, s in self._shards.items() if s.residual}
+        residuals = {str(n): held[p] for n, p in enumerate(parameters) if p in held}
         with ExitStack() as stack:
             stack.enter_context(
                 mean_weights(weights, residuals, [self._replica_group], self.device)
@@ -143,14 +144,14 @@ class Optimizer(torch.optim.Optimizer):
     def replicas_agree(self) -> bool:
         """Whether all replicas hold the same weights, bit for bit, by a checksum of each tensor.
 
-        Under local steps, where weights part by design, the anchors are compared. Every rank must
-        call this, and all get the same answer.
+        Where weights part by design, the copy of them that the scheme declares as agreed is
+        compared: the anchor, under local steps. Every rank must call this, and gets one answer.
         """
         self._refresh()
-        shared = {
-            str(shard.index): shard.state.get("anchor", local_part(parameter))
-            for parameter, shard in self._shards.items()
-        }
+        shared = {}
+        for parameter, shard in self._shards.items():
+            copies = [n for n, s in shard.declared.items() if s.agreed and s.start == "weights"]
+            shared[str(shard.index)] = shard.held[copies[0]] if copies else local_part(parameter)
         unequal = differing(shared, [self._replica_group])
         return not any(gather(bool(unequal), [self._shard_group]).values())
 
@@ -185,9 +186,9 @@ class Optimizer(torch.optim.Optimizer):
         ]
         super().load_state_dict({"state": {}, "param_groups": groups})
         for parameter, shard in self._shards.items():
-            self.state[parameter] = shard.state
+            self.state[parameter] = shard.held
             self._engine.steps_taken = int(states[parameter]["step"])
-            for name, held in shard.state.items():
+            for name, held in shard.held.items():
                 held.copy_(states[parameter][name])
         counters = dict(state_dict["param_groups"][0]["counters"])
         self._engine.nonfinite_gradients = counters.pop("nonfinite_gradients")
@@ -228,22 +229,23 @@ class Optimizer(torch.optim.Optimizer):
         replicated = bool(real_axes([self._replica_group]))
         require_agreement(optimizer_facts(trained, replicated), self._axes)
 
-        self._reunite_leavers(trained)
+        self._average_weights_that_leave(trained)
         old, engine = self._engine, self._new_engine(trained)
         engine.steps_taken, engine.traffic = old.steps_taken, old.traffic
         engine.nonfinite_gradients = old.nonfinite_gradients
         kept = {(id(p), scheme): self.state.pop(p) for p, scheme in self._trained}
         for (parameter, scheme), shard in zip(trained, engine.shards, strict=True):
-            shard.state = self.state[parameter] = kept.get((id(parameter), scheme), shard.state)
+            shard.held.update(kept.get((id(parameter), scheme), {}))
+            self.state[parameter] = shard.held
         self._engine, self._trained = engine, trained
 
-    def _reunite_leavers(self, trained: list[tuple[Tensor, Scheme]]) -> None:
-        """A tensor that leaves local steps in mid-period takes the mean, or would stay apart."""
+    def _average_weights_that_leave(self, trained: list[tuple[Tensor, Scheme]]) -> None:
+        """A tensor that leaves its scheme between two meetings would otherwise stay apart."""
         staying = {(id(p), scheme) for p, scheme in trained}
         leavers = {
             str(index): local_part(p)
             for index, (p, scheme) in enumerate(self._trained)
-            if "anchor" in self.state[p] and (id(p), scheme) not in staying
+            if scheme.weights_are == "close" and (id(p), scheme) not in staying
         }
         if leavers:
             axes = [self._replica_group]
@@ -254,9 +256,6 @@ class Optimizer(torch.optim.Optimizer):
             [local_part(parameter) for parameter, _ in trained],
             [layout_of(parameter) for parameter, _ in trained],
             [scheme for _, scheme in trained],
-            GroupTransport({"replica": self._replica_group, "shard": self._shard_group}),
-            replicas=self._replica_group.size() if self._replica_group else 1,
-            shards=self._shard_group.size() if self._shard_group else 1,
             nonfinite=self._nonfinite,
         )
 

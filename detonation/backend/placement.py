@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from detonation.shard import Layout
+from detonation.core.layout import Layout
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor

@@ -1,8 +1,8 @@
 """From a plain model to a sharded one with its optimizer, in one call."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -13,15 +13,16 @@ from torch.nn.parallel import DistributedDataParallel
 from detonation.backend.agreement import require_agreement
 from detonation.backend.blocks import Blocks, find_blocks
 from detonation.backend.facts import model_facts
-from detonation.backend.groups import checked_settings, groups_by_name
 from detonation.backend.materialise import initialise, move, named_tensors
 from detonation.backend.mesh import as_duration, build_mesh, join
 from detonation.backend.optimizer import Optimizer
 from detonation.backend.placement import local_part, require_real
 from detonation.backend.replication import take_from_first
 from detonation.backend.sharding import Precision, as_policy, describe_whole_gradients, shard
-from detonation.engine import check_nonfinite_policy
-from detonation.schemes.base import Scheme
+from detonation.core.checks import one_of
+from detonation.core.engine import NONFINITE_POLICIES
+from detonation.core.groups import ParamGroups, checked_settings, parameter_names, read_groups
+from detonation.core.scheme import Scheme
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,7 +34,7 @@ def prepare(
     *,
     weight_decay: float = 0.0,
     shards: int | None = None,
-    param_groups: Iterable[Mapping[str, Any]] | None = None,
+    param_groups: ParamGroups | None = None,
     blocks: Blocks | None = None,
     precision: Precision | None = None,
     init: Callable[[Model], object] | None = None,
@@ -48,8 +49,8 @@ def prepare(
 
     Args:
         shards: Ranks in a replica; rank = replica * shards + shard. Default: the ranks in a node.
-        param_groups: As for torch's optimizers, by parameter or by name; a group may have its own
-            `scheme`. Trainable parameters that are in no group form a last one.
+        param_groups: As for torch's optimizers, by parameter, name or pattern such as "*norm*". A
+            group may have its own `scheme`. Trainable parameters in no group form a last one.
         blocks: The modules that are gathered one at a time: classes, their names, modules, or a
             predicate. Default: the composite members of the outermost lists of layers.
         precision: "bf16" or "fp16" to compute in that type. Weights keep their own.
@@ -68,9 +69,14 @@ def prepare(
     """
     duration, policy = as_duration(timeout), as_policy(precision)
     defaults = checked_settings({"scheme": scheme, "lr": lr, "weight_decay": weight_decay})
-    check_nonfinite_policy(nonfinite)  # The optimizer would say so only after sharding.
+    one_of("nonfinite", nonfinite, NONFINITE_POLICIES)  # Before the model is changed.
     _check_model(model, init)
-    groups = [checked_settings(defaults | group) for group in groups_by_name(model, param_groups)]
+    *given, rest = read_groups(param_groups, parameter_names(model), model)
+    trains_rest = any(model.get_parameter(name).requires_grad for name in rest["params"])
+    groups = [
+        checked_settings(defaults | group) for group in ([*given, rest] if trains_rest else given)
+    ]
+
     units = find_blocks(model, blocks)
 
     device = join(duration)

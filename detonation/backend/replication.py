@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from detonation.backend.agreement import Axes, gather, real_axes
-from detonation.shard import working_dtype
+from detonation.core.layout import working_dtype
 
 BUCKET_ELEMENTS = 2**24
 _CHECKSUM_SLAB = 2**18

@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from detonation.shard import Shard
+from detonation.core.shard import Shard
 
 STATE_FORMAT = 1
 
@@ -37,7 +37,7 @@ def matching_states(
     for parameter, shard in shards.items():
         if "step" not in states[parameter]:
             raise ValueError(f"the saved state has nothing for tensor {shard.index}")
-        for name, held in shard.state.items():
+        for name, held in shard.held.items():
             if getattr(states[parameter].get(name), "shape", None) != held.shape:
                 raise ValueError(
                     f"the saved state has no {name} of shape {tuple(held.shape)}"

@@ -1,13 +1,15 @@
 """Carries out the engine's collectives on process groups."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from detonation.exchange import Axis, Collective
+from detonation.core.exchange import Axis, Collective
 
 
 @dataclass(eq=False)
@@ -40,8 +42,10 @@ _UNFINISHED: set[Pending] = set()
 
 
 class GroupTransport:
-    def __init__(self, groups: Mapping[Axis, dist.ProcessGroup | None]) -> None:
-        self._groups = groups
+    def __init__(self, replica: dist.ProcessGroup | None, shard: dist.ProcessGroup | None) -> None:
+        self._groups = {"replica": replica, "shard": shard}
+        self.replica, self.replicas = (replica.rank(), replica.size()) if replica else (0, 1)
+        self.shard, self.shards = (shard.rank(), shard.size()) if shard else (0, 1)
 
     def start(self, collective: Collective) -> Pending:
         with _naming_lost_peers(collective.axis):
@@ -53,11 +57,17 @@ class GroupTransport:
         if collective.kind == "all_reduce":
             work = dist.all_reduce(sent, group=group, async_op=True)
             return Pending(collective.axis, [work], sent, sent)
-        received = sent.new_empty(group.size(), len(sent))
-        if sent.is_cpu:
-            works = _swap_with_every_peer(sent, received, group)
+        rank, size = group.rank(), group.size()
+        gathers = collective.kind == "all_gather"
+        received = sent.new_empty(size, len(sent)) if gathers else torch.empty_like(sent)
+        out, into = sent.view(torch.uint8), received.view(torch.uint8)  # Any type can travel so.
+        if gathers and not sent.is_cpu:
+            works = [dist.all_gather_single(into.view(-1), out, group=group, async_op=True)]
+        elif collective.partner is not None:
+            works = _send_to_peers({collective.partner: (out, into)}, group)
         else:
-            works = [dist.all_gather_single(received.view(-1), sent, group=group, async_op=True)]
+            peers = [(rank + distance) % size for distance in range(size)]
+            works = _send_to_peers({p: (out if gathers else out[p], into[p]) for p in peers}, group)
         return Pending(collective.axis, works, sent, received)
 
 
@@ -74,17 +84,20 @@ def _naming_lost_peers(axis: Axis) -> Iterator[None]:
         ) from error
 
 
-def _swap_with_every_peer(
-    sent: Tensor, received: Tensor, group: dist.ProcessGroup
+def _send_to_peers(
+    transfers: dict[int, tuple[Tensor, Tensor]], group: dist.ProcessGroup
 ) -> list[dist.Work | None]:
-    """An all-gather that keeps a slow link full in both directions, which gloo's own does not.
+    """Send to and receive from each peer. This fills a slow link in both directions, which gloo's
+    own collectives do not.
 
     gloo sends only once the receiver has said that it is ready. Receives go first, or that notice
     would queue behind our own data.
     """
-    rank, size = group.rank(), group.size()
-    peers = [(rank + distance) % size for distance in range(1, size)]
-    works = [dist.irecv(received[peer], group=group, group_src=peer) for peer in reversed(peers)]
-    works += [dist.isend(sent, group=group, group_dst=peer) for peer in peers]
-    received[rank] = sent
+    own = transfers.pop(group.rank(), None)
+    operation = partial(dist.P2POp, group=group)
+    operations = [operation(dist.irecv, transfers[p][1], group_peer=p) for p in reversed(transfers)]
+    operations += [operation(dist.isend, transfers[p][0], group_peer=p) for p in transfers]
+    works: list[dist.Work | None] = [*dist.batch_isend_irecv(operations)] if operations else []
+    if own is not None:
+        own[1].copy_(own[0])
     return works

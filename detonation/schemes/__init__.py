@@ -1,1 +1,1 @@
-"""The methods. None of them calls `torch.distributed`: they yield collectives to a driver."""
+"""The built-in schemes. None of them calls `torch.distributed`: they yield collectives."""

@@ -1,40 +1,59 @@
 """Algorithm 1 of DeToNATION (arXiv 2502.06728): send part of the momentum, and keep the rest."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from detonation import wire
-from detonation.descent import Signal, Sparse
-from detonation.exchange import Collective, Exchange
-from detonation.rules import Rule
-from detonation.schemes.base import EveryStep
-from detonation.shard import Shard
+from detonation.core.checks import number
+from detonation.core.exchange import Collective, Exchange
+from detonation.core.rule import Rule, RuleInput
+from detonation.core.scheme import wire_option
+from detonation.core.shard import Shard
+from detonation.core.signals import Signal, Sparse
+from detonation.core.state import State
+from detonation.core.wire import Wire
+from detonation.schemes.every_step import EveryStep
+from detonation.wires import sparse
+
+LARGEST_BOOST = 12.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Compressor(EveryStep):
-    """m = beta * m + g;  q = select(m);  m = m - alpha * q;  descend along the mean of q."""
+    """m = beta * m + g;  q = select(m);  m = m - alpha * q;  descend along the mean of q.
+
+    On a wire that keeps its error, the q that leaves the momentum is the one that arrives.
+    """
 
     compresses: ClassVar[bool] = True
 
     update: Rule | str = "sign"
     beta: float = 0.999
     alpha: float = 1.0
-    wire: str = "fp32"
+    wire: Wire | str = "fp32"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_number("beta", "[0, 1]")
-        self._check_number("alpha", "[0, 1]")
-        self._check_choice("wire", wire.WIRES)
+        self._check("beta", number, "[0, 1]")
+        self._check("alpha", number, "[0, 1]")
+        self._check("wire", wire_option)
 
-    def own_state(self, shard: Shard) -> dict[str, Tensor]:
-        return {"momentum": shard.zeros()}
+    def own_states(self, shard: Shard) -> Mapping[str, State]:
+        return {"momentum": State()}
+
+    def _rule_input(self) -> RuleInput:
+        return RuleInput(boost=boost(getattr(self, "fraction", 1.0)))
+
+
+def boost(share: float, power: float = 1 / 2) -> float:
+    """Steps of unit size on a share of the coordinates must be larger to go as far."""
+    return min(min(share, 1) ** -power, LARGEST_BOOST)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +74,8 @@ class Selector(Compressor):
     """Whether every replica selects the same elements. If so only values travel, by all-reduce.
     If not, indices and values are all-gathered, and the sum is divided by the replicas."""
 
+    _sealed = False  # A selector need not be a dataclass, and may then have an `__init__`.
+
     @abstractmethod
     def count(self, size: int) -> int:
         """How many values a message holds for a shard of `size` elements, which is at least 1."""
@@ -68,31 +89,41 @@ class Selector(Compressor):
         """
 
     def combine(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
-        momentum = shard.state["momentum"].view(-1)
-        size = momentum.numel()
+        momentum, wire = shard.state["momentum"].view(-1), self._wire
+        size = len(momentum)
         count = self.count(size) if size else 0
-        indices, values = self._extract(shard, momentum, g, step, count)
+        if not 0 <= count <= size:
+            raise ValueError(f"{type(self).__name__}.count({size}) gave {count}")
+        # A dry run needs only sizes, so `select` is free to look at values.
+        select = partial(self._accumulate_and_select, shard, momentum, g, step, count)
+        indices = shard.compute(select, like=(count,), dtype=torch.int64)
+        values = shard.compute(partial(self._take, momentum, indices), like=(count,))
         if self.shared:
-            message = pad(values, (0, count - len(values))) if len(values) < count else values
-            average = yield from wire.mean(message, self.wire, shard.replicas)
-            return Sparse(indices, average[: len(indices)])
-        message = wire.encode(indices, size, values, self.wire)
-        gathered = yield Collective("all_gather", "replica", message)
-        return shard.once(step, lambda: self._merge(shard, gathered, count))
+            sent = pad(values, (0, count - len(values))) if len(values) < count else values
+            dropped = torch.zeros_like(sent) if wire.keeps_error else None
+            average = yield from wire.mean(shard, sent, dropped, zero_copy=True)
+            signal: Signal = Sparse(indices, average[: len(indices)])
+        else:
+            message, dropped = sparse.send(indices, size, values, wire)
+            gathered = yield Collective("all_gather", message, zero_copy=True)
+            merge = partial(self._merge, shard, gathered, count)
+            signal = shard.compute(merge, like=shard.shape, once="merge")
+        if dropped is not None:
+            momentum.index_add_(0, indices, dropped[: len(indices)], alpha=self.alpha)
+        return signal
 
-    def _extract(
+    def _accumulate_and_select(
         self, shard: Shard, momentum: Tensor, g: Tensor, step: int, count: int
-    ) -> tuple[Tensor, Tensor]:
-        if not 0 <= count <= len(momentum):
-            raise ValueError(f"{type(self).__name__}.count({len(momentum)}) gave {count}")
-        if momentum.is_meta or not count:
-            # A dry run needs only sizes, so `select` is free to look at values.
-            return momentum.new_empty(count, dtype=torch.int64), momentum.new_empty(count)
+    ) -> Tensor:
+        if not count:
+            return momentum.new_empty(0, dtype=torch.int64)
         torch.add(g.view(-1), momentum, alpha=self.beta, out=momentum)
-        indices = self._select(shard, momentum, step, count)
+        return self._select(shard, momentum, step, count)
+
+    def _take(self, momentum: Tensor, indices: Tensor) -> Tensor:
         values = momentum.index_select(0, indices)
         momentum.index_copy_(0, indices, values * (1 - self.alpha))
-        return indices, values
+        return values
 
     def _select(self, shard: Shard, momentum: Tensor, step: int, count: int) -> Tensor:
         indices = torch.as_tensor(self.select(momentum, step, shard.index), device=momentum.device)
@@ -106,8 +137,8 @@ class Selector(Compressor):
 
     def _merge(self, shard: Shard, gathered: Tensor, count: int) -> Tensor:
         total = shard.zeros()
-        if count and not total.is_meta:
-            indices, values = wire.decode(gathered, total.numel(), count, self.wire)
+        if count:
+            indices, values = sparse.receive(gathered, total.numel(), count, self._wire)
             for own_indices, own_values in zip(indices, values.to(total.dtype), strict=True):
                 total.view(-1).index_add_(0, own_indices, own_values)
         return total.div_(shard.replicas)

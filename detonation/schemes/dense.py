@@ -1,14 +1,17 @@
 """The two baselines: replicas that share everything, and replicas that share nothing."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from detonation import wire
-from detonation.descent import Signal
-from detonation.exchange import Exchange
-from detonation.schemes.base import EveryStep
-from detonation.shard import Shard
+from detonation.core.exchange import Exchange
+from detonation.core.scheme import wire_option
+from detonation.core.shard import Shard
+from detonation.core.signals import Signal
+from detonation.core.state import State
+from detonation.core.wire import Wire
+from detonation.schemes.every_step import EveryStep
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,19 +22,25 @@ class Full(EveryStep):
     full:wire=bf16
     """
 
-    wire: str = "fp32"
+    wire: Wire | str = "fp32"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_choice("wire", wire.WIRES)
+        self._check("wire", wire_option)
+
+    def own_states(self, shard: Shard) -> Mapping[str, State]:
+        return {"error": State()} if self._wire.keeps_error else {}
 
     def combine(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
-        return wire.mean(g, self.wire, shard.replicas)
+        error = shard.state["error"] if self._wire.keeps_error else None
+        return self._wire.mean(shard, g, error, zero_copy=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class NoSync(EveryStep):
     """Replicas never talk: the floor for time and the ceiling for drift."""
+
+    weights_are = "own"
 
     def combine(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
         yield from ()

@@ -1,13 +1,15 @@
 """The published local-step methods, each a setting of `LocalSteps`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from detonation.options import is_integer
-from detonation.rules import SGD, Rule, as_rule
+from detonation.core.checks import number, one_of, whole_number
+from detonation.core.rule import Rule
+from detonation.core.scheme import Scheme
+from detonation.rules import SGD
 from detonation.schemes.local_steps import LocalSteps, Recipe
-from detonation.theory import half_life
+from detonation.schemes.theory import half_life
 
 _NESTEROV = SGD(momentum=0.9, nesterov=True)
 _NAMED_PERIODS = ("never", "reset", "half-life")
@@ -33,7 +35,7 @@ class DiLoCo(LocalSteps):
     outer_lr: float = 0.7
 
     def recipe(self) -> Recipe:
-        never = ("never",) * len(as_rule(self.inner).decays)
+        never = ("never",) * len(self._inner_rule.decays)
         return Recipe(state_periods=never, clip=None, sync_first=False)
 
 
@@ -43,7 +45,7 @@ class DesLoc(LocalSteps):
 
     `state_periods` has an entry for each state of `inner`: a period, "never", "reset" (zeroed when
     the parameters meet) or "half-life". One such word alone stands for every state. By default the
-    first moment meets every 3 periods and the second every 6.
+    first moment meets every 3 periods and any other every 6.
 
     >>> DesLoc(period=256).recipe().state_periods
     (768, 1536)
@@ -61,35 +63,49 @@ class DesLoc(LocalSteps):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_choice("order", ("before", "after"))
+        self._check("order", one_of, ("before", "after"))
         if self.clip is not None:
-            self._check_number("clip", "(0, inf)")
+            self._check("clip", number, "(0, inf)")
         if self.state_periods is not None:
             self._check_state_periods()
 
     def recipe(self) -> Recipe:
-        decays = as_rule(self.inner).decays.values()
-        given = self.state_periods if isinstance(self.state_periods, tuple) else self._defaults()
+        decays = self._inner_rule.decays.values()
+        defaults = map(self._default_period, range(len(decays)))
+        given = self.state_periods if isinstance(self.state_periods, tuple) else defaults
         periods = tuple(
             max(1, math.floor(half_life(decay) + 0.5)) if period == "half-life" else period
-            for decay, period in zip(decays, given, strict=False)
+            for decay, period in zip(decays, given, strict=True)
         )
         return Recipe(state_periods=periods, clip=self.clip, sync_first=self.order == "before")
 
-    def _defaults(self) -> tuple[int, int]:
-        return 3 * self.period, 6 * self.period
+    def _default_period(self, state: int) -> int:
+        return (6 if state else 3) * self.period
+
+    def _with_period(self, period: int) -> Scheme:
+        """State periods that are numbers keep their ratio to it."""
+        if not isinstance(given := self.state_periods, tuple):
+            return replace(self, period=period)
+        scaled = [
+            p if isinstance(p, str) else max(1, round(p * period / self.period)) for p in given
+        ]
+        return replace(self, period=period, state_periods=tuple(scaled))
 
     def _check_state_periods(self) -> None:
         given: Any = self.state_periods
-        states = len(as_rule(self.inner).decays)
+        states = len(self._inner_rule.decays)
         periods = tuple(given) if isinstance(given, tuple | list) else (given,) * max(states, 1)
         if len(periods) != states:
             self._refuse(
                 "state_periods", f"one entry for each of the {states} states of {self.inner}"
             )
-        if not all(p in _NAMED_PERIODS or (is_integer(p) and p >= 1) for p in periods):
-            self._refuse("state_periods", f"made of positive integers, {', '.join(_NAMED_PERIODS)}")
-        self._set("state_periods", tuple(p if isinstance(p, str) else int(p) for p in periods))
+        self._check("state_periods", lambda name, _: tuple(map(_state_period, periods)))
+
+
+def _state_period(period: object) -> int | str:
+    if isinstance(period, str):
+        return one_of("state period", period, _NAMED_PERIODS)
+    return whole_number("a state period", period)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,8 +123,8 @@ class LocalAdam(DesLoc):
             self._refuse("state_periods", "left out, since all periods are equal (see DesLoc)")
         super().__post_init__()
 
-    def _defaults(self) -> tuple[int, int]:
-        return self.period, self.period
+    def _default_period(self, state: int) -> int:
+        return self.period
 
 
 @dataclass(frozen=True, kw_only=True)

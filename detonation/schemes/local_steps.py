@@ -1,22 +1,25 @@
 """The mechanism under DiLoCo, DES-LOC and their kin: step alone, and meet now and then."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from torch import Tensor
+import torch
 
-from detonation import wire
-from detonation.descent import Descent, Signal, to_dense
-from detonation.exchange import Exchange, Stage, Timing
-from detonation.rules import Rate, Rule, Sign, as_rule
-from detonation.schemes.base import EveryStep, Scheme
+from detonation.core.checks import number, whole_number
+from detonation.core.exchange import Exchange, Stage
+from detonation.core.rule import Rule
+from detonation.core.scheme import LARGEST_SETTING, Knob, Scheme, part, wire_option
+from detonation.core.shard import Shard
+from detonation.core.signals import Signal, to_dense
+from detonation.core.state import State
+from detonation.core.text import resolve
+from detonation.core.wire import Wire
 from detonation.schemes.compressor import Compressor
 from detonation.schemes.dense import Full
-from detonation.shard import Shard
-from detonation.text import resolve
+from detonation.schemes.every_step import EveryStep
 
 
 class Recipe(NamedTuple):
@@ -39,117 +42,122 @@ class LocalSteps(Scheme):
     inner: Rule | str
     outer: Rule | str
     outer_lr: float
-    wire: str = "fp32"
+    wire: Wire | str = "fp32"
     compress: Compressor | str | None = None
     fragments: int = 1
     delay: int = 0
     mix: float = 0.0
 
     def __post_init__(self) -> None:
-        self._check_integer("period", 1)
-        self._set("inner", as_rule(self.inner))
-        self._set("outer", as_rule(self.outer))
-        self._check_number("outer_lr", "[0, inf)")
-        self._check_choice("wire", wire.FLOAT_WIRES)
-        self._check_integer("fragments", 1, self.period)
-        self._check_integer("delay", 0, self.period - 1)
-        self._check_number("mix", "[0, 1]")
+        super().__post_init__()
+        self._check("period", whole_number)
+        self._check("inner", part, Rule)
+        self._check("outer", part, Rule)
+        self._check("outer_lr", number, "[0, inf)")
+        self._check("wire", wire_option)
+        if not resolve(self.wire, Wire).keeps_sizes:
+            self._refuse("wire", "one that keeps sizes, since the outer step follows them")
+        self._check("fragments", whole_number, 1, self.period)
+        self._check("delay", whole_number, 0, self.period - 1)
+        self._check("mix", number, "[0, 1]")
         if self.compress is not None:
-            compressor = resolve(self.compress, Compressor)
-            self._set("compress", compressor)
-            if as_rule(compressor.update) != Sign():
+            self._check("compress", part, Compressor)
+            if resolve(self.compress, Compressor).update != resolve(Compressor.update, Rule):
                 self._refuse("compress", "left at its default update, since `outer` replaces it")
 
     @abstractmethod
     def recipe(self) -> Recipe: ...
 
-    def initial_state(self, shard: Shard) -> dict[str, Tensor]:
+    def states(self, shard: Shard) -> Mapping[str, State]:
         return {
-            "anchor": shard.weight.clone(),
-            **({"pending": shard.zeros()} if self.delay else {}),
-            **self._averager.own_state(shard),
-            **self._inner.initial_state(shard),
-            **self._outer.initial_state(shard),
+            "anchor": State(start="weights", agreed=True),
+            **({"pending": State(agreed=True)} if self.delay else {}),
+            **self._averager.own_states(shard),
+            **self._inner_rule.states("inner"),
+            **self._outer_rule.states("outer", agreed=True),
         }
-
-    def begin(self, shard: Shard) -> None:
-        shard.state["anchor"].copy_(shard.weight)
-
-    def export_state(self, shard: Shard) -> dict[str, Tensor]:
-        return self._averager.export_state(shard)
-
-    def import_state(self, shard: Shard, state: dict[str, Tensor]) -> None:
-        self._averager.import_state(shard, state)
 
     def stages(self, sizes: Sequence[int]) -> list[Stage]:
         inner, sync = [], []
-        for number, members in enumerate(deal_fragments(sizes, self.fragments)):
-            offset = number * self.period // self.fragments
-            inner.append(Stage("inner step", partial(self._inner_step, offset), members=members))
-            sync += [replace(stage, members=members) for stage in self._sync_stages(offset)]
+        for fragment, members in enumerate(deal_fragments(sizes, self.fragments)):
+            offset = fragment * self.period // self.fragments
+            step = partial(self._inner_step, offset)
+            inner.append(Stage(step, name="inner step", members=members))
+            for stage in self._sync_stages:
+                first = (
+                    (offset % stage.period or stage.period) - self._clock(0) + (stage.first or 0)
+                )
+                sync.append(replace(stage, first=first, members=members))
         return sync + inner if self._recipe.sync_first else inner + sync
 
-    def _sync_stages(self, offset: int) -> list[Stage]:
+    @property
+    def knob(self) -> Knob:
+        shortest = max(self.fragments, self.delay + 1)
+        return Knob("period", LARGEST_SETTING, shortest, self._with_period)
+
+    @property
+    def default_lr(self) -> float:
+        # Outer momentum lengthens every inner step, but only along directions that persist.
+        return self._inner_rule.default_lr / max(1, self.outer_lr * self._outer_rule.gain) ** (
+            1 / 3
+        )
+
+    def message_format(self, replicas: int) -> Hashable:
+        return self._averager.message_format(replicas)
+
+    def requirements(self, device: torch.device) -> Mapping[str, str]:
+        return self._averager.requirements(device)
+
+    def _with_period(self, period: int) -> Scheme:
+        return replace(self, period=period)
+
+    @cached_property
+    def _sync_stages(self) -> list[Stage]:
+        """For any fragment. Here `first` counts from the clock at which each falls due."""
+        wire = resolve(resolve(self.wire, Wire).for_states, Wire)
         stages = [
-            Stage(name, partial(self._average_state, name), self._timing(period, offset))
+            Stage(partial(_average_state, name, wire), period, name=name)
             for name, period in self._state_periods.items()
             if isinstance(period, int)
         ]
-        turns = replace(self._timing(self.period, offset), delay=self.delay)
-        dense = self.compress is None or self._outer.rule.needs_whole_matrix
-        stages.append(Stage("parameters", self._take_turn, turns, dense=dense))
-        if self.delay:
-            landings = Timing(self.period, turns.first + self.delay)
-            stages.append(Stage("landing", self._land_pending, landings))
-        return stages
+        dense = self.compress is None or self._outer_rule.needs_whole_matrix
+        turn = Stage(self._take_turn, self.period, delay=self.delay, name="parameters", dense=dense)
+        landing = Stage(self._land_pending, self.period, first=self.delay, name="landing")
+        return [*stages, turn, landing] if self.delay else [*stages, turn]
 
     def _inner_step(self, offset: int, shard: Shard, step: int) -> Exchange[None]:
         clip = self._recipe.clip
         g = shard.gradient if clip is None else shard.gradient.clamp(-clip, clip)
         since_turn = min(step, (step - offset) % self.period)
         ages = [since_turn if period == "reset" else step for period in self._recipe.state_periods]
-        return self._inner.move(shard.weight, shard, g, ages, shard.rate)
-
-    def _average_state(self, name: str, shard: Shard, step: int) -> Exchange[None]:
-        # fp16 would flush small second moments to zero, and the next step would divide by them.
-        state_wire = "bf16" if self.wire == "fp16" else self.wire
-        state = shard.state[name]
-        state.copy_((yield from wire.mean(state, state_wire, shard.replicas)))
+        return self._inner_rule.descend(shard, g, "inner", ages=ages)
 
     def _take_turn(self, shard: Shard, step: int) -> Exchange[None]:
         for name, period in self._state_periods.items():
             if period == "reset":
                 shard.state[name].zero_()
         # Selectors count rounds. Counting steps, a stride that divides the period would stick.
-        round_number = self._round(step)
         progress = shard.state["anchor"] - shard.weight
-        average = yield from self._averager.combine(shard, progress, round_number)
+        average = yield from self._averager.combine(shard, progress, shard.age)
         if self.delay:
-            shard.state["pending"].copy_(to_dense(average, shard))
+            shard.state["pending"] = to_dense(average, shard)
         else:
-            yield from self._land(shard, average, round_number)
+            yield from self._land(shard, average)
 
     def _land_pending(self, shard: Shard, step: int) -> Exchange[None]:
-        yield from self._land(shard, shard.state["pending"], self._round(step - self.delay))
+        yield from self._land(shard, shard.state["pending"])
         shard.state["pending"].zero_()
 
-    def _land(self, shard: Shard, average: Signal, round_number: int) -> Exchange[None]:
-        anchor, ages = shard.state["anchor"], self._outer.aged(round_number)
-        yield from self._outer.move(anchor, shard, average, ages, Rate(self.outer_lr))
+    def _land(self, shard: Shard, average: Signal) -> Exchange[None]:
+        anchor = shard.state["anchor"]
+        yield from self._outer_rule.descend(shard, average, "outer", x=anchor, lr=self.outer_lr)
         if self.mix:
             shard.weight.lerp_(anchor, 1 - self.mix)
         else:
-            shard.weight.copy_(anchor)
-
-    def _timing(self, period: int, offset: int) -> Timing:
-        first_clock = offset % period or period
-        return Timing(period, first_clock - self._clock(0))
+            shard.weight = anchor
 
     def _clock(self, step: int) -> int:
         return step if self._recipe.sync_first else step + 1
-
-    def _round(self, step: int) -> int:
-        return (self._clock(step) - 1) // self.period
 
     @cached_property
     def _recipe(self) -> Recipe:
@@ -157,15 +165,15 @@ class LocalSteps(Scheme):
 
     @cached_property
     def _state_periods(self) -> dict[str, int | str]:
-        return dict(zip(self._inner.state_names, self._recipe.state_periods, strict=True))
+        return dict(zip(self._inner_rule.states("inner"), self._recipe.state_periods, strict=True))
 
     @cached_property
-    def _inner(self) -> Descent:
-        return Descent(as_rule(self.inner), "inner")
+    def _inner_rule(self) -> Rule:
+        return resolve(self.inner, Rule)
 
     @cached_property
-    def _outer(self) -> Descent:
-        return Descent(as_rule(self.outer), "outer")
+    def _outer_rule(self) -> Rule:
+        return resolve(self.outer, Rule)
 
     @cached_property
     def _averager(self) -> EveryStep:
@@ -174,6 +182,10 @@ class LocalSteps(Scheme):
             return Full(wire=self.wire)
         compressor = resolve(self.compress, Compressor)
         return replace(compressor, wire=self.wire) if compressor.wire == "fp32" else compressor
+
+
+def _average_state(name: str, wire: Wire, shard: Shard, step: int) -> Exchange[None]:
+    shard.state[name] = yield from wire.mean(shard, shard.state[name], zero_copy=True)
 
 
 def deal_fragments(sizes: Sequence[int], count: int) -> list[list[int]]:

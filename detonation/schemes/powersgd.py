@@ -1,17 +1,20 @@
 """PowerSGD, the low-rank baseline."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from detonation import wire
-from detonation.descent import Signal
-from detonation.exchange import Exchange
-from detonation.randomness import gaussian
-from detonation.schemes.base import EveryStep
-from detonation.shard import Shard
+from detonation.core.checks import whole_number
+from detonation.core.exchange import Exchange
+from detonation.core.shard import Shard
+from detonation.core.signals import Signal
+from detonation.core.state import State
+from detonation.kernels.randomness import gaussian
+from detonation.schemes.every_step import EveryStep
 
 # What is left of a column below this share of its norm is rounding error, not a direction.
 DEPENDENT = 2.0**-12
@@ -34,26 +37,25 @@ class PowerSGD(EveryStep):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_integer("rank", 1)
+        self._check("rank", whole_number)
 
-    def own_state(self, shard: Shard) -> dict[str, Tensor]:
-        rows, *rest = shard.layout.shape
-        columns = math.prod(rest)
+    def own_states(self, shard: Shard) -> Mapping[str, State]:
+        rows, columns = shard.shape[0], math.prod(shard.shape[1:])
         if self.rank * (rows + columns) >= rows * columns:
             return {}
-        factor = shard.weight.new_empty(columns, self.rank)
-        if not factor.is_meta:
-            factor.copy_(gaussian(f"powersgd,{shard.index}", columns, self.rank))
-        return {"error": shard.zeros(), "factor": factor}
+        start = partial(gaussian, f"powersgd,{shard.index}", columns, self.rank)
+        factor = State(shape=(columns, self.rank), start=start, agreed=True, reshard="copy")
+        return {"error": State(), "factor": factor}
 
     def combine(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
+        mean = partial(self._wire.mean, shard, zero_copy=True)
         if "factor" not in shard.state:
-            return (yield from wire.mean(g, "fp32", shard.replicas))
+            return (yield from mean(g))
         factor, m = shard.state["factor"], shard.state["error"].add_(g).flatten(1)
-        sketch = yield from wire.mean(m @ factor, "fp32", shard.replicas)
-        p = shard.once(("p", step), lambda: _orthonormalise(sketch))
-        q = yield from wire.mean(m.T @ p, "fp32", shard.replicas)
-        average = shard.once(("average", step), lambda: p @ q.T)
+        sketch = yield from mean(m @ factor)
+        p = shard.compute(lambda: _orthonormalise(sketch), like=sketch.shape, once="p")
+        q = yield from mean(m.T @ p)
+        average = shard.compute(lambda: p @ q.T, like=m.shape, once="average")
         m.sub_(average)
         norms = q.double().norm(dim=0)
         factor.copy_(torch.where(norms > 0, q / norms, factor))
@@ -62,8 +64,6 @@ class PowerSGD(EveryStep):
 
 def _orthonormalise(matrix: Tensor) -> Tensor:
     """Gram-Schmidt that zeroes dependent columns, where QR would invent directions for them."""
-    if matrix.is_meta:
-        return matrix
     columns = matrix.T.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
     thresholds = DEPENDENT * columns.norm(dim=1)
     for number, column in enumerate(columns):

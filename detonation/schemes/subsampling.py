@@ -1,7 +1,7 @@
 """DeToNATION's two selectors that need no indices on the wire."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property, partial
 from typing import ClassVar
@@ -9,9 +9,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from detonation.randomness import distinct_indices
-from detonation.schemes.compressor import Selector
-from detonation.shard import Shard
+from detonation.core.checks import number, whole_number
+from detonation.core.rule import RuleInput
+from detonation.core.scheme import LARGEST_SETTING, Knob
+from detonation.core.shard import Shard
+from detonation.kernels.randomness import distinct_indices
+from detonation.schemes.compressor import Selector, boost
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,11 +27,11 @@ class Subsample(Selector):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_number("fraction", "[1e-9, 1]")
+        self._check("fraction", number, "[1e-9, 1]")
 
     def _select(self, shard: Shard, momentum: Tensor, step: int, count: int) -> Tensor:
         # Not for every shared selector: it would hide one that wrongly claims to be.
-        return shard.once(step, partial(super()._select, shard, momentum, step, count))
+        return shard.compute(partial(super()._select, shard, momentum, step, count), once="select")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +46,7 @@ class Random(Subsample):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_integer("seed", 0)
+        self._check("seed", whole_number, 0)
 
     def count(self, size: int) -> int:
         return math.ceil(self._ratio * size)
@@ -51,6 +54,9 @@ class Random(Subsample):
     def select(self, momentum: Tensor, step: int, tensor: int) -> Tensor:
         key, size = f"random,{self.seed},{step},{tensor}", len(momentum)
         return distinct_indices(key, size, self.count(size), momentum.device)
+
+    def _rule_input(self) -> RuleInput:
+        return RuleInput(boost=boost(self.fraction, power=2 / 3))
 
     @cached_property
     def _ratio(self) -> Fraction:
@@ -71,6 +77,10 @@ class Striding(Subsample):
     def select(self, momentum: Tensor, step: int, tensor: int) -> Tensor:
         start = min(step % self._stride, len(momentum))
         return torch.arange(start, len(momentum), self._stride, device=momentum.device)
+
+    @property
+    def knob(self) -> Knob:
+        return Knob("stride", LARGEST_SETTING, 1, lambda stride: replace(self, fraction=1 / stride))
 
     @property
     def _stride(self) -> int:

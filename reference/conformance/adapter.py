@@ -11,6 +11,7 @@ from hypothesis.strategies import SearchStrategy
 from reference import oracle
 from reference.conformance import strategies
 from reference.conformance.cases import Fault
+from reference.conformance.promises import Promises, promises_of
 from reference.options import Setup
 from reference.payload import mean_payload_bytes, payload_bytes
 from reference.wire import Array
@@ -53,6 +54,10 @@ class Adapter(ABC):
         """Optional: whether to run a generated setup, for limits the attributes cannot state."""
         return True
 
+    def promises(self, setup: Setup, i: int) -> Promises:
+        """What the laws may expect of tensor i. Only a scheme of the adapter's own needs this."""
+        return promises_of(setup, i)
+
     def payload_bytes(self) -> Sequence[int]:
         """Optional: what each rank has handed to collectives between replicas since `start`."""
         raise NotImplementedError
@@ -75,6 +80,10 @@ class Adapter(ABC):
         self.close()
 
 
+def all_promises(adapter: Adapter, setup: Setup) -> list[Promises]:
+    return [adapter.promises(setup, i) for i in range(len(setup.tensors))]
+
+
 def offers(adapter: Adapter, method: str) -> bool:
     return getattr(type(adapter), method) is not getattr(Adapter, method)
 
@@ -82,7 +91,8 @@ def offers(adapter: Adapter, method: str) -> bool:
 def place(setup: Setup, rank: int, i: int, name: str) -> tuple[int, int | slice]:
     """Where a rank's shard lies in the oracle's array of that name."""
     r, s = divmod(rank, setup.shards)
-    return r, s if name == "factor" else setup.tensors[i].rows(setup.shards)[s]
+    tensor = setup.tensors[i]
+    return r, s if name in tensor.scheme.per_shard else tensor.rows(setup.shards)[s]
 
 
 def with_lrs(setup: Setup, lrs: Sequence[float]) -> Setup:

@@ -12,7 +12,7 @@ from hypothesis.errors import Flaky, Unsatisfiable
 from hypothesis.stateful import run_state_machine_as_test
 
 from reference.conformance import laws, strategies
-from reference.conformance.adapter import Adapter
+from reference.conformance.adapter import Adapter, all_promises
 from reference.conformance.cases import Case
 from reference.conformance.comparison import matches_oracle
 from reference.conformance.machine import follows_history, machine
@@ -143,18 +143,22 @@ def search(
         tried.append(case)
         attempt(case, lambda: law(adapter, case, result.tally), completes=True)
 
+    def has_calendar(setup: Setup) -> bool:
+        return any(own.cycle > 1 or own.warm_up for own in all_promises(adapter, setup))
+
     def generate(count: int) -> None:
         settings = hypothesis.settings(_SETTINGS, max_examples=count)
         if check == "machine":
             training = machine(adapter, setups, result.tally, attempt)
             run_state_machine_as_test(hypothesis.seed(seed)(training), settings=settings)
         else:
-            test = hypothesis.given(strategies.cases(setups, adapter.faults))(run)
+            cases = strategies.cases(setups, adapter.faults, has_calendar)
+            test = hypothesis.given(cases)(run)
             hypothesis.seed(seed)(settings(test))()
 
     try:
         generate(examples if check == "machine" else max(1, examples - 1))
-        ordinary = _ordinary(tried[-1], meshes) if tried and examples > 1 else None
+        ordinary = _ordinary(adapter, tried[-1], meshes) if tried and examples > 1 else None
         if ordinary and adapter.supports(ordinary.setup):
             try:
                 run(ordinary)
@@ -168,12 +172,17 @@ def search(
     return result
 
 
-def _ordinary(case: Case, meshes: Sequence[strategies.Mesh]) -> Case:
-    """The same schemes on a plain matrix and vector: a few generated cases may all be trivial."""
+def _ordinary(adapter: Adapter, case: Case, meshes: Sequence[strategies.Mesh]) -> Case:
+    """The same schemes on a plain matrix and vector: a few generated cases may all be trivial.
+
+    It lasts two rounds, or under a long period no example would ever see the replicas meet.
+    """
     tensors = case.setup.tensors
     resized = replace(tensors[0], shape=(12, 9)), replace(tensors[-1], shape=(19,))
     mesh = max(meshes, key=lambda mesh: (min(mesh[0], 2), min(mesh[1], 2)))
-    return Case(Setup(resized, *mesh), steps=4, start="normal")
+    setup = Setup(resized, *mesh)
+    period = max(own.period for own in all_promises(adapter, setup))
+    return Case(setup, steps=min(2 * period + 2, laws.LONGEST_CYCLE), start="normal")
 
 
 def check(adapter: Adapter, name: str, scheme: Any, **options: Any) -> Result:

@@ -1,17 +1,18 @@
 """Hold each step of an implementation against the oracle's step from the same state."""
 
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
 
-from reference import demo, oracle
+from reference import oracle
 from reference.conformance.adapter import Adapter, offers, place, with_lrs
 from reference.conformance.cases import Case
-from reference.conformance.rounding import SLACK, Interval, admissible, transform_error
+from reference.conformance.rounding import SLACK, Coefficients, Interval, Undecided, Unsupported
+from reference.conformance.rounding.interval import lift
 from reference.conformance.run import ConformanceError, NotApplicable, Run, Tally
-from reference.options import DeMo, Local, Scheme, Setup, Tensor
-from reference.payload import payload_bytes
-from reference.wire import Array
+from reference.options import Rule, Scheme, Setup, Wire
+from reference.payload import has_closed_form, payload_bytes
 
 # An element counts as excused if it may stray by more than this share of its array's scale.
 EXCUSED_ABOVE = 2.0**-10
@@ -20,24 +21,15 @@ Bounds = list[dict[str, Interval]]
 
 
 def is_specified(setup: Setup) -> bool:
-    """Whether the oracle knows every scheme of a setup."""
-    schemes = [tensor.scheme for tensor in setup.tensors]
-    schemes += [s.compress for s in schemes if isinstance(s, Local) and s.compress is not None]
-    return all(isinstance(scheme, Scheme) for scheme in schemes)
+    """Whether the oracle knows every part of every scheme, or has been given its twin."""
 
+    def is_known(part: Any) -> bool:
+        options = (getattr(part, field.name) for field in fields(part))
+        return all(
+            isinstance(o, Rule | Wire | Scheme) and is_known(o) for o in options if is_dataclass(o)
+        )
 
-def _demo_of(tensor: Tensor) -> DeMo | None:
-    scheme = tensor.scheme.compress if isinstance(tensor.scheme, Local) else tensor.scheme
-    return scheme if isinstance(scheme, DeMo) else None
-
-
-def _conversion_error(tensor: Tensor) -> float:
-    """The relative error in a momentum that is held as coefficients and reported as elements."""
-    scheme = _demo_of(tensor)
-    if scheme is None or scheme.basis == "identity":
-        return 0.0
-    a, b = demo.as_matrix(tensor.shape, scheme.flat)
-    return transform_error(min(a, scheme.chunk), min(b, scheme.chunk))
+    return all(isinstance(t.scheme, Scheme) and is_known(t.scheme) for t in setup.tensors)
 
 
 class Comparison:
@@ -54,8 +46,13 @@ class Comparison:
         before, sent = self.seen, self.sent
         gradients = run.step()
         self.seen, self.sent = self._reported(), self._sent()
-        with np.errstate(invalid="ignore", over="ignore"):
-            bounds = self._bounds(t, before, self.seen, gradients)
+        try:
+            with np.errstate(all="ignore"):
+                bounds = self._bounds(t, before, self.seen, gradients)
+        except Undecided:
+            raise NotApplicable from None
+        except Unsupported as error:
+            raise ConformanceError(f"a twin cannot be run on intervals: {error}") from error
         self._expect(bounds)
         self._count(before, bounds, gradients)
         if sent is not None:
@@ -69,7 +66,12 @@ class Comparison:
 
     def _sent(self) -> Any:
         adapter = self.run.adapter
-        return np.array(adapter.payload_bytes()) if offers(adapter, "payload_bytes") else None
+        is_known = all(has_closed_form(tensor.scheme) for tensor in self.setup.tensors)
+        return (
+            np.array(adapter.payload_bytes())
+            if is_known and offers(adapter, "payload_bytes")
+            else None
+        )
 
     def _reported(self) -> Bounds:
         """The implementation's state in the oracle's layout. A scalar spans its shards' copies."""
@@ -89,60 +91,17 @@ class Comparison:
         return state
 
     def _bounds(self, t: int, before: Bounds, after: Bounds, gradients: oracle.Gradients) -> Bounds:
-        def chooser(i: int, rows: slice) -> Any:
-            tensor = self.setup.tensors[i]
-            scheme = _demo_of(tensor)
-            if scheme is None:
-                return demo.largest
-            left: Any = after[i]["momentum"][:, rows]
-            left = left.reshape(len(left), *demo.as_matrix(left.shape[1:], scheme.flat))
-            # An inner step, or a sum of three gradients, may treat equal inputs unequally.
-            twins_tie = scheme.basis == "identity" and scheme is tensor.scheme
-            twins_tie &= self.setup.shards <= 2
-
-            def choose(C: Interval, topk: int, block: demo.Block) -> Interval:
-                seen: Any = demo.transform(left[:, block.rows, block.columns], block)
-                return admissible(C, topk, seen, scheme.alpha, twins_tie)
-
-            return choose
-
-        start: Any = [dict(own) for own in before]
-        for own, tensor in zip(start, self.setup.tensors, strict=True):
-            if error := _conversion_error(tensor):
-                own["momentum"] = own["momentum"].widened(error * own["momentum"].magnitude)
+        held = [Coefficients(self.setup, i, before[i], after[i]) for i in range(len(before))]
         given: Any = [[g if g is None else Interval.exactly(g) for g in rank] for rank in gradients]
         for i, tensor in enumerate(self.setup.tensors):
             if given[0][i] is None:  # One interval among the ranks makes their mean an interval.
                 given[0][i] = Interval.exactly(np.zeros(tensor.shape))
 
-        bounds: Any = oracle.step(
-            with_lrs(self.setup, self.run.case.lrs(t)), t, start, given, chooser
-        )
-        for i, own in enumerate(bounds):
-            if error := _conversion_error(self.setup.tensors[i]):
-                # Converting coefficients errs in a block's norm, so its elements share one budget.
-                bound, seen = own["momentum"], after[i]["momentum"]
-                size = before[i]["momentum"].magnitude + bound.magnitude
-                budget = 3 * error * self._block_norms(i, size)
-                excess = np.maximum(bound.lo - seen.lo, seen.hi - bound.hi).clip(min=0)
-                excess = np.nan_to_num(excess, posinf=0)
-                spent = np.maximum(self._block_norms(i, excess), budget)
-                own["momentum"] = bound.widened(excess * budget / np.where(spent > 0, spent, 1))
-        return bounds
-
-    def _block_norms(self, i: int, size: Array) -> Array:
-        """At each element, the norm of its block."""
-        tensor, norms = self.setup.tensors[i], np.zeros_like(size)
-        scheme = _demo_of(tensor)
-        assert scheme is not None
-        for rows in tensor.rows(self.setup.shards):
-            shard = size[:, rows]
-            matrix = shard.reshape(len(size), *demo.as_matrix(shard.shape[1:], scheme.flat)).copy()
-            for block in demo.blocks(scheme, shard.shape[1:], 0):
-                part = matrix[:, block.rows, block.columns]
-                part[...] = np.linalg.norm(part, axis=(1, 2), keepdims=True)
-            norms[:, rows] = matrix.reshape(shard.shape)
-        return norms
+        setup = with_lrs(self.setup, self.run.case.lrs(t))
+        start: Any = [own.start() for own in held]
+        bounds: Any = oracle.step(setup, t, start, given, lambda i, rows: held[i].chooser(rows))
+        lifted = ({name: lift(bound) for name, bound in own.items()} for own in bounds)
+        return [own.end(found) for own, found in zip(held, lifted, strict=True)]
 
     def _expect(self, bounds: Bounds) -> None:
         for i, own in enumerate(bounds):
@@ -167,7 +126,7 @@ class Comparison:
             ]
             for name, bound in own.items():
                 sizes = [abs(bound).lo, before[i][name].magnitude]
-                if name in ("momentum", "error"):  # What is left when all was sent is only noise.
+                if name in self.run.promises[i].unsent:
                     sizes += finite
                 scale = max(np.abs(size).max(initial=0) for size in sizes)
                 self.tally.compared += bound.lo.size

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reference.conformance.adapter import Adapter, Shards
+from reference.conformance.adapter import Adapter, Shards, all_promises
 from reference.conformance.cases import Case
 from reference.oracle import Gradients
 from reference.wire import Array
@@ -32,7 +32,7 @@ class Run:
 
     def __init__(self, adapter: Adapter, case: Case) -> None:
         self.adapter, self.case, self.setup = adapter, case, case.setup
-        self.steps = 0
+        self.steps, self.promises = 0, all_promises(adapter, case.setup)
         self._state: Shards | None = None
         adapter.start(case.setup, case.weights())
 

@@ -15,7 +15,6 @@ from hypothesis.strategies import SearchStrategy
 from reference import options
 from reference.conformance.cases import Case, Fault, Step
 from reference.options import Setup, Tensor
-from reference.rules import decays
 
 Mesh = tuple[int, int]
 MESHES: tuple[Mesh, ...] = ((1, 1), (2, 1), (1, 2), (2, 2), (3, 1))
@@ -80,7 +79,7 @@ def _local(record: type[options.Local], **usual: Any) -> Callable[..., SearchStr
     def within_limits(**chosen: Any) -> options.Local:
         """Fit the options that depend on others, which is cheaper than rejecting the draw."""
         scheme = record(**chosen)
-        periods = scheme.state_periods and scheme.state_periods[: len(decays(scheme.inner))]
+        periods = scheme.state_periods and scheme.state_periods[: len(scheme.inner.decays)]
         return replace(
             scheme,
             fragments=min(scheme.fragments, scheme.period),
@@ -166,17 +165,22 @@ steps = _options(
 starts = _of("zeros", "normal", "integers")
 
 
-def _trimmed_case(setup: Setup, steps: int, **rest: Any) -> Case:
-    """Only a scheme with a calendar has more to show after a few steps."""
-    has_calendar = any(isinstance(tensor.scheme, options.Local) for tensor in setup.tensors)
-    return Case(setup, steps if has_calendar else min(steps, 4), **rest)
+def cases(
+    setups: SearchStrategy[Setup],
+    kinds: Sequence[Fault] = FAULTS,
+    has_calendar: Callable[[Setup], bool] = lambda setup: True,
+) -> SearchStrategy[Case]:
+    """Runs of up to 13 steps, with zeros, ties, extreme scales and the `kinds` of fault.
 
+    Only a setup that `has_calendar` has more to show after four.
+    """
 
-def cases(setups: SearchStrategy[Setup], kinds: Sequence[Fault] = FAULTS) -> SearchStrategy[Case]:
-    """Runs of up to 13 steps, with zeros, ties, extreme scales and the `kinds` of fault."""
+    def trimmed(setup: Setup, steps: int, **rest: Any) -> Case:
+        return Case(setup, steps if has_calendar(setup) else min(steps, 4), **rest)
+
     sometimes = _of(False, False, False, True).flatmap(lambda on: faults(kinds if on else ()))
     return st.builds(
-        _trimmed_case,
+        trimmed,
         setup=setups,
         steps=_of(1, 2, 3, 4, 5, 5, 7, 7, 9, 13),
         pattern=st.lists(steps(faults=sometimes), min_size=1, max_size=3).map(tuple),

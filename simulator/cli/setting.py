@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 import typer
 
-from simulator.checks import whole_number
+from detonation.driver import whole_number
 from simulator.costs.hardware.cluster import OPTIONS, Cluster
 from simulator.costs.hardware.devices import DEVICES
 from simulator.costs.models.presets import PRESETS

@@ -6,10 +6,11 @@ from typing import Unpack
 
 import numpy as np
 
+from detonation.driver import ParamGroups
 from simulator.costs.hardware.cluster import Cluster
 from simulator.costs.models.describe import Model, describe
 from simulator.costs.step.cost import price_step
-from simulator.costs.step.demand import ParamGroups, Schemes, assign_schemes, find_demand
+from simulator.costs.step.demand import Schemes, assign_schemes, find_demand
 from simulator.costs.step.job import Options, make_job
 from simulator.costs.step.playback import Pace, Played, play
 
@@ -35,8 +36,8 @@ class Clock:
         self.cluster = cluster
         self.job = make_job(describe(model), cluster, options)
         assignment = assign_schemes(self.job.architecture, schemes, param_groups, model)
-        self.demand = find_demand(self.job, assignment)
-        self.cost = price_step(self.job, self.demand, cluster.network())
+        self.plan = find_demand(self.job, assignment)
+        self.cost = price_step(self.job, self.plan, cluster.network())
 
     def played(self, each_node: bool = False) -> Iterator[Played]:
         """Steps 0, 1, 2, ... without end."""

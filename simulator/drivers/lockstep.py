@@ -1,15 +1,20 @@
 """Collectives between ranks that all live in this process."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from detonation.engine import Handle
-from detonation.exchange import Axis, Collective
+from detonation import Collective
+from detonation.driver import Axis, Handle, Message
+
+
+class Mismatch(ValueError):
+    """Ranks ask for collectives that do not fit together."""
 
 
 @dataclass
@@ -18,65 +23,83 @@ class _Meeting:
 
     members: range
     arrived: dict[int, Collective] = field(default_factory=dict)
-    outcome: Tensor | None = None
-
-    @property
-    def complete(self) -> bool:
-        return self.outcome is not None
+    results: Sequence[Tensor] = ()  # For each member, once all have arrived.
 
     def join(self, rank: int, collective: Collective) -> None:
         first_rank, first = next(iter(self.arrived.items()), (rank, collective))
-        if (first.channel, first.tensor.shape) != (collective.channel, collective.tensor.shape):
-            raise RuntimeError(
-                f"ranks ask for different collectives: rank {first_rank} for {_describe(first)},"
-                f" rank {rank} for {_describe(collective)}"
+        if Message.of(first) != Message.of(collective):
+            raise Mismatch(
+                f"ranks ask for different collectives: rank {first_rank} for an"
+                f" {Message.of(first)}, rank {rank} for an {Message.of(collective)}"
             )
         self.arrived[rank] = collective
         if len(self.arrived) == len(self.members):
-            tensors = [self.arrived.pop(member).tensor for member in self.members]
-            gathers = collective.kind == "all_gather"
-            self.outcome = torch.stack(tensors) if gathers else reduce(Tensor.add_, tensors)
-
-    def result(self) -> Tensor:
-        assert self.outcome is not None
-        return self.outcome
+            self.results = _carry_out([self.arrived.pop(member) for member in self.members])
 
     def describe_absence(self) -> str:
         absent = [rank for rank in self.members if rank not in self.arrived]
-        wanted = _describe(next(iter(self.arrived.values())))
+        wanted = Message.of(next(iter(self.arrived.values())))
         return f"ranks {list(self.arrived)} wait for {wanted}, which ranks {absent} never ask for"
 
 
-class Network:
+def _carry_out(asked: list[Collective]) -> Sequence[Tensor]:
+    kind, tensors = asked[0].kind, [collective.tensor for collective in asked]
+    if kind == "all_reduce":
+        return [reduce(Tensor.add_, tensors)] * len(asked)
+    if kind == "all_gather":
+        return [torch.stack(tensors)] * len(asked)
+    if kind == "all_to_all":
+        return torch.stack(tensors, dim=1).unbind()
+    partners = [collective.partner or 0 for collective in asked]
+    for replica, partner in enumerate(partners):
+        if partners[partner] != replica:
+            raise Mismatch(
+                f"replica {replica} swaps with {partner}, which names {partners[partner]}"
+            )
+    return [tensors[partner] for partner in partners]
+
+
+class _Seat(NamedTuple):
+    meeting: _Meeting
+    place: int
+
+    def result(self) -> Tensor:
+        return self.meeting.results[self.place]
+
+
+class Switchboard:
     """Matches the n-th collective of a rank on an axis with the n-th of its peers."""
 
     def __init__(self, replicas: int, shards: int) -> None:
-        self._replicas, self._shards = replicas, shards
+        self.replicas, self.shards = replicas, shards
         self._started: dict[tuple[int, Axis], int] = defaultdict(int)
         self._open: dict[tuple[range, Axis, int], _Meeting] = {}
 
-    def start(self, rank: int, collective: Collective) -> _Meeting:
-        shard = rank % self._shards
+    def start(self, rank: int, collective: Collective) -> _Seat:
+        shard = rank % self.shards
         if collective.axis == "replica":
-            members = range(shard, self._replicas * self._shards, self._shards)
+            members = range(shard, self.replicas * self.shards, self.shards)
         else:
-            members = range(rank - shard, rank - shard + self._shards)
+            members = range(rank - shard, rank - shard + self.shards)
         self._started[rank, collective.axis] += 1
         key = (members, collective.axis, self._started[rank, collective.axis])
         meeting = self._open.setdefault(key, _Meeting(members))
         meeting.join(rank, collective)
-        if meeting.complete:
+        if meeting.results:
             del self._open[key]
-        return meeting
+        return _Seat(meeting, members.index(rank))
 
 
-@dataclass
 class Port:
-    network: Network
-    rank: int
+    """One rank's transport."""
 
-    def start(self, collective: Collective) -> _Meeting:
-        return self.network.start(self.rank, collective)
+    def __init__(self, switchboard: Switchboard, rank: int) -> None:
+        self._switchboard, self._rank = switchboard, rank
+        self.replicas, self.shards = switchboard.replicas, switchboard.shards
+        self.replica = rank // self.shards
+
+    def start(self, collective: Collective) -> _Seat:
+        return self._switchboard.start(self._rank, collective)
 
 
 def run_in_lockstep(programs: Iterable[Iterator[Handle]]) -> None:
@@ -85,16 +108,11 @@ def run_in_lockstep(programs: Iterable[Iterator[Handle]]) -> None:
     while programs:
         for program in programs:
             waiting.pop(program, None)
-            for meeting in program:
-                assert isinstance(meeting, _Meeting)
-                if not meeting.complete:
-                    waiting[program] = meeting
+            for seat in program:
+                assert isinstance(seat, _Seat)
+                if not seat.meeting.results:
+                    waiting[program] = seat.meeting
                     break
-        programs = [program for program, meeting in waiting.items() if meeting.complete]
+        programs = [program for program, meeting in waiting.items() if meeting.results]
     if waiting:
-        raise RuntimeError(next(iter(waiting.values())).describe_absence())
-
-
-def _describe(collective: Collective) -> str:
-    kind, axis, dtype = collective.channel
-    return f"an {kind} of {collective.tensor.numel()} {dtype} on the {axis} axis"
+        raise Mismatch(next(iter(waiting.values())).describe_absence())

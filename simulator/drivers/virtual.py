@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from detonation import Scheme
-from detonation.engine import Engine, Handle, StepInput, Traffic
-from detonation.shard import Layout
-from simulator.drivers.lockstep import Network, Port, run_in_lockstep
+from detonation.driver import Engine, Handle, Layout, StepInput, Traffic, mean_of
+from simulator.drivers.lockstep import Mismatch, Port, Switchboard, run_in_lockstep
 
 Value = TypeVar("Value")
 
@@ -74,10 +73,15 @@ class VirtualRanks:
                 [
                     StepInput(weight, None if g is None else layout.cut(g), *rate)
                     for weight, layout, g, rate in zip(weights, layouts, whole, rates, strict=True)
-                ]
+                ],
+                port,
             )
-            for engines, parts, whole in zip(self.engines, self._parts, gradients, strict=True)
-            for engine, weights, layouts in zip(engines, parts, self._layouts, strict=True)
+            for engines, ports, parts, whole in zip(
+                self.engines, self._ports, self._parts, gradients, strict=True
+            )
+            for engine, port, weights, layouts in zip(
+                engines, ports, parts, self._layouts, strict=True
+            )
         )
 
     @torch.no_grad()
@@ -93,40 +97,37 @@ class VirtualRanks:
         self._build(weights)
         for shard, before in enumerate(zip(*old_engines, strict=True)):
             means = [
-                {
-                    name: mean_of(torch.stack([p.state[name] for p in parts]))
-                    for name in parts[0].state
-                }
+                {name: mean_of(part.held[name] for part in parts) for name in parts[0].held}
                 for parts in zip(*(engine.shards for engine in before), strict=True)
+                if len(weights) > len(before)
             ]
             for replica, engines in enumerate(self.engines):
                 engine, stays = engines[shard], replica < len(before)
                 model = before[replica if stays else 0]
                 engine.steps_taken, engine.traffic = model.steps_taken, replace(model.traffic)
                 engine.nonfinite_gradients = model.nonfinite_gradients if stays else 0
-                states = [part.state for part in model.shards] if stays else means
-                for part, state in zip(engine.shards, states, strict=True):
-                    part.state = {name: value.clone() for name, value in state.items()}
+                states = [part.held for part in model.shards] if stays else means
+                own = zip(engine.shards, states, self._parts[replica][shard], strict=True)
+                for part, state, weight in own:
+                    for name, held in part.held.items():
+                        held.copy_(state[name])
+                    if not stays:
+                        part.join(weight)
 
     def _build(self, weights: Sequence[Sequence[Tensor]]) -> None:
         self._scalar_copies: list[tuple[Tensor, Tensor]] = []
         self._parts = [[self._cut(own, shard) for shard in range(self.shards)] for own in weights]
-        network = Network(len(weights), self.shards)
+        switchboard = Switchboard(len(weights), self.shards)
+        self._ports = [
+            [Port(switchboard, replica * self.shards + shard) for shard in range(self.shards)]
+            for replica in range(len(weights))
+        ]
         self.engines = [
             [
-                Engine(
-                    parts[shard],
-                    self._layouts[shard],
-                    self._schemes,
-                    Port(network, replica * self.shards + shard),
-                    replicas=len(weights),
-                    shards=self.shards,
-                    nonfinite=self._nonfinite,
-                    memo=self._memos[shard],
-                )
-                for shard in range(self.shards)
+                Engine(own, layouts, self._schemes, nonfinite=self._nonfinite, memo=memo)
+                for own, layouts, memo in zip(parts, self._layouts, self._memos, strict=True)
             ]
-            for replica, parts in enumerate(self._parts)
+            for parts in self._parts
         ]
 
     def _cut(self, weights: Sequence[Tensor], shard: int) -> list[Tensor]:
@@ -140,15 +141,14 @@ class VirtualRanks:
         return parts
 
     def _run(self, programs: Iterable[Iterator[Handle]]) -> None:
-        run_in_lockstep(programs)
+        try:
+            run_in_lockstep(programs)
+        except Mismatch as error:
+            owners = " or ".join(dict.fromkeys(type(scheme).__name__ for scheme in self._schemes))
+            raise Mismatch(f"{owners}: {error}") from None
         for memo in self._memos:
             if memo:
                 memo.clear()
-
-
-def mean_of(stack: Tensor) -> Tensor:
-    """The mean over the first axis. Where all agree it is their very value, unrounded."""
-    return torch.where((stack == stack[0]).all(dim=0), stack[0], stack.mean(dim=0))
 
 
 def _for_each(value: Value | Sequence[Value], count: int) -> list[Value]:

@@ -14,10 +14,9 @@ from torch.utils._pytree import tree_leaves
 from tqdm import tqdm
 
 import detonation as dt
-from detonation.backend.agreement import gather, require_agreement
-from detonation.backend.checkpoint.loading import NoCheckpointError
+from detonation.driver import NoCheckpointError, gather, require_agreement
 from simulator.drivers.dry_run import dry_run
-from simulator.launch.job import Job
+from simulator.launch.request import Request
 from simulator.training.schedules import lr_factor
 from simulator.workloads import load_workload
 from simulator.workloads.sampler import Sampler
@@ -47,66 +46,66 @@ class Result:
     losses: list[float]  # The mean over ranks at every step, those before a resume included.
 
 
-def train_rank(job: Job) -> Result:
+def train_rank(request: Request) -> Result:
     """Train as one rank of a process group, which is running already or described by torchrun."""
     with warnings.catch_warnings():
         # The workloads' logits are views, and are never changed in place.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
-        return _Rank(job).run()
+        return _Rank(request).run()
 
 
 class _Rank:
-    def __init__(self, job: Job) -> None:
-        self.job, self.workload = job, load_workload(job.workload, job.data)
+    def __init__(self, request: Request) -> None:
+        self.request, self.workload = request, load_workload(request.workload, request.data)
         self.model, self.opt = dt.prepare(
-            self.workload.build_model(job.seed),
-            job.scheme,
-            job.lr,
-            weight_decay=job.weight_decay,
-            shards=job.shards,
-            precision=job.precision,
-            timeout=job.timeout,
+            self.workload.build_model(request.seed),
+            request.scheme,
+            request.lr,
+            weight_decay=request.weight_decay,
+            shards=request.shards,
+            precision=request.precision,
+            timeout=request.timeout,
         )
         assert self.opt.mesh is not None
         self.replicas, self.shards = self.opt.mesh.shape
-        if job.nodes not in (None, self.replicas):
+        if request.nodes not in (None, self.replicas):
             raise ValueError(
-                f"--nodes is {job.nodes}, but {dist.get_world_size()} ranks in shards of"
+                f"--nodes is {request.nodes}, but {dist.get_world_size()} ranks in shards of"
                 f" {self.shards} make {self.replicas}; under torchrun, leave --nodes out"
             )
         self.sampler = Sampler(
             self.workload,
-            seed=job.seed,
-            batch_size=job.batch_size,
-            accumulate=job.accumulate,
+            seed=request.seed,
+            batch_size=request.batch_size,
+            accumulate=request.accumulate,
             shards=self.shards,
         )
         # With the step, these fix the position in the data.
         self.data_order = {
             "--data": f"examples with checksum {_fingerprint(self.workload)}",
-            "--seed": str(job.seed),
+            "--seed": str(request.seed),
             "--batch-size": str(self.sampler.batch_size),
-            "--accumulate": str(job.accumulate),
+            "--accumulate": str(request.accumulate),
         }
         timetable = {
-            "--steps": str(job.steps),
-            "--schedule": job.schedule,
-            "--clip-norm": str(job.clip_norm),
-            "--save-every": str(job.save_every) if job.checkpoint else "no --checkpoint",
+            "--steps": str(request.steps),
+            "--schedule": request.schedule,
+            "--clip-norm": str(request.clip_norm),
+            "--save-every": str(request.save_every) if request.checkpoint else "no --checkpoint",
         }
         require_agreement(self.data_order | timetable, [dist.group.WORLD])
         self.losses: list[float] = []
         self.own_losses: list[Tensor] = []
 
     def run(self) -> Result:
-        job, opt = self.job, self.opt
+        request, opt = self.request, self.opt
         self._resume()
         first_step, before, started = opt.steps_taken, replace(opt.traffic), time.perf_counter()
         with tqdm(
-            range(first_step, job.steps),
-            str(job.scheme),
+            range(first_step, request.steps),
+            str(request.scheme),
             initial=first_step,
-            total=job.steps,
+            total=request.steps,
             leave=False,
             unit="step",
             disable=True if dist.get_rank() else None,
@@ -115,7 +114,7 @@ class _Rank:
                 self._step(step)
                 if not bar.disable:
                     bar.set_postfix_str(f"loss {self.own_losses[-1]:.3f}", refresh=False)
-                if opt.steps_taken % job.save_every == 0 or opt.steps_taken == job.steps:
+                if opt.steps_taken % request.save_every == 0 or opt.steps_taken == request.steps:
                     self._save()
         seconds = time.perf_counter() - started
         self._pool_losses()
@@ -123,20 +122,20 @@ class _Rank:
             val_loss = self.workload.validation_loss(self.model, opt.device)
 
         shapes = [tuple(p.shape) for p in self.model.parameters() if p.requires_grad]
-        plan = dry_run(shapes, job.scheme, replicas=self.replicas, shards=self.shards)
+        plan = dry_run(shapes, request.scheme, replicas=self.replicas, shards=self.shards)
         return Result(
             workload=self.workload.name,
-            scheme=str(job.scheme),
-            lr=job.lr,
-            seed=job.seed,
+            scheme=str(request.scheme),
+            lr=request.lr,
+            seed=request.seed,
             replicas=self.replicas,
             shards=self.shards,
             device=opt.device.type,
-            steps=job.steps,
+            steps=request.steps,
             first_step=first_step,
             val_loss=val_loss,
             payload_bytes=max(_of_all_ranks(opt.traffic.payload_bytes - before.payload_bytes)),
-            predicted_bytes=sum(map(plan.payload_bytes_at, range(first_step, job.steps))),
+            predicted_bytes=sum(map(plan.payload_bytes_at, range(first_step, request.steps))),
             seconds=seconds,
             wait_seconds=opt.traffic.wait_seconds - before.wait_seconds,
             replicas_agree=opt.replicas_agree(),
@@ -145,17 +144,17 @@ class _Rank:
         )
 
     def _step(self, step: int) -> None:
-        job, total = self.job, torch.zeros((), device=self.opt.device)
+        request, total = self.request, torch.zeros((), device=self.opt.device)
         for batch in self.sampler.batches(step, dist.get_rank(), dist.get_world_size()):
             loss = self.workload.loss(self.model, to_device(batch, self.opt.device))
-            (loss / job.accumulate).backward()
-            total += loss.detach() / job.accumulate
+            (loss / request.accumulate).backward()
+            total += loss.detach() / request.accumulate
         self.own_losses.append(total)
-        if job.clip_norm is not None:
-            nn.utils.clip_grad_norm_(self.model.parameters(), job.clip_norm)
+        if request.clip_norm is not None:
+            nn.utils.clip_grad_norm_(self.model.parameters(), request.clip_norm)
         for group in self.opt.param_groups:
-            group["lr"] = job.lr * lr_factor(job.schedule, step, job.steps)
-            group["weight_decay"] = job.weight_decay
+            group["lr"] = request.lr * lr_factor(request.schedule, step, request.steps)
+            group["weight_decay"] = request.weight_decay
         self.opt.step()
         self.opt.zero_grad()
 
@@ -168,13 +167,13 @@ class _Rank:
             self.own_losses.clear()
 
     def _save(self) -> None:
-        if self.job.checkpoint is not None:
+        if self.request.checkpoint is not None:
             self._pool_losses()
             extra = {"data_order": self.data_order, "losses": self.losses}
-            dt.save(self.job.checkpoint, self.model, self.opt, extra)
+            dt.save(self.request.checkpoint, self.model, self.opt, extra)
 
     def _resume(self) -> None:
-        folder = self.job.checkpoint
+        folder = self.request.checkpoint
         if folder is None:
             return
         try:
@@ -189,7 +188,7 @@ class _Rank:
                     f"the run in {folder} has {option} {saved}, not {value};"
                     " give the same, or choose another folder"
                 )
-        if self.opt.steps_taken > self.job.steps:
+        if self.opt.steps_taken > self.request.steps:
             raise ValueError(
                 f"the run in {folder} is at step {self.opt.steps_taken:,}; give at least as many"
                 " --steps, or choose another folder"

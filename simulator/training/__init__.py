@@ -4,7 +4,7 @@ from simulator.palette import colour
 from simulator.training.ablation import plot_ablation
 from simulator.training.budget import at_budget
 from simulator.training.comparison import Comparison, compare
-from simulator.training.learning_rates import default_lr
+from simulator.training.groups import default_lr
 from simulator.training.loop import train
 from simulator.training.plots import plot_curves
 from simulator.training.run import Run

@@ -10,7 +10,7 @@ from tabulate import tabulate
 import detonation as dt
 from simulator.costs import Cluster
 from simulator.costs.units import Duration, Size, three_digits
-from simulator.training.groups import make_group
+from simulator.training.groups import make_settings
 from simulator.training.loop import as_workload, train
 from simulator.training.plots import plot_losses
 from simulator.training.progress import progress_bar
@@ -117,7 +117,7 @@ def compare(
     if len(rates) != len(chosen):
         raise ValueError(f"there are {len(rates)} learning rates for {len(chosen)} schemes")
     # Every scheme and rate is checked before the first is trained.
-    groups = [make_group(scheme, rate, 0.0) for scheme, rate in zip(chosen, rates, strict=True)]
+    groups = [make_settings(scheme, rate, 0.0) for scheme, rate in zip(chosen, rates, strict=True)]
     labels = [
         f"{label} (lr {group.lr:g})" if labels.count(label) > 1 else label
         for label, group in zip(labels, groups, strict=True)

@@ -1,69 +1,44 @@
 """The scheme, learning rate and weight decay of each trainable tensor."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from numbers import Real
-from typing import Any
+from typing import NamedTuple
 
 from torch import nn
 
 import detonation as dt
-from simulator.training.learning_rates import default_lr
-
-GROUP_KEYS = ("params", "scheme", "lr", "weight_decay")
+from detonation.driver import ParamGroups, number, parameter_names, read_groups
 
 
-@dataclass(frozen=True)
-class Group:
+class Settings(NamedTuple):
     scheme: dt.Scheme
     lr: float
     weight_decay: float
 
 
-def make_group(scheme: dt.Scheme | str, lr: float | None, weight_decay: float) -> Group:
-    scheme = dt.parse_scheme(scheme)
-    lr = default_lr(scheme) if lr is None else lr
-    for name, value in (("lr", lr), ("weight_decay", weight_decay)):
-        if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-            raise ValueError(f"{name} must be a finite number of at least 0, not {value!r}")
-    return Group(scheme, float(lr), float(weight_decay))
+def default_lr(scheme: dt.Scheme | str) -> float:
+    """The peak learning rate that the scheme declares, for its rule and for how much it sends.
+
+    >>> [default_lr(scheme) for scheme in ("full", "random", "diloco", "localsgd")]
+    [0.004, 0.025, 0.0021, 0.3]
+    """
+    return float(f"{dt.parse_scheme(scheme).default_lr:.2g}")
 
 
-def assign_groups(
-    model: nn.Module, defaults: Mapping[str, Any], param_groups: Sequence[Mapping[str, Any]]
-) -> list[Group]:
-    """For each trainable tensor, the first group with a pattern for one of its names."""
-    # A tied tensor has several names, and any of them selects it.
-    names: dict[nn.Parameter, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names.setdefault(parameter, []).append(name)
-    assigned: dict[nn.Parameter, Group] = {}
-    for options in param_groups:
-        if not isinstance(options, Mapping) or "params" not in options:
-            raise ValueError("a parameter group is a dict like {'params': '*norm*', 'lr': 1e-3}")
-        if unknown := sorted(set(options) - set(GROUP_KEYS)):
-            raise ValueError(
-                f"unknown option {unknown[0]!r} in a parameter group; "
-                f"choose from {', '.join(GROUP_KEYS)}"
-            )
-        group = make_group(**{key: options.get(key, value) for key, value in defaults.items()})
-        patterns = options["params"]
-        for pattern in [patterns] if isinstance(patterns, str) else patterns:
-            assigned = dict.fromkeys(_matching(names, pattern), group) | assigned
-    rest = make_group(**defaults)
-    return [assigned.get(parameter, rest) for parameter in names if parameter.requires_grad]
+def make_settings(scheme: dt.Scheme | str, lr: float | None, weight_decay: float) -> Settings:
+    lr = number("lr", default_lr(scheme) if lr is None else lr, "[0, inf)")
+    return Settings(dt.parse_scheme(scheme), lr, number("weight_decay", weight_decay, "[0, inf)"))
 
 
-def _matching(names: dict[nn.Parameter, list[str]], pattern: object) -> list[nn.Parameter]:
-    if not isinstance(pattern, str):
-        raise ValueError(
-            "a group's params are patterns for names, such as '*norm*', not tensors: "
-            "each run builds its own model"
+def assign_settings(
+    model: nn.Module, main: Settings, lr: float | None, param_groups: ParamGroups | None
+) -> list[Settings]:
+    """For each trainable tensor. Where no `lr` is given, a group has its own scheme's default."""
+    assigned: dict[str, Settings] = {}
+    for group in read_groups(param_groups, parameter_names(model)):
+        scheme, decay = (
+            group.get("scheme", main.scheme),
+            group.get("weight_decay", main.weight_decay),
         )
-    found = [p for p, known in names.items() if any(fnmatchcase(n, pattern) for n in known)]
-    if not found:
-        examples = ", ".join(known[0] for known in list(names.values())[:6])
-        raise ValueError(f"no parameter's name matches {pattern!r}; they begin: {examples}")
-    return found
+        assigned |= dict.fromkeys(
+            group["params"], make_settings(scheme, group.get("lr", lr), decay)
+        )
+    return [assigned[name] for name, p in model.named_parameters() if p.requires_grad]

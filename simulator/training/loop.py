@@ -3,20 +3,19 @@
 import copy
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import pandas as pd
 import torch
 from torch import nn
 
 import detonation as dt
-from simulator.checks import flag, positive_number, whole_number
+from detonation.driver import ParamGroups, flag, number, whole_number
 from simulator.costs import Cluster
 from simulator.costs.models.describe import describe
 from simulator.training import footprint
-from simulator.training.groups import assign_groups, make_group
+from simulator.training.groups import assign_settings, make_settings
 from simulator.training.progress import progress_bar
-from simulator.training.run import Run, Timing
+from simulator.training.run import Run, Timetable
 from simulator.training.schedules import Schedule, lr_factor
 from simulator.training.trainer import Trainer
 from simulator.training.vmapped import AT_ONCE
@@ -39,7 +38,7 @@ def train(
     weight_decay: float = 0.0,
     clip_norm: float | None = None,
     shards: int | None = None,
-    param_groups: Sequence[Mapping[str, Any]] = (),
+    param_groups: ParamGroups | None = (),
     resize: Mapping[int, int] | None = None,
     skew: float = 0.0,
     partition: Sequence[Sequence[int]] | None = None,
@@ -76,10 +75,10 @@ def train(
     steps = whole_number("steps", steps)
     shards = _checked_shards(cluster, shards)
     resize = _checked_resize(resize, steps)
-    main = make_group(scheme, lr, weight_decay)
+    main = make_settings(scheme, lr, weight_decay)
     lr_factor(schedule, 0, steps)
     eval_every = steps if eval_every is None else whole_number("eval_every", eval_every)
-    clip_norm = None if clip_norm is None else positive_number("clip_norm", clip_norm)
+    clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
     vmap = flag("vmap", vmap)
     workload = as_workload(workload)
     sampler = Sampler(
@@ -98,9 +97,8 @@ def train(
 
     with seeded(seed), torch.enable_grad():
         model = _own_model(sampler, max(replica_counts.values()), steps, vmap)
-        defaults = {"scheme": main.scheme, "lr": lr, "weight_decay": weight_decay}
-        groups = assign_groups(model, defaults, param_groups)
-        timing = Timing(
+        groups = assign_settings(model, main, lr, param_groups)
+        timetable = Timetable(
             model=describe(model),
             schemes=[group.scheme for group in groups],
             steps=steps,
@@ -113,7 +111,7 @@ def train(
                 "compute_seconds": compute_seconds,
             },
         )
-        seconds = timing.seconds(cluster)
+        seconds = timetable.seconds(cluster)
         trainer = Trainer(model, sampler, groups, replica_counts[0], clip_norm=clip_norm, vmap=vmap)
         rows = []
         with progress_bar(range(steps), str(main.scheme), "step", progress) as bar:
@@ -144,7 +142,7 @@ def train(
         seed=seed,
         history=pd.DataFrame(rows),
         model=trainer.replicas.consensus().eval(),
-        _timing=timing,
+        _timing=timetable,
     )
 
 

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 import pandas as pd
 
-from simulator.checks import one_of, whole_number
+from detonation.driver import one_of, whole_number
 from simulator.figures import legend, legend_below, legend_columns, new_figure, open_frame
 from simulator.palette import line_styles
-from simulator.training.run import Run
 from simulator.workloads.catalogue import WORKLOADS
 
 if TYPE_CHECKING:
@@ -29,7 +28,22 @@ Y_LABELS = {
     "drift": "Drift from the mean weights (RMS)",
 }
 
-Runs = Mapping[str, Run]
+
+@runtime_checkable
+class Plottable(Protocol):
+    """What is drawn of a `Run`, which itself calls on this module to draw it."""
+
+    @property
+    def workload(self) -> str: ...
+    @property
+    def scheme(self) -> object: ...
+    @property
+    def cluster(self) -> object: ...
+    @property
+    def history(self) -> pd.DataFrame: ...
+
+
+Runs = Mapping[str, Plottable]
 
 
 def plot_losses(runs: Runs, path: str | PathLike[str] | None = None) -> "Figure":
@@ -60,7 +74,9 @@ def plot_curves(
     """
     x, y = one_of("x", x, X_LABELS), one_of("y", y, Y_LABELS)
     smooth = None if smooth is None else whole_number("smooth", smooth)
-    if not is_labelled(panels, Mapping) or not all(is_labelled(p, Run) for p in panels.values()):
+    if not is_labelled(panels, Mapping) or not all(
+        is_labelled(p, Plottable) for p in panels.values()
+    ):
         raise ValueError('plot_curves takes titles and comparisons, as in {"lm": comparison}')
     if len(panels) > MAX_PANELS:
         raise ValueError(f"there are {len(panels)} panels, and the limit is {MAX_PANELS}")
@@ -85,7 +101,7 @@ def is_labelled(things: object, kind: Any) -> bool:
     return bool(values) and all(isinstance(value, kind) for value in values)
 
 
-def loss_unit(runs: Iterable[Run]) -> list[str]:
+def loss_unit(runs: Iterable[Plottable]) -> list[str]:
     """It is known only for the built-in workloads."""
     return ["nats"] if all(run.workload in WORKLOADS for run in runs) else []
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from simulator.drivers.virtual import mean_of
+from detonation.driver import mean_of
 
 Gradients = list[Tensor | None]
 
@@ -43,7 +43,7 @@ class Replicas:
         self, replica: int, batches: Sequence[Sequence[Any]], loss: Callable[[Any, Any], Tensor]
     ) -> tuple[float, Gradients]:
         """The mean loss and gradient over `batches`, which lists each rank's micro-batches."""
-        self._wear(self.weights[replica])
+        self._point_parameters_at(self.weights[replica])
         share = 1 / sum(map(len, batches))
         total = 0.0
         for rank, micro_batches in enumerate(batches, start=replica * self.shards):
@@ -68,11 +68,11 @@ class Replicas:
 
     def consensus(self) -> nn.Module:
         """The module, holding the mean weights and buffers until the next gradient is taken."""
-        self._wear([mean_of(stack) for stack in self.stacks])
+        self._point_parameters_at([mean_of(stack) for stack in self.stacks])
         self._write_buffers(self._mean_buffers())
         return self.model
 
-    def _wear(self, weights: list[Tensor]) -> None:
+    def _point_parameters_at(self, weights: list[Tensor]) -> None:
         for parameter, weight in zip(self.parameters, weights, strict=True):
             parameter.data = weight
 
@@ -116,6 +116,4 @@ def _mean_buffer(copies: Sequence[Tensor | None]) -> Tensor | None:
     if first is None:
         return None
     alike = [copy for copy in copies if copy is not None and copy.shape == first.shape]
-    if not first.is_floating_point() or len(alike) < len(copies):
-        return first.clone()
-    return mean_of(torch.stack(alike))
+    return mean_of(alike) if len(alike) == len(copies) else first.clone()

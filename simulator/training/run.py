@@ -14,13 +14,14 @@ from simulator.costs import Cluster
 from simulator.costs.clock import Clock
 from simulator.costs.models.architecture import Architecture
 from simulator.costs.units import Duration, Size
+from simulator.training.plots import plot_losses
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
-class Timing:
+class Timetable:
     """All that the cost model needs to know about a run, apart from the cluster."""
 
     model: Architecture
@@ -71,7 +72,7 @@ class Run:
     seed: int
     history: pd.DataFrame
     model: nn.Module
-    _timing: Timing
+    _timing: Timetable
 
     @property
     def val_loss(self) -> float:
@@ -104,8 +105,6 @@ class Run:
 
     def plot(self, path: str | PathLike[str] | None = None) -> "Figure":
         """Loss against steps and against simulated time, also saved to `path` if one is given."""
-        from simulator.training.plots import plot_losses  # which imports this module
-
         return plot_losses({str(self.scheme): self}, path)
 
     def __repr__(self) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from simulator.drivers.virtual import VirtualRanks
-from simulator.training.groups import Group
+from simulator.training.groups import Settings
 from simulator.training.replicas import Gradients, Replicas
 from simulator.training.vmapped import AT_ONCE, Objective
 from simulator.workloads.sampler import Sampler
@@ -20,7 +20,7 @@ class Trainer:
         self,
         model: nn.Module,
         sampler: Sampler,
-        groups: list[Group],
+        groups: list[Settings],
         count: int,
         *,
         clip_norm: float | None,

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 import detonation as dt
-from simulator.checks import positive_number, whole_number
+from detonation.driver import number, whole_number
 from simulator.costs import Cluster
-from simulator.training.learning_rates import default_lr
+from simulator.training.groups import default_lr
 from simulator.training.loop import as_workload, train
 from simulator.training.run import Run
 from simulator.workloads import Workload
@@ -68,11 +68,10 @@ def tune(
         seeds = range(whole_number("seeds", seeds))
     if "seed" in options or not seeds or len(set(seeds)) < len(seeds):
         raise ValueError("tune takes seeds: how many, or a list of different seeds")
-    if positive_number("factor", factor) <= 1:
-        raise ValueError(f"factor must be above 1, not {factor!r}")
+    number("factor", factor, "(1, inf)")
     whole_number("max_rates", max_rates, low=3)
     workload, scheme = as_workload(workload), dt.parse_scheme(scheme)
-    start = default_lr(scheme) if lr is None else positive_number("lr", lr)
+    start = default_lr(scheme) if lr is None else number("lr", lr)
     first_seed, *other_seeds = seeds
     runs: dict[float, Run] = {}
 

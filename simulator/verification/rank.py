@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import detonation as dt
-from detonation.backend.placement import local_part
-from detonation.engine import Engine
+from detonation.driver import Engine, local_part
 from reference import Setup
 from reference.wire import Array
 
@@ -21,8 +20,9 @@ from reference.wire import Array
 def export(engine: Engine, weights: Sequence[Tensor]) -> list[dict[str, Array]]:
     """A rank's weights and state in the specification's form."""
     return [
-        {name: t.detach().numpy() for name, t in (scheme.export_state(shard) | {"x": x}).items()}
-        for scheme, shard, x in zip(engine.schemes, engine.shards, weights, strict=True)
+        {name: state.export(shard.held[name]).numpy() for name, state in shard.declared.items()}
+        | {"x": x.detach().numpy()}
+        for shard, x in zip(engine.shards, weights, strict=True)
     ]
 
 

@@ -10,9 +10,10 @@ from reference import Setup
 from reference.conformance.adapter import Shards
 from reference.oracle import Gradients
 from reference.wire import Array
+from simulator.launch.team import Team
 from simulator.verification.common import OurAdapter
 from simulator.verification.rank import Rank
-from simulator.verification.team import Team
+from simulator.verification.twins import Twins
 
 MAX_RANKS = 16
 _FORWARDED = ("DETONATION_KERNEL",)
@@ -30,8 +31,9 @@ class OnRealRanks(OurAdapter):
         meshes: Sequence[tuple[int, int]] | None = None,
         files: bool = False,
         timeout_seconds: float = 120,
+        twins: Twins | None = None,
     ) -> None:
-        super().__init__(*schemes, meshes=meshes)
+        super().__init__(*schemes, meshes=meshes, twins=twins)
         for replicas, shards in self.meshes:
             if replicas * shards > MAX_RANKS:
                 raise ValueError(

@@ -7,8 +7,8 @@ import torch
 
 from reference import Setup
 from reference.conformance.adapter import Shards
-from reference.conformance.comparison import is_specified
 from reference.oracle import Gradients
+from reference.payload import has_closed_form
 from reference.wire import Array
 from simulator.drivers.virtual import VirtualRanks
 from simulator.verification.common import OurAdapter
@@ -24,7 +24,7 @@ class OnVirtualRanks(OurAdapter):
             [torch.tensor(w, dtype=torch.float32) for w in weights] for _ in range(setup.replicas)
         ]
         # Sharing work between replicas would hide a selector that wrongly says it is `shared`.
-        share = is_specified(setup)
+        share = all(has_closed_form(tensor.scheme) for tensor in setup.tensors)
         self.ranks = VirtualRanks(self.weights, self.backend_schemes, setup.shards, share=share)
 
     def step(self, gradients: Gradients, lrs: Sequence[float]) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
-from simulator.checks import whole_number
+from detonation.driver import whole_number
 from simulator.text_files import read_text
 from simulator.workloads.models import Decoder, check_size
 from simulator.workloads.splits import hold_out

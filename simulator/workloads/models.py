@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from simulator.checks import whole_number
+from detonation.driver import whole_number
 
 BYTE_VALUES = 256
 HEAD_WIDTH = 32

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from simulator.checks import whole_number
+from detonation.driver import whole_number
 from simulator.workloads.workload import Workload
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
-from simulator.checks import whole_number
+from detonation.driver import whole_number
 from simulator.text_files import read_text
 from simulator.workloads.lm import python_manual, windows
 from simulator.workloads.models import END, FIRST_SENTINEL, PAD, START, EncoderDecoder, check_size

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
-from simulator.checks import whole_number
+from detonation.driver import whole_number
 
 VALIDATION_BATCH = 64
 MAX_SEED = 2**32 - 1

@@ -7,7 +7,7 @@ import warnings
 import torch
 import torch.distributed as dist
 
-from simulator.verification.team import Team
+from simulator.launch.team import Team
 
 TEAMS = {}
 

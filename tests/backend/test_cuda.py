@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import detonation as dt
-from simulator.launch.local import run_on_local_ranks
+from simulator.launch.team import run_on_local_ranks
 from tests.backend.ranks import run_on
 from tests.backend.toys import assert_same, prepared, snapshot, train, weights
 

@@ -16,7 +16,7 @@ from tabulate import tabulate
 import detonation as dt
 import simulator as sim
 from detonation.backend.placement import local_part
-from simulator.launch.local import run_on_local_ranks
+from simulator.launch.team import run_on_local_ranks
 from simulator.workloads.sampler import Sampler
 
 SCHEMES = ("demo", "full", "diloco")

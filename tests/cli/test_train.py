@@ -12,8 +12,8 @@ import pytest
 
 import detonation as dt
 import simulator as sim
-from simulator.launch.job import Job
 from simulator.launch.loop import train_rank
+from simulator.launch.request import Request
 from tests.backend.ranks import run_on
 
 TRAIN = ["-m", "simulator", "train"]
@@ -29,7 +29,7 @@ def text(tmp_path):
 
 def job(text, scheme="random:fraction=1/4", **options):
     defaults = {"workload": "lm", "data": text, "shards": 1, "batch_size": 2, "steps": 12}
-    return Job(scheme=dt.parse_scheme(scheme), lr=sim.default_lr(scheme), **defaults | options)
+    return Request(scheme=dt.parse_scheme(scheme), lr=sim.default_lr(scheme), **defaults | options)
 
 
 @pytest.mark.parametrize(

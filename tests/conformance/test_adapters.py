@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 import detonation as dt
 from reference import DeMo, Setup, Tensor
 from reference.conformance import Case, ConformanceError, Oracle, check, replay, verify
+from simulator.launch.team import WorkerError
 from simulator.verification import OnRealRanks, OnVirtualRanks
-from simulator.verification.team import WorkerError
 
 
 def selector(select, count=lambda size: 1, shared=False):

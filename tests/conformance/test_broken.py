@@ -99,7 +99,7 @@ FAULTS = {
     "top-k without magnitudes": ((RANKING, RANKING.replace("np.abs", "")), "demo", "oracle"),
     "average over all, not senders": (('== "senders"', "is None"), "demo", "oracle"),
     "rounded values subtracted": (
-        ("np.where(kept, C, 0.0)", "np.where(kept, round_to(C, scheme.wire), 0.0)"),
+        ("np.where(kept, leaves, 0.0)", "np.where(kept, arrived, 0.0)"),
         some.demo(wire="fp16"),
         "oracle",
     ),

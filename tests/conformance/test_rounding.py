@@ -9,7 +9,8 @@ from hypothesis.extra.numpy import arrays
 import reference as ref
 from reference import Setup, Tensor, demo, rules, wire
 from reference.conformance import Case, Oracle, Step, replay, verify
-from reference.conformance.rounding import Interval, admissible
+from reference.conformance.rounding import Interval
+from reference.conformance.rounding.ties import admissible
 
 NUMBERS = st.one_of(st.integers(-4, 4), st.floats(-(2.0**20), 2.0**20, width=32))
 
@@ -25,6 +26,36 @@ def test_rearranged_float32_arithmetic_stays_inside(values, beta):
     assert holds(X - 0.01 * (G + 0.1 * X), x * (1 - 0.01 * 0.1) - 0.01 * g)
     assert holds(M / (np.sqrt(np.square(G)) + 1e-8), m * (1 / (np.sqrt(g * g) + 1e-8)))
     assert holds((Interval.exactly(values) / 3).sum(axis=0), (x + g + m) / 3)
+
+
+TWINS_MAY_WRITE = {
+    "division": lambda a, b: a / np.where(b == 0, 1, b) - b / (-1 - abs(a)),
+    "powers": lambda a, b: a**3 - b**2 + abs(a) ** 0.25,
+    "curves": lambda a, b: np.tanh(a) * np.exp(-abs(b)) + np.log(1 + a * a),
+    "rounding": lambda a, b: np.floor(a / 3) + np.round(b / 7) + np.ceil(0.1 * a).clip(-2, 5),
+    "masks": lambda a, b: np.where((a / 3 >= b) & ~(b < 0) | (a != 0.1 * b), a, -b),
+    "reductions": lambda a, b: (a / 3).mean(axis=0) - b.max() * np.linalg.norm(a, axis=1).min(),
+    "two axes": lambda a, b: (0.1 * a).sum(axis=(0, 1), keepdims=True) + np.sort(b / 3, axis=1),
+    "moves": lambda a, b: np.roll(np.pad(a.flatten(), (0, 1)), 2)[1:].reshape(2, 4) + b.T.T,
+    "16 bits": lambda a, b: (a / 99).astype(np.float16).astype(np.float32),
+}
+
+
+@pytest.mark.parametrize("name", TWINS_MAY_WRITE)
+@given(arrays(np.float32, (2, 2, 4), elements=NUMBERS))
+def test_what_a_twin_may_write_stays_inside(name, values):
+    with np.errstate(all="ignore"):
+        bound, value = (TWINS_MAY_WRITE[name](*v) for v in (Interval.exactly(values), values))
+    assert bound.shape == value.shape
+    assert holds(bound, value)
+
+
+@pytest.mark.parametrize("name", TWINS_MAY_WRITE)
+def test_what_a_twin_may_write_is_bounded_closely(name):
+    bound = TWINS_MAY_WRITE[name](
+        *Interval.exactly(np.random.default_rng(0).normal(size=(2, 2, 4)))
+    )
+    assert bound.radius.max() < 1e-5 * bound.magnitude.max()
 
 
 @given(arrays(np.float32, (3, 5), elements=NUMBERS), st.integers(1, 5))

@@ -1,16 +1,18 @@
 """Real ranks, virtual ranks and the oracle agree on weights, state and bytes."""
 
+import inspect
+
 import pytest
 from hypothesis import strategies as st
 
 import detonation as dt
 import reference as ref
-from detonation import exchange, shard
+from detonation.core import layout, plan
 from reference import Setup, Tensor
 from reference.conformance import Case, Oracle, Step, check, replay, strategies
 from simulator.drivers.dry_run import dry_run
 from simulator.verification import OnVirtualRanks
-from simulator.verification.common import translate
+from simulator.verification.twins import translate
 
 SCHEMES = list(strategies.SCHEMES)
 ANY_SCHEME = st.one_of(list(strategies.SCHEMES.values()))
@@ -91,8 +93,8 @@ def test_a_grid_of_full_size_tiles_at_extreme_scales(virtual, values, exponent, 
 
 def test_many_slabs_and_buckets(virtual, kernel, monkeypatch, effort):
     """What only a large model would reach, with the limits scaled down to these tensors."""
-    monkeypatch.setitem(shard.SLAB_SIZES, "cpu", 16)
-    monkeypatch.setattr(exchange, "SMALLEST_BUCKET", 1)
+    monkeypatch.setitem(layout.SLAB_SIZES, "cpu", 16)
+    monkeypatch.setattr(plan, "SMALLEST_BUCKET", 1)
     check(virtual, "oracle", st.one_of(strategies.demo(), ANY_SCHEME), **effort(40))
 
 
@@ -104,7 +106,7 @@ class DryRun(Oracle):
         schemes = [translate(tensor.scheme, ref, dt) for tensor in self.setup.tensors]
         R, S = self.setup.replicas, self.setup.shards
         plans = [dry_run(shapes, schemes, replicas=R, shards=S, shard=s) for s in range(S)]
-        return [sum(map(plan.payload_bytes_at, range(self.t))) for plan in plans] * R
+        return [sum(map(own.payload_bytes_at, range(self.t))) for own in plans] * R
 
 
 def test_the_dry_run_has_the_bytes_of_every_step(effort):
@@ -113,7 +115,14 @@ def test_the_dry_run_has_the_bytes_of_every_step(effort):
     check(adapter, "oracle", ANY_SCHEME, **effort(25))
 
 
-@pytest.mark.parametrize("name", [name for name in ref.__all__ if hasattr(dt, name)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name in ref.__all__
+        if hasattr(dt, name) and not inspect.isabstract(getattr(dt, name))
+    ],
+)
 def test_defaults_are_the_specifications(name):
     ours, specified = getattr(dt, name)(), getattr(ref, name)()
     for option in vars(ours).keys() & vars(specified).keys():

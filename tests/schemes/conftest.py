@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from detonation.compiled import kernels_for
+from detonation.kernels import kernels_for
 
 
 @pytest.fixture(params=["torch", "compiled"])

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from scipy.fft import dct
 
 import detonation as dt
-from detonation import exchange
-from detonation.compiled.fast_dct import dct_programs
-from detonation.exchange import Collective
-from detonation.packing import pack, unpack
+from detonation.core import layout, plan
+from detonation.driver import StepInput
+from detonation.kernels.compiled.fast_dct import dct_programs
+from detonation.kernels.packing import pack, unpack
 from simulator.drivers.dry_run import dry_run
-from simulator.drivers.lockstep import Network, run_in_lockstep
+from simulator.drivers.lockstep import Mismatch, Port, Switchboard, run_in_lockstep
 from tests.schemes.harness import Mesh, identical, random_weights
 
 SCHEMES = [
@@ -41,7 +41,7 @@ def test_packing_is_the_bits_of_one_little_endian_integer(kernel, width, data):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_buckets_change_the_collectives_and_nothing_else(scheme, monkeypatch):
     whole = Mesh(scheme, START, shards=4).run(7)
-    monkeypatch.setattr(exchange, "SMALLEST_BUCKET", 1)
+    monkeypatch.setattr(plan, "SMALLEST_BUCKET", 1)
     split = Mesh(scheme, START, shards=4).run(7)
     assert identical(whole.weights[1], split.weights[1])
     assert whole.ranks.traffic.payload_bytes == split.ranks.traffic.payload_bytes
@@ -53,7 +53,7 @@ def test_buckets_change_the_collectives_and_nothing_else(scheme, monkeypatch):
 def test_slabs_do_not_change_the_result(scheme, size, monkeypatch):
     start = [weight.double() for weight in START]
     whole = Mesh(scheme, start).run(7)
-    monkeypatch.setitem(dt.shard.SLAB_SIZES, "cpu", size)
+    monkeypatch.setitem(layout.SLAB_SIZES, "cpu", size)
     torch.testing.assert_close(Mesh(scheme, start).run(7).weights, whole.weights)
 
 
@@ -62,7 +62,7 @@ def test_slabs_do_not_change_a_bit_in_the_compiled_kernels(size, monkeypatch):
     monkeypatch.setenv("DETONATION_KERNEL", "compiled")
     scheme, start = "demo:update=sgd", random_weights((200, 330))
     whole = Mesh(scheme, start).run(3)
-    monkeypatch.setitem(dt.shard.SLAB_SIZES, "cpu", size)
+    monkeypatch.setitem(layout.SLAB_SIZES, "cpu", size)
     assert identical(Mesh(scheme, start, share=False).run(3).weights[0], whole.weights[0])
 
 
@@ -97,34 +97,35 @@ def test_shared_decoding_changes_nothing(scheme):
 def test_dry_run_lists_the_collectives_that_are_made(scheme):
     mesh = Mesh(scheme, START, shards=4).run(13)
     for shard, engine in enumerate(mesh.ranks.engines[0]):
-        plan = dry_run(mesh.shapes, dt.parse_scheme(scheme), replicas=2, shards=4, shard=shard)
-        due = [stage for step in range(13) for stage in plan.stages if stage.timing.due(step)]
+        planned = dry_run(mesh.shapes, dt.parse_scheme(scheme), replicas=2, shards=4, shard=shard)
+        due = [stage for step in range(13) for stage in planned.stages if stage.timing.due(step)]
         assert engine.traffic.collectives == sum(len(stage.payload) for stage in due)
-        assert engine.traffic.payload_bytes == sum(map(plan.payload_bytes_at, range(13)))
-        assert plan.state_bytes == sum(t.nbytes for s in engine.shards for t in s.state.values())
+        assert engine.traffic.payload_bytes == sum(map(planned.payload_bytes_at, range(13)))
+        assert planned.state_bytes == sum(t.nbytes for s in engine.shards for t in s.state.values())
 
 
 def test_a_bucket_is_encoded_while_the_one_before_travels(monkeypatch):
-    monkeypatch.setattr(exchange, "SMALLEST_BUCKET", 1)
+    monkeypatch.setattr(plan, "SMALLEST_BUCKET", 1)
     mesh = Mesh("demo", random_weights((8, 8), (8, 8), (8, 8)))
     engine = mesh.ranks.engines[0][0]
-    step = engine.step([dt.engine.StepInput(w, w, 0.1, 0.0) for w in mesh.weights[0]])
+    inputs = [StepInput(w, w, 0.1, 0.0) for w in mesh.weights[0]]
+    step = engine.step(inputs, Port(Switchboard(replicas=2, shards=1), rank=0))
     next(step)  # Runs to the first wait.
     assert engine.traffic.collectives == 2
 
 
 def test_ranks_that_ask_for_different_collectives_are_named():
-    network = Network(replicas=2, shards=1)
-    network.start(0, Collective("all_reduce", "replica", torch.zeros(3)))
-    with pytest.raises(RuntimeError, match=r"rank 0 for an all_reduce of 3 .* rank 1 for .* of 4"):
-        network.start(1, Collective("all_reduce", "replica", torch.zeros(4)))
+    switchboard = Switchboard(replicas=2, shards=1)
+    switchboard.start(0, dt.Collective("all_reduce", torch.zeros(3)))
+    with pytest.raises(Mismatch, match=r"rank 0 for an all_reduce of 3 .* rank 1 for .* of 4"):
+        switchboard.start(1, dt.Collective("all_reduce", torch.zeros(4)))
 
 
 def test_a_rank_that_never_arrives_is_named():
-    meeting = Network(replicas=2, shards=1).start(
-        0, Collective("all_gather", "replica", torch.zeros(3))
+    meeting = Switchboard(replicas=2, shards=1).start(
+        0, dt.Collective("all_gather", torch.zeros(3))
     )
-    with pytest.raises(RuntimeError, match=r"ranks \[0\] wait for .* ranks \[1\] never"):
+    with pytest.raises(Mismatch, match=r"ranks \[0\] wait for .* ranks \[1\] never"):
         run_in_lockstep([iter([meeting]), iter([])])
 
 

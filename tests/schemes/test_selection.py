@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import detonation as dt
-from detonation.randomness import distinct_indices
+from detonation.kernels.randomness import distinct_indices
 from detonation.schemes.demo.topk import extract_largest
 from reference.randomness import random_elements
 from simulator.drivers.dry_run import dry_run

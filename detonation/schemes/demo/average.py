@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from detonation.compiled import kernels_for
+from detonation.kernels import kernels_for
 from detonation.schemes.demo.bases import Basis
 from detonation.schemes.demo.blocks import Slab
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from detonation.randomness import gaussian
+from detonation.kernels.randomness import gaussian
 from detonation.schemes.demo.blocks import Slab
 
 BASES = ("dct", "random", "identity")

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detonation import wire
-from detonation.compiled import SIDE
-from detonation.packing import index_bits
+from detonation.core.wire import Wire
+from detonation.kernels import SIDE
+from detonation.kernels.packing import index_bits
 from detonation.schemes.demo.bases import Basis
 from detonation.schemes.demo.blocks import Slab, Tiling
+from detonation.wires.sparse import narrow
 
 
 def encode(
@@ -21,12 +22,12 @@ def encode(
     g: Tensor,
     beta: float,
     alpha: float,
-    wire_type: str,
+    wire: Wire,
 ) -> Tensor:
     """Steps 1 to 3 of Algorithm 1 on a whole shard, and the message that they give."""
     flat, bits = (g.numpy().ravel(), momentum.numpy().ravel()), index_bits(tiling.largest_block)
     message = kernels.encode_slabs(tiling.table, _bases(), *flat, beta, alpha, tiling.kept, bits)
-    return wire.narrow(torch.from_numpy(message), tiling.kept, wire_type)
+    return narrow(torch.from_numpy(message), tiling.kept, wire)
 
 
 def inverse_of_average(

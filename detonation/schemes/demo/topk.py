@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from detonation.compiled import kernels_for
+from detonation.kernels import kernels_for
 
 
 def extract_largest(blocks: Tensor, alpha: float, indices: Tensor, values: Tensor) -> None:

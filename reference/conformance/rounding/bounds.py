@@ -12,7 +12,7 @@ import numpy as np
 
 from reference import demo, powersgd, rules, wire
 from reference.conformance.rounding.interval import SLACK, UNIT, Interval
-from reference.options import Wire
+from reference.options import WireName
 from reference.wire import Array
 
 
@@ -22,11 +22,11 @@ def _in_place_of(function: Any) -> Any:
 
 
 @_in_place_of(wire.nearest)
-def _nearest(v: Interval, to: Wire) -> Interval:
+def _nearest(v: Interval, to: WireName) -> Interval:
     return v.map(lambda end: wire.nearest(end, to))
 
 
-def _sums_in_every_order(terms: list[Array], to: Wire) -> list[Array]:
+def _sums_in_every_order(terms: list[Array], to: WireName) -> list[Array]:
     if len(terms) == 1:
         return terms
     return [
@@ -40,7 +40,7 @@ def _sums_in_every_order(terms: list[Array], to: Wire) -> list[Array]:
 
 
 @_in_place_of(wire.all_reduce)
-def _all_reduce(v: Interval, to: Wire) -> Interval:
+def _all_reduce(v: Interval, to: WireName) -> Interval:
     if to == "fp32":
         return v.sum(axis=0)
     if len(v) <= 4:

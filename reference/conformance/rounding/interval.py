@@ -1,15 +1,10 @@
-"""Arrays of intervals that hold every result which float32 arithmetic could rightly give.
-
-Each operation of the specification may cost four roundings, relative to the size of its operands.
-That admits the usual rearrangements: `lerp`, fused multiply-add, x·(1 - lr·decay). An operation
-that float32 does exactly costs nothing, so exact zeros and exact ties stay exact.
-"""
+"""Arrays of intervals that hold every result which float32 arithmetic could rightly give."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -19,8 +14,19 @@ from reference.wire import Array
 UNIT = 2.0**-24  # The relative error of one float32 rounding.
 SLACK = 4 * UNIT
 UNDERFLOW = 2.0**-126
-# Integers this short add exactly in any order, with room to spare for a rearrangement.
-EXACT_BITS = 20
+
+# NumPy's operations in their forms for intervals. `operations` fills these in.
+UFUNCS: dict[np.ufunc, Callable[..., Any]] = {}
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+NEVER_FALLING: set[Any] = set()  # Exact, and no result falls when an input rises.
+
+
+class Undecided(Exception):
+    """Rounding could send the oracle down either of two paths, so this example says nothing."""
+
+
+class Unsupported(TypeError):
+    """An author's twin uses an operation that has no form on intervals."""
 
 
 class Interval(NDArrayOperatorsMixin):
@@ -69,7 +75,7 @@ class Interval(NDArrayOperatorsMixin):
         """Apply a function that only moves elements about, or that is exact and never falls."""
         return Interval(function(self.lo), function(self.hi))
 
-    # What follows is as much of NumPy's interface as the oracle uses.
+    # What follows is as much of NumPy's interface as the oracle and a usual twin need.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -86,6 +92,24 @@ class Interval(NDArrayOperatorsMixin):
     def __len__(self) -> int:
         return len(self.lo)
 
+    @property
+    def size(self) -> int:
+        return self.lo.size
+
+    def __bool__(self) -> bool:
+        if (self.lo != self.hi).any():
+            raise Undecided
+        return bool(self.lo)
+
+    def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise Unsupported("it makes a plain array of them; use np.stack, np.where or np.zeros_like")
+
+    def __getattr__(self, name: str) -> Any:
+        """Other methods are the functions of the same name."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return partial(self._apply, getattr(np, {"flatten": "ravel"}.get(name, name), name), self)
+
     def __iter__(self) -> Iterator[Interval]:
         return map(Interval, self.lo, self.hi)
 
@@ -96,119 +120,54 @@ class Interval(NDArrayOperatorsMixin):
         value = lift(value)
         self.lo[key], self.hi[key] = value.lo, value.hi
 
-    def copy(self) -> Interval:
-        return self.map(np.copy)
-
     def reshape(self, *shape: Any) -> Interval:
         return self.map(lambda end: end.reshape(*shape))
 
-    def swapaxes(self, first: int, second: int) -> Interval:
-        return self.map(lambda end: end.swapaxes(first, second))
-
-    def sum(self, axis: int, keepdims: bool = False) -> Interval:
-        """The sum in float32, in any order."""
-        lo, hi = np.moveaxis(self.lo, axis, 0), np.moveaxis(self.hi, axis, 0)
-        total = Interval(lo.sum(axis=0) - _sum_error(lo), hi.sum(axis=0) + _sum_error(hi))
-        return total.map(lambda end: np.expand_dims(end, axis)) if keepdims else total
+    def astype(self, dtype: Any) -> Interval:
+        return self.map(lambda end: end.astype(dtype).astype(np.float64))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if method != "__call__" or options or ufunc not in _UFUNCS:
-            return NotImplemented
-        return _UFUNCS[ufunc](*map(lift, inputs))
+        if method != "__call__" or options or ufunc not in UFUNCS:
+            raise _unsupported(f"np.{ufunc.__name__}{' in place' * ('out' in options)}")
+        return UFUNCS[ufunc](*map(lift, inputs))
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
-        first, *rest = arguments
-        if function is np.where:
-            return _where(*map(lift, arguments))
-        if function in (np.zeros_like, np.broadcast_to):
-            return self.map(lambda end: function(end, *rest, **options))
+        return self._apply(function, *arguments, **options)
+
+    @staticmethod
+    def _apply(function: Any, first: Any, *rest: Any, **options: Any) -> Any:
+        if function in FUNCTIONS:
+            return FUNCTIONS[function](lift(first), *rest, **options)
+        if function in NEVER_FALLING:
+            return first.map(lambda end: function(end, *rest, **options))
         if function in (np.stack, np.concatenate):
             los, his = zip(*((part.lo, part.hi) for part in map(lift, first)), strict=True)
             return Interval(function(los, *rest, **options), function(his, *rest, **options))
-        return NotImplemented
+        raise _unsupported(getattr(function, "__name__", function))
+
+
+def _unsupported(what: str) -> Unsupported:
+    functions = (*UFUNCS, *FUNCTIONS, *NEVER_FALLING, np.stack, np.concatenate)
+    names = ", ".join(sorted(function.__name__ for function in functions))
+    return Unsupported(f"it uses {what}; choose from {names}")
 
 
 def lift(value: Any) -> Interval:
     """A constant as an interval: an implementation may round it to float32."""
     if isinstance(value, Interval):
         return value
-    return _constant(value) if isinstance(value, int | float) else _rounded(value, value, UNIT)
+    return _constant(value) if isinstance(value, int | float) else rounded(value, value, UNIT)
 
 
 @lru_cache(maxsize=256)
 def _constant(value: float) -> Interval:
-    return _rounded(value, value, UNIT)
+    return rounded(value, value, UNIT)
 
 
-def _rounded(lo: Any, hi: Any, slack: float = SLACK) -> Interval:
+def rounded(lo: Any, hi: Any, slack: float = SLACK) -> Interval:
     """Widen each end, unless it is a float32: rounding never crosses one of those."""
     lo, hi = np.asarray(lo, dtype=np.float64), np.asarray(hi, dtype=np.float64)
     return Interval(
         np.where(lo.astype(np.float32) == lo, lo, lo - (slack * np.abs(lo) + UNDERFLOW)),
         np.where(hi.astype(np.float32) == hi, hi, hi + (slack * np.abs(hi) + UNDERFLOW)),
     )
-
-
-def _sum_error(terms: Array | Sequence[Array]) -> Array:
-    """The error of adding up `terms` in any order: (n - 1) roundings of Σ|term|, or none."""
-    terms = np.asarray(terms)
-    size, count = np.abs(terms).sum(axis=0), (terms != 0).sum(axis=0)
-    integers = np.ldexp(terms, EXACT_BITS - np.frexp(size)[1])
-    exact = (np.rint(integers) == integers).all(axis=0)
-    exact |= count <= 1 + (terms.sum(axis=0) == 0)
-    return np.where(exact, 0.0, (count + 2) * UNIT * size)
-
-
-def _add(a: Interval, b: Interval) -> Interval:
-    terms = np.empty((2, 2, *np.broadcast(a.lo, b.lo).shape))
-    terms[0, 0], terms[0, 1], terms[1, 0], terms[1, 1] = a.lo, a.hi, b.lo, b.hi
-    error = _sum_error(terms)
-    return Interval(a.lo + b.lo - error[0], a.hi + b.hi + error[1])
-
-
-def _multiply(a: Interval, b: Interval) -> Interval:
-    corners = np.array([a.lo * b.lo, a.lo * b.hi, a.hi * b.lo, a.hi * b.hi])
-    return _rounded(corners.min(axis=0), corners.max(axis=0))
-
-
-def _divide(a: Interval, b: Interval) -> Interval:
-    """The oracle's divisors are all positive. An implementation may multiply by 1 / b."""
-    return _multiply(a, _rounded(1 / np.maximum(b.hi, 1e-100), 1 / np.maximum(b.lo, 1e-100), UNIT))
-
-
-def _absolute(a: Interval) -> Interval:
-    return Interval(np.maximum(np.maximum(a.lo, -a.hi), 0), a.magnitude)
-
-
-def _matmul(a: Interval, b: Interval) -> Interval:
-    """A dot product of n terms, in any order, errs by at most n roundings of Σ|aⱼ bⱼ|."""
-    size = a.magnitude @ b.magnitude
-    inherited = a.radius @ b.magnitude + np.abs(a.middle) @ b.radius
-    rounding = (a.shape[-1] + 2) * (UNIT * size + UNDERFLOW * (size > 0))
-    return Interval.around(a.middle @ b.middle, inherited + rounding)
-
-
-def _where(condition: Interval, a: Interval, b: Interval) -> Interval:
-    """Where the condition may be either 0 or 1, the result spans both outcomes."""
-    may, must = condition.hi > 0, condition.lo > 0
-    return Interval(
-        np.minimum(np.where(may, a.lo, b.lo), np.where(must, a.lo, b.lo)),
-        np.maximum(np.where(may, a.hi, b.hi), np.where(must, a.hi, b.hi)),
-    )
-
-
-_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
-    np.add: _add,
-    np.subtract: lambda a, b: _add(a, Interval(-b.hi, -b.lo)),
-    np.multiply: _multiply,
-    np.divide: _divide,
-    np.matmul: _matmul,
-    np.absolute: _absolute,
-    np.square: lambda a: _rounded(_absolute(a).lo ** 2, a.magnitude**2),
-    np.sqrt: lambda a: _rounded(np.sqrt(np.maximum(a.lo, 0)), np.sqrt(np.maximum(a.hi, 0))),
-    np.sign: lambda a: a.map(np.sign),
-    np.maximum: lambda a, b: Interval(np.maximum(a.lo, b.lo), np.maximum(a.hi, b.hi)),
-    np.minimum: lambda a, b: Interval(np.minimum(a.lo, b.lo), np.minimum(a.hi, b.hi)),
-    np.greater: lambda a, b: Interval(1.0 * (a.lo > b.hi), 1.0 * (a.hi > b.lo)),
-    np.isfinite: lambda a: np.isfinite(a.lo) & np.isfinite(a.hi),
-}

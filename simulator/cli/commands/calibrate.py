@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from detonation.driver import number
 from simulator import costs
-from simulator.checks import positive_number
 from simulator.cli.options import Json, check_output, print_json
 from simulator.costs.calibration.fit import fit
 from simulator.costs.calibration.logs import parse_log
@@ -44,7 +44,7 @@ def calibrate(
             raise ValueError("--save-log keeps a probe's timings, and with a log there is no probe")
         cluster = costs.calibrate(log, nodes=nodes, gpus_per_node=gpus_per_node, **options)
     else:
-        positive_number("--seconds", seconds)
+        number("--seconds", seconds)
         with process_group():
             measured = probe(seconds)
         if not reports:
@@ -57,6 +57,6 @@ def calibrate(
     if output is not None:
         cluster.save(output)
     if as_json:
-        print_json(to_table(cluster))
+        print_json(to_table(cluster.options()))
     else:
-        print(to_toml(cluster), end="")
+        print(to_toml(cluster.options()), end="")

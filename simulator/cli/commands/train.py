@@ -55,11 +55,11 @@ def train(
     `torchrun ... -m simulator train ...` on each.
     """
     # These load FSDP and Distributed Checkpoint, which the other commands need not wait for.
-    from simulator.launch.job import Job
-    from simulator.launch.local import run_on_local_ranks
     from simulator.launch.loop import train_rank
+    from simulator.launch.request import Request
+    from simulator.launch.team import run_on_local_ranks
 
-    job = Job(
+    request = Request(
         workload=workload,
         scheme=dt.parse_scheme(scheme),
         lr=default_lr(scheme) if lr is None else lr,
@@ -80,12 +80,12 @@ def train(
     )
     try:
         if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            result = train_rank(job)
+            result = train_rank(request)
             if dist.get_rank():
                 return
         else:
             nodes, shards = nodes or DEFAULT_NODES, shards or 1
-            work = partial(train_rank, replace(job, nodes=nodes, shards=shards))
+            work = partial(train_rank, replace(request, nodes=nodes, shards=shards))
             result = run_on_local_ranks(work, nodes * shards, timeout)
     except dist.DistNetworkError as error:
         raise ConnectionError(str(error).splitlines()[0]) from None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from detonation.driver import Plan
 from simulator.costs.hardware.cluster import Cluster
 from simulator.costs.step.job import LAUNCH_SECONDS_PER_TENSOR, Job
 from simulator.costs.step.memory import USABLE_SHARE
@@ -11,7 +12,7 @@ LINUX_SEND_BUFFER = 4 * 2**20
 LONG_LINK_SECONDS = 1e-3  # NCCL's own choice assumes microseconds
 
 
-def assumptions(job: Job, cluster: Cluster) -> Iterator[str]:
+def assumptions(job: Job, plan: Plan, cluster: Cluster) -> Iterator[str]:
     model, network = job.architecture, cluster.network()
     mesh = f"{job.replicas:,} x {job.shards} ranks (replicas x shards)"
     batches = f"{job.accumulate} x " * (job.accumulate > 1)
@@ -33,6 +34,8 @@ def assumptions(job: Job, cluster: Cluster) -> Iterator[str]:
         yield "NCCL takes the faster of ring and tree, which on a long link may need NCCL_ALGO"
     if any(isinstance(v, tuple) for v in (cluster.bandwidth, cluster.latency, cluster.speed)):
         yield "every node waits for the slowest node and the worst link"
+    if any(m.kind == "swap" for stage in plan.stages for bucket in stage.messages for m in bucket):
+        yield "a swap's partner is on another node, and waits for the slowest node as all others do"
     if cluster.stragglers:
         yield str(cluster.stragglers)
     recomputed = ", recomputed in the backward pass" * job.recompute

@@ -4,18 +4,18 @@ from typing import Any
 
 import numpy as np
 
+from detonation.driver import Plan
 from simulator.costs.hardware.collectives import Network, Numbers
 from simulator.costs.step.averages import mean_and_peak_seconds
 from simulator.costs.step.cost import price_step
-from simulator.costs.step.demand import Demand
 from simulator.costs.step.job import Job
 from simulator.costs.step.memory import USABLE_SHARE, memory_parts
 from simulator.costs.step.playback import Pace
 
 
-def figures(job: Job, demand: Demand, network: Network, pace: Pace) -> dict[str, Any]:
+def figures(job: Job, plan: Plan, network: Network, pace: Pace) -> dict[str, Any]:
     """The numeric fields of `Prediction`, by name."""
-    cost = price_step(job, demand, network)
+    cost = price_step(job, plan, network)
     step, peak = mean_and_peak_seconds(cost, pace)
     node_bytes = sum((t.node_bytes / t.timing.period for t in cost.transfers), 0.0)
     sending = sum((t.seconds / t.timing.period for t in cost.transfers), 0.0)
@@ -40,12 +40,12 @@ def figures(job: Job, demand: Demand, network: Network, pace: Pace) -> dict[str,
         "stragglers": np.maximum(step - steady_step, 0),
     }
 
-    memory = memory_parts(job, demand.plan)
+    memory = memory_parts(job, plan)
     memory_bytes = sum(memory.values())
     fits = memory_bytes <= USABLE_SHARE * job.device.memory
     steps = np.ceil(job.total_tokens / job.tokens_per_step) if job.total_tokens else None
     return {
-        "payload_bytes": demand.plan.payload_bytes,
+        "payload_bytes": plan.payload_bytes,
         "inter_node_bytes": node_bytes,
         "comm_seconds": sending,
         "step_seconds": step,

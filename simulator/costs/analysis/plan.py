@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 import detonation as dt
-from simulator.checks import positive_number
+from detonation.driver import number
 from simulator.costs.analysis.figures import figures
 from simulator.costs.analysis.predict import Prediction, predict
 from simulator.costs.analysis.sweep import RARELY_SHOWN, RESULTS, as_list
@@ -61,7 +61,7 @@ def plan(
     >>> ranking.scheme.tolist(), ranking.bottleneck.tolist()
     (['random', 'full'], ['bandwidth', 'bandwidth'])
     """
-    target = positive_number("utilisation", utilisation, high=1)
+    target = number("utilisation", utilisation, "(0, 1]")
     architecture = describe(model)
     job = make_job(architecture, cluster, options)
     candidates = map(

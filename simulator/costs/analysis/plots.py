@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_bool_dtype, is_numeric_dtype
 
-from simulator.checks import one_of
+from detonation.driver import one_of
 from simulator.costs.analysis.sweep import RESULTS
 from simulator.costs.analysis.table import heading, show
 from simulator.figures import legend_below, new_figure, open_frame

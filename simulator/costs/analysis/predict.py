@@ -8,12 +8,13 @@ from typing import Any, Unpack
 import numpy as np
 from tabulate import tabulate
 
+from detonation.driver import ParamGroups
 from simulator.costs.analysis.assumptions import assumptions
 from simulator.costs.analysis.figures import figures
 from simulator.costs.hardware.cluster import Cluster
 from simulator.costs.hardware.cluster_file import to_table
 from simulator.costs.models.describe import Model, describe
-from simulator.costs.step.demand import ParamGroups, Schemes, assign_schemes, find_demand
+from simulator.costs.step.demand import Schemes, assign_schemes, find_demand, name_schemes
 from simulator.costs.step.job import Options, make_job
 from simulator.costs.step.playback import Pace
 from simulator.costs.units import Count, Duration, Size
@@ -45,7 +46,7 @@ class Prediction:
     def to_dict(self) -> dict[str, Any]:
         """Every field, in types that JSON holds."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return values | {"cluster": to_table(self.cluster)}
+        return values | {"cluster": to_table(self.cluster.options())}
 
     def _title(self) -> str:
         return (
@@ -116,14 +117,14 @@ def predict(
     (3162368.0, True, 'bandwidth')
     """
     job = make_job(describe(model), cluster, options)
-    demand = find_demand(job, assign_schemes(job.architecture, scheme, param_groups, model))
-    numbers = figures(job, demand, cluster.network(), Pace.of(cluster, job.shards))
+    plan = find_demand(job, assign_schemes(job.architecture, scheme, param_groups, model))
+    numbers = figures(job, plan, cluster.network(), Pace.of(cluster, job.shards))
     return Prediction(
         model=job.architecture.name,
         parameters=job.architecture.parameters,
-        scheme=" + ".join(map(str, demand.schemes)),
+        scheme=name_schemes(plan),
         cluster=cluster,
-        assumptions=tuple(assumptions(job, cluster)),
+        assumptions=tuple(assumptions(job, plan, cluster)),
         **_plain(numbers),
     )
 

@@ -1,8 +1,9 @@
 """`sweep`: predictions over a grid."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import islice, product
 from math import prod
 from os import PathLike
@@ -13,8 +14,7 @@ import pandas as pd
 from torch import nn
 
 import detonation as dt
-from detonation.wire import message_format
-from simulator.checks import one_of
+from detonation.driver import one_of
 from simulator.costs.analysis.figures import figures
 from simulator.costs.analysis.table import Table
 from simulator.costs.hardware.cluster import OPTIONS, Cluster
@@ -24,6 +24,7 @@ from simulator.costs.models.describe import Model, describe
 from simulator.costs.step.demand import find_demand
 from simulator.costs.step.job import Job, Options, check_shards, make_job
 from simulator.costs.step.playback import Pace
+from simulator.drivers.dry_run import message_formats
 from simulator.workloads import Workload
 
 MAX_POINTS = 1_000_000
@@ -67,15 +68,15 @@ def sweep(
     changes = list(_combinations({name: axes[name] for name in axes if name in OPTIONS}))
     clusters = [base.replace(**change) if change else base for base in bases for change in changes]
     settings = list(_combinations({name: axes[name] for name in axes if name not in OPTIONS}))
-    batches, described = _batches(clusters, axes.get("shards", [None])), _describe(clusters)
+    shardings, described = axes.get("shards", [None]), _describe(clusters)
+    batches = _batcher(clusters, shardings)
     swept = [name for name in axes if name not in OPTIONS and len(axes[name]) > 1]
     frames = []
-    for architecture, options in product(map(describe, models), settings):
-        jobs = [_job(architecture, batch, cast(Options, options)) for batch in batches.values()]
-        for scheme in parsed:
-            labels = {"model": architecture.name, "scheme": str(scheme)}
-            chosen = {name: options[name] for name in swept}
-            frames.append(labels | described | chosen | _results(scheme, jobs, batches))
+    for architecture, options, scheme in product(map(describe, models), settings, parsed):
+        labels = {"model": architecture.name, "scheme": str(scheme)}
+        chosen = {name: options[name] for name in swept}
+        results = _results(architecture, scheme, cast(Options, options), batches(scheme))
+        frames.append(labels | described | chosen | results)
     table = Table(pd.concat(map(pd.DataFrame, frames), ignore_index=True))
     constant = [name for name in ("model", *_ALWAYS_LISTED) if table[name].nunique() == 1]
     table.attrs["unshown"] = [*constant, *RARELY_SHOWN]
@@ -115,18 +116,28 @@ class _Batch:
         self.network: Network = replace(networks[0], **links)
 
 
-def _batches(clusters: list[Cluster], shardings: list[Any]) -> dict[tuple[int, ...], _Batch]:
-    """Each batch under the positions of its clusters."""
-    positions: dict[Hashable, list[int]] = defaultdict(list)
+_Batches = dict[tuple[int, ...], _Batch]  # Each under the positions of its clusters.
+
+
+def _batcher(clusters: list[Cluster], shardings: list[Any]) -> Callable[[dt.Scheme], _Batches]:
+    """A batch has one dry run, so a scheme whose messages change with the replicas has many."""
+    alike: dict[tuple[Hashable, tuple[int, ...]], list[int]] = defaultdict(list)
     for position, c in enumerate(clusters):
         shards = (
             s if isinstance(s, int | np.integer) and s > 0 else c.gpus_per_node for s in shardings
         )
-        messages = tuple((c.ranks > s, message_format(int(c.ranks // s))) for s in shards)
         pace = (c.speed, c.stragglers and (c.stragglers, c.nodes))
-        key = (c.gpus_per_node, c.device, c.backend, c.transport, c.mtu, pace, messages)
-        positions[key].append(position)
-    return {tuple(own): _Batch([clusters[i] for i in own]) for own in positions.values()}
+        hardware = (c.gpus_per_node, c.device, c.backend, c.transport, c.mtu, pace)
+        alike[hardware, tuple(int(c.ranks // s) for s in shards)].append(position)
+    batch = cache(lambda positions: _Batch([clusters[i] for i in positions]))
+
+    def batches(scheme: dt.Scheme) -> _Batches:
+        merged: dict[Hashable, list[int]] = defaultdict(list)
+        for (hardware, counts), own in alike.items():
+            merged[hardware, *(message_formats([scheme], count) for count in counts)] += own
+        return {positions: batch(positions) for positions in map(tuple, merged.values())}
+
+    return batches
 
 
 def _job(architecture: Architecture, batch: _Batch, options: Options) -> Job:
@@ -138,10 +149,11 @@ def _job(architecture: Architecture, batch: _Batch, options: Options) -> Job:
 
 
 def _results(
-    scheme: dt.Scheme, jobs: list[Job], batches: dict[tuple[int, ...], _Batch]
+    architecture: Architecture, scheme: dt.Scheme, options: Options, batches: _Batches
 ) -> dict[str, np.ndarray]:
     parts = defaultdict(list)
-    for job, batch in zip(jobs, batches.values(), strict=True):
+    for batch in batches.values():
+        job = _job(architecture, batch, options)
         pace = Pace.of(batch.first, job.shards)
         found = figures(
             replace(job, nodes=batch.nodes), find_demand(job, scheme), batch.network, pace

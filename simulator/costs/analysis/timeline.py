@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, NamedTuple, Unpack
 import numpy as np
 import pandas as pd
 
-from simulator.checks import one_of, whole_number
+from detonation.driver import one_of, whole_number
 from simulator.costs.clock import Clock
 from simulator.costs.hardware.cluster import Cluster
 from simulator.costs.models.describe import Model
-from simulator.costs.step.demand import ParamGroups, Schemes
+from simulator.costs.step.demand import ParamGroups, Schemes, name_schemes
 from simulator.costs.step.job import Options
 from simulator.costs.units import Duration
 from simulator.figures import legend_below, new_figure
@@ -132,7 +132,7 @@ def timeline(
     spans = pd.DataFrame(_spans(clock, whole_number("steps", steps, high=MAX_STEPS)))
     spans = spans[spans["end_seconds"] > spans["start_seconds"]]
     spans = spans.sort_values("lane", key=lambda lanes: lanes == "link", kind="stable")
-    name = " + ".join(map(str, clock.demand.schemes))
+    name = name_schemes(clock.plan)
     return Timeline(name, cluster, spans.reset_index(drop=True))
 
 

@@ -4,12 +4,20 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from html import escape
 from os import PathLike
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from simulator.checks import one_of, positive_number, whole_number
-from simulator.costs.hardware.collectives import KINDS, Group, Network, collective_cost
+from detonation.driver import number, one_of, whole_number
+from simulator.costs.hardware.cluster_file import read_cluster, to_toml
+from simulator.costs.hardware.collectives import (
+    DIRECT_KINDS,
+    KINDS,
+    Group,
+    Network,
+    collective_cost,
+)
 from simulator.costs.hardware.devices import Device, find_device
 from simulator.costs.units import Bandwidth, Duration, Size
 
@@ -28,9 +36,8 @@ class Stragglers:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        positive_number("a straggler's probability", self.probability, high=1)
-        if positive_number("a straggler's slowdown", self.slowdown) < 1:
-            raise ValueError(f"a straggler's slowdown must be at least 1, not {self.slowdown}")
+        number("a straggler's probability", self.probability, "(0, 1]")
+        number("a straggler's slowdown", self.slowdown, "[1, inf)")
         whole_number("the stragglers' seed", self.seed, low=0)
 
     def __str__(self) -> str:
@@ -112,7 +119,7 @@ class Cluster:
             backend=one_of("backend", chosen["backend"], ("nccl", "gloo")),
             transport=one_of("transport", transport, ("tcp", "rdma")),
             mtu=whole_number("mtu", mtu, low=576, high=65_536),
-            speed=_for_each_node("speed", speed, nodes, lambda v, name: positive_number(name, v)),
+            speed=_for_each_node("speed", speed, nodes, lambda v, name: number(name, v)),
             stragglers=stragglers,
             _from_device={name for name, (own, _) in following.items() if own is None},
         )
@@ -147,27 +154,22 @@ class Cluster:
         )
 
     def collective_seconds(self, kind: str, nbytes: float | str) -> float:
-        """Time for one "all_reduce", "all_gather" or "reduce_scatter" over all the ranks.
-
-        `nbytes` is the whole buffer, as nccl-tests counts it.
+        """Time for one "all_reduce", "all_gather", "reduce_scatter", "all_to_all" or "swap" over
+        all the ranks. `nbytes` is the whole buffer, as nccl-tests counts it.
         """
         size = Size.parse(nbytes if isinstance(nbytes, str) else Size(nbytes), "nbytes")
         group = Group(self.ranks, self.gpus_per_node)
-        cost = collective_cost(one_of("collective", kind, KINDS), size, group, self.network())
-        return float(cost.seconds)
+        kind = one_of("collective", kind, KINDS + DIRECT_KINDS)
+        return float(collective_cost(kind, size, group, self.network()).seconds)
 
     @staticmethod
     def load(path: str | PathLike[str]) -> "Cluster":
         """Read a cluster from a TOML file."""
-        from simulator.costs.hardware.cluster_file import read_cluster
-
-        return read_cluster(path)
+        return read_cluster(path, Cluster, device=Device, stragglers=Stragglers)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the cluster to a TOML file."""
-        from simulator.costs.hardware.cluster_file import write_cluster
-
-        write_cluster(self, path)
+        Path(path).expanduser().write_text(to_toml(self.options()), encoding="utf-8")
 
     def __str__(self) -> str:
         nodes = f"{self.nodes:,} node{'s' * (self.nodes > 1)}"

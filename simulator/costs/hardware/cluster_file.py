@@ -1,8 +1,8 @@
-"""Clusters as TOML files, whose keys are `Cluster`'s options."""
+"""A cluster's options as a TOML file."""
 
 import inspect
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
 from os import PathLike
 from pathlib import Path
@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 
 import tomli_w
 
-from simulator.checks import whole_number
-from simulator.costs.hardware.cluster import Cluster, Stragglers
+from detonation.driver import whole_number
 from simulator.costs.hardware.devices import DEVICES, Device
 from simulator.costs.units import Quantity
 from simulator.text_files import read_text
@@ -21,10 +20,11 @@ VERSION = 1
 T = TypeVar("T")
 
 
-def read_cluster(path: str | PathLike[str]) -> Cluster:
+def read_cluster(path: str | PathLike[str], kind: Callable[..., T], **parts: type) -> T:
+    """Build a `kind`. `parts` names the tables that the file may hold, with their classes."""
     text = read_text(Path(path).expanduser())
     try:
-        return _from_table(tomllib.loads(text))
+        return _from_table(tomllib.loads(text), kind, parts)
     except tomllib.TOMLDecodeError as error:
         hint = 'values with units need plain quotes, as in bandwidth = "1 Gbps"'
         raise ValueError(f"{path} is not valid TOML: {error}; {hint}") from None
@@ -32,17 +32,13 @@ def read_cluster(path: str | PathLike[str]) -> Cluster:
         raise ValueError(f"{path}: {error}") from None
 
 
-def write_cluster(cluster: Cluster, path: str | PathLike[str]) -> None:
-    Path(path).expanduser().write_text(to_toml(cluster), encoding="utf-8")
+def to_toml(options: Mapping[str, Any]) -> str:
+    return tomli_w.dumps({"version": VERSION} | to_table(options))
 
 
-def to_toml(cluster: Cluster) -> str:
-    return tomli_w.dumps({"version": VERSION} | to_table(cluster))
-
-
-def to_table(cluster: Cluster) -> dict[str, Any]:
-    """The cluster in the plain types that TOML and JSON hold."""
-    return {name: _plain(value) for name, value in cluster.options().items() if value is not None}
+def to_table(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options in the plain types that TOML and JSON hold."""
+    return {name: _plain(value) for name, value in options.items() if value is not None}
 
 
 def _plain(value: Any) -> Any:
@@ -57,16 +53,16 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _from_table(table: dict[str, Any]) -> Cluster:
+def _from_table(table: dict[str, Any], kind: Callable[..., T], parts: Mapping[str, type]) -> T:
     version = whole_number("version", table.pop("version", VERSION))
     if version > VERSION:
         raise ValueError(f"format version {version} is newer than this release reads ({VERSION})")
-    for name, build in (("device", Device), ("stragglers", Stragglers)):
+    for name, build in parts.items():
         if isinstance(table.get(name), dict):
             table[name] = _build(build, table[name], f" in [{name}]")
-    cluster = _build(Cluster, table, "")
+    cluster = _build(kind, table, "")
     # A file that was cut off must not pass for one of the default network.
-    for key in ("nodes", "bandwidth", "latency") if cluster.nodes > 1 else ("nodes",):
+    for key in ("nodes", "bandwidth", "latency") if table.get("nodes") != 1 else ("nodes",):
         if key not in table:
             raise ValueError(f"the key {key!r} is missing")
     return cluster

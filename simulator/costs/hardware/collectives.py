@@ -11,7 +11,8 @@ import numpy as np
 
 Numbers = Any  # a float or an array of floats; NumPy's own types cannot say this briefly
 
-KINDS = ("all_reduce", "all_gather", "reduce_scatter")
+KINDS = ("all_reduce", "all_gather", "reduce_scatter")  # Those that a log can calibrate.
+DIRECT_KINDS = ("all_to_all", "swap")
 
 TCP_HEADERS = 20 + 32  # IPv4, and TCP with timestamps
 ETHERNET_HEADER = 14
@@ -75,10 +76,14 @@ def collective_cost(
     kind: str, nbytes: Numbers, group: Group, network: Network, *, direct: bool = False
 ) -> Cost:
     """Price one collective. With `direct`, a gloo all-gather is a send to every peer."""
-    if network.backend == "nccl":
+    is_gloo = network.backend == "gloo"
+    if kind == "swap":  # At worst, no rank's partner is on its own node.
+        cost = _to_peers(nbytes, 1, 1, group, network)
+    elif kind == "all_to_all" or (kind == "all_gather" and direct and is_gloo):
+        peers = group.per_node - 1, group.ranks - group.per_node
+        cost = _to_peers(nbytes / group.ranks, *peers, group, network)
+    elif not is_gloo:
         cost = _nccl(kind, nbytes, group, network)
-    elif kind == "all_gather" and direct:
-        cost = _gloo_direct(nbytes, group, network)
     else:
         cost = _gloo_ring(kind, nbytes, group, network)
     happens = (group.ranks > 1) & (nbytes > 0)
@@ -90,6 +95,10 @@ def _transfer(outside: Numbers, inside: Numbers, group: Group, network: Network)
     node_bytes = outside * group.sharing * (group.nodes > 1)
     inside_seconds = inside * (group.per_node > 1) / network.intra_bandwidth
     return Cost(np.maximum(node_bytes / network.bandwidth, inside_seconds), node_bytes)
+
+
+def _latency(group: Group, network: Network) -> Numbers:
+    return np.where(group.nodes > 1, network.latency, network.intra_latency)
 
 
 def _nccl(kind: str, nbytes: Numbers, group: Group, network: Network) -> Cost:
@@ -136,7 +145,7 @@ def _gloo_message(nbytes: Numbers, network: Network) -> Numbers:
 
 def _gloo_round_trip(group: Group, network: Network) -> Numbers:
     """The receiver's announcement travels one way before the data can travel the other."""
-    return 2 * np.where(group.nodes > 1, network.latency, network.intra_latency)
+    return 2 * _latency(group, network)
 
 
 def _gloo_ring(kind: str, nbytes: Numbers, group: Group, network: Network) -> Cost:
@@ -157,8 +166,11 @@ def _gloo_ring(kind: str, nbytes: Numbers, group: Group, network: Network) -> Co
     return Cost(laps * lap, laps * segments * segment.node_bytes)
 
 
-def _gloo_direct(nbytes: Numbers, group: Group, network: Network) -> Cost:
-    piece = nbytes / group.ranks
-    outside = group.per_node * (group.ranks - group.per_node) * _gloo_message(piece, network)
-    sending = _transfer(outside, (group.per_node - 1) * piece, group, network)
-    return Cost(sending.seconds + _gloo_round_trip(group, network), sending.node_bytes)
+def _to_peers(piece: Numbers, near: Numbers, far: Numbers, group: Group, network: Network) -> Cost:
+    """Each rank sends a piece to `near` ranks on its own node and `far` on others, all at once."""
+    if network.backend == "gloo":
+        framed, waiting = _gloo_message(piece, network), _gloo_round_trip(group, network)
+    else:
+        framed, waiting = network.framed(piece), NCCL_LAUNCH_SECONDS + _latency(group, network)
+    sending = _transfer(group.per_node * far * framed, near * piece, group, network)
+    return Cost(sending.seconds + waiting, sending.node_bytes)

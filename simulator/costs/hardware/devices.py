@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from simulator.checks import one_of, positive_number
+from detonation.driver import number, one_of
 from simulator.costs.units import Bandwidth, Duration, Size
 
 
@@ -39,10 +39,8 @@ class Device:
     ) -> None:
         vars(self).update(
             name=str(name),
-            tflops=positive_number("tflops", tflops),
-            fp32_tflops=positive_number(
-                "fp32_tflops", tflops if fp32_tflops is None else fp32_tflops
-            ),
+            tflops=number("tflops", tflops),
+            fp32_tflops=number("fp32_tflops", tflops if fp32_tflops is None else fp32_tflops),
             memory=Size.parse(memory, "memory"),
             memory_bandwidth=Bandwidth.parse(memory_bandwidth, "memory_bandwidth"),
             link_bandwidth=Bandwidth.parse(link_bandwidth, "link_bandwidth"),

@@ -12,6 +12,8 @@ Shape = tuple[int, ...]
 class Architecture:
     name: str
     tensors: Mapping[str, Shape] = field(repr=False)  # the trainable ones, in order, by name
+    # Every name of a parameter, tied and frozen ones too, with its first. Only a module has them.
+    names: Mapping[str, str] | None = field(default=None, repr=False)
     frozen: int = 0  # parameters that are held but not trained
     multiplied: int  # weights that one token is multiplied by: no look-ups, no idle experts
     blocks: tuple[int, ...] = field(default=(), repr=False)  # parameters in each repeated block

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from detonation.backend.blocks import find_blocks
-from simulator.checks import whole_number
+from detonation.driver import find_blocks, parameter_names, whole_number
 from simulator.costs.models.architecture import Architecture, Shape
 from simulator.text_files import read_text
 
@@ -57,6 +56,7 @@ def from_module(model: nn.Module, name: str | None = None) -> Architecture:
     return Architecture(
         name=name or type(model).__name__,
         tensors=tensors,
+        names=parameter_names(model),
         frozen=sum(p.numel() for p in model.parameters() if not p.requires_grad),
         multiplied=_multiplied(model, config),
         blocks=tuple(sum(p.numel() for p in b.parameters()) for b in find_blocks(model, None)),

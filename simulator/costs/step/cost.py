@@ -5,12 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detonation.exchange import Axis, Timing
+from detonation.driver import Axis, Plan, PlannedStage, Timing
 from simulator.costs.hardware.collectives import Cost, Network, Numbers, collective_cost
-from simulator.costs.step.demand import Demand
 from simulator.costs.step.job import Job
 from simulator.costs.step.sharding import fsdp_cost
-from simulator.drivers.dry_run import PlannedStage
 
 # Unfused kernels go over their tensors several times. A round figure: measure where it matters.
 OPTIMIZER_PASSES = 3
@@ -45,13 +43,13 @@ class StepCost:
         return self.compute_seconds + self.sharding_seconds + self.optimizer_seconds
 
 
-def price_step(job: Job, demand: Demand, network: Network) -> StepCost:
+def price_step(job: Job, plan: Plan, network: Network) -> StepCost:
     shape = np.broadcast(job.nodes, network.bandwidth).shape
-    optimizer_seconds = _optimizer_seconds(job, demand)
+    optimizer_seconds = _optimizer_seconds(job, plan)
     (seconds, node_bytes), exposed = fsdp_cost(job, network)
-    every_step = sum(stage.elements for stage in demand.plan.stages if stage.timing.period == 1)
+    every_step = sum(stage.elements for stage in plan.stages if stage.timing.period == 1)
     transfers = []
-    for stage in demand.plan.stages:
+    for stage in plan.stages:
         gathers = _stage_cost(stage, "shard", job, network, shape)
         seconds = seconds + gathers.seconds / stage.timing.period
         node_bytes = node_bytes + gathers.node_bytes / stage.timing.period
@@ -66,7 +64,7 @@ def price_step(job: Job, demand: Demand, network: Network) -> StepCost:
         hidden = (1 - 1 / len(stage.buckets)) * np.minimum(own, sent.seconds - host)
         transfers.append(
             Transfer(
-                name=stage.name,
+                name=stage.stage.name,
                 timing=stage.timing,
                 payload_bytes=sum(stage.payload),
                 node_bytes=sent.node_bytes,
@@ -90,7 +88,7 @@ def _stage_cost(
 ) -> Cost:
     """The stage's collectives along one axis of the mesh."""
     group = job.replica_group if axis == "replica" else job.shard_group
-    messages = [message for bucket in stage.buckets for message in bucket if message.axis == axis]
+    messages = [message for bucket in stage.messages for message in bucket if message.axis == axis]
     seconds: Numbers = 0.0
     node_bytes: Numbers = 0.0
     for kind in sorted({message.kind for message in messages}):
@@ -113,18 +111,18 @@ def _stage_cost(
     return Cost(seconds, node_bytes)
 
 
-def _optimizer_seconds(job: Job, demand: Demand) -> Numbers:
-    """Unless measured: the time to read and write what it touches, and Muon's arithmetic."""
+def _optimizer_seconds(job: Job, plan: Plan) -> Numbers:
+    """Unless measured: the time to read and write what it touches, and whole-matrix arithmetic."""
     if job.optimizer_seconds is not None:
         return job.optimizer_seconds
     gradients_and_weights = 3 * 4 * job.architecture.trainable / job.shards
     gathered = sum(
         message.nbytes / stage.timing.period
-        for stage in demand.plan.stages
-        for bucket in stage.buckets
+        for stage in plan.stages
+        for bucket in stage.messages
         for message in bucket
         if message[:2] == ("all_gather", "replica")
     )
-    touched = gradients_and_weights + 2 * demand.plan.state_bytes + 3 * gathered * job.replicas
+    touched = gradients_and_weights + 2 * plan.state_bytes + 3 * gathered * job.replicas
     moving = OPTIMIZER_PASSES * touched / job.device.memory_bandwidth
-    return moving + demand.orthogonalising_flops / job.device.peak_flops("fp32")
+    return moving + plan.flops / job.device.peak_flops("fp32")

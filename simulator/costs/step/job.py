@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from simulator.checks import flag, one_of, positive_number, whole_number
+from detonation.driver import flag, number, one_of, whole_number
 from simulator.costs.hardware.cluster import Cluster
 from simulator.costs.hardware.collectives import Group, Numbers
 from simulator.costs.hardware.devices import Device
@@ -105,7 +105,7 @@ def make_job(architecture: Architecture, cluster: Cluster, options: Options) -> 
         accumulate=whole_number("accumulate", given.get("accumulate", 1)),
         precision=one_of("precision", _name(given.get("precision", usual_precision)), VALUE_BYTES),
         recompute=flag("recompute", given.get("recompute", False)),
-        mfu=positive_number("mfu", given.get("mfu", DEFAULT_MFU), high=1),
+        mfu=number("mfu", given.get("mfu", DEFAULT_MFU), "(0, 1]"),
         compute_seconds=_seconds("compute_seconds", given),
         optimizer_seconds=_seconds("optimizer_seconds", given),
         total_tokens=Count.parse(given["total_tokens"], "total_tokens")

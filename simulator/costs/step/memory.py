@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from detonation.driver import Plan, PlannedStage
 from simulator.costs.hardware.collectives import Numbers
 from simulator.costs.step.job import VALUE_BYTES, Job
-from simulator.drivers.dry_run import Plan, PlannedStage
 
 # What a transformer block keeps for the backward pass, in vectors of its width for each token, if
 # attention does not store its scores: 7 for attention and its norm, 10 for the MLP and its norm.
@@ -37,14 +37,14 @@ def _gathered_bytes(job: Job) -> float:
 
 
 def _exchange_bytes(stage: PlannedStage, job: Job) -> Numbers:
-    """Two buckets at a time, or all if they are delayed. A gather holds every rank's message."""
+    """Two buckets at a time, or all if they are delayed, each with the room for its result."""
     ranks = {"replica": job.replicas, "shard": job.shards}
-    buckets = sorted(stage.buckets, key=lambda bucket: -sum(m.nbytes for m in bucket))
+    buckets = sorted(stage.messages, key=lambda bucket: -sum(m.nbytes for m in bucket))
     held = buckets if stage.timing.delay else buckets[:2]
     return sum(
-        message.nbytes * (1 + ranks[message.axis] * (message.kind == "all_gather"))
+        m.nbytes * (1 + (ranks[m.axis] if m.kind == "all_gather" else m.kind != "all_reduce"))
         for bucket in held
-        for message in bucket
+        for m in bucket
     )
 
 

@@ -1,0 +1,127 @@
+"""What one rank saves, how it is taken from a live run, and how it is put back."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from detonation.backend.optimizer import Optimizer
+from detonation.backend.placement import layout_of, local_part, sharded_modules
+from detonation.core.layout import Layout
+from detonation.core.scheme import Scheme
+
+# Wrapping a module for compilation or for recomputation does not make it another model.
+_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module)(\.|$)")
+
+
+@dataclass
+class Contents:
+    """A rank's shards of the model's tensors, their optimizer states, and all that is pickled."""
+
+    values: dict[str, Tensor]
+    states: dict[str, dict[str, Tensor]]
+    objects: dict[str, Any]
+
+
+class LiveRun:
+    """A model and its optimizer on this rank, with tensors under the model's names."""
+
+    def __init__(self, model: nn.Module, opt: Optimizer, action: str) -> None:
+        if not isinstance(model, nn.Module) or not isinstance(opt, Optimizer):
+            raise ValueError(f"{action} takes a path, an nn.Module and a detonation.Optimizer")
+        opt._require_own_weights(action)
+        self.opt, self.axes = opt, opt._axes
+        self.replica, self.replicas = opt._transport.replica, opt._transport.replicas
+        self.shard, self.shards = opt._transport.shard, opt._transport.shards
+
+        for module in sharded_modules(model):
+            module.reshard()
+        self.tensors = {_WRAPPERS.sub("", name): t for name, t in _lasting_tensors(model).items()}
+        self._stateful_modules = {
+            _WRAPPERS.sub("", name): module
+            for name, module in model.named_modules()
+            if type(module).get_extra_state is not nn.Module.get_extra_state
+        }
+        names = {tensor: name for name, tensor in self.tensors.items()}
+        if any(p not in names for group in opt.param_groups for p in group["params"]):
+            raise ValueError("the optimizer has parameters that are not this model's")
+        self._groups = [[names[p] for p in group["params"]] for group in opt.param_groups]
+        self._state_dict = opt.state_dict()
+        self._numbers = {name: n for n, name in enumerate(n for g in self._groups for n in g)}
+        self.trained: dict[str, tuple[int, Scheme]] = {
+            names[parameter]: (index, scheme)
+            for index, (parameter, scheme) in enumerate(opt._trained)
+        }
+
+    def layouts(self) -> dict[str, Layout]:
+        return {name: layout_of(tensor) for name, tensor in self.tensors.items()}
+
+    def facts(self) -> dict[str, str]:
+        """What a checkpoint must have in common with this run, the most telling first."""
+        facts = {f"the shape of {n}": str(tuple(t.shape)) for n, t in self.tensors.items()}
+        facts |= {f"the type of {n}": str(t.dtype) for n, t in self.tensors.items()}
+        facts |= {f"the scheme of {n}": str(scheme) for n, (_, scheme) in self.trained.items()}
+        facts["the number of parameter groups"] = str(len(self._groups))
+        for number, group in enumerate(self._groups):
+            facts |= {f"the parameter group of {name}": str(number) for name in group}
+        return facts | {f"the place of {n}": str(index) for n, (index, _) in self.trained.items()}
+
+    def capture(self, extra: Any) -> Contents:
+        """Views of the live tensors, not copies."""
+        states = {name: self._state_dict["state"][self._numbers[name]] for name in self.trained}
+        objects = {
+            "extra": extra,
+            "groups": self._state_dict["param_groups"],
+            "modules": {
+                n: module.get_extra_state() for n, module in self._stateful_modules.items()
+            },
+            "generators": {kind: made.get_state() for kind, made in self._generators().items()},
+        }
+        return Contents(
+            {name: local_part(tensor) for name, tensor in self.tensors.items()},
+            {n: {k: v for k, v in state.items() if k != "step"} for n, state in states.items()},
+            objects,
+        )
+
+    def restore(self, contents: Contents, step: int, is_newcomer: bool) -> None:
+        objects = contents.objects
+        own = ("params", "param_names", "shard", "format")
+        groups = [
+            saved | {key: live[key] for key in own if key in live}
+            for saved, live in zip(objects["groups"], self._state_dict["param_groups"], strict=True)
+        ]
+        states = {
+            self._numbers[n]: contents.states.get(n, {}) | {"step": step} for n in self.trained
+        }
+        self.opt.load_state_dict({"state": states, "param_groups": groups})
+        for name, tensor in self.tensors.items():
+            local_part(tensor).copy_(contents.values[name])
+        for parameter, shard in self.opt._shards.items() if is_newcomer else ():
+            shard.join(local_part(parameter))
+        for name, module in self._stateful_modules.items():
+            if name in objects["modules"]:
+                module.set_extra_state(objects["modules"][name])
+        for kind, generator in self._generators().items():
+            if kind in objects["generators"]:
+                generator.set_state(objects["generators"][kind])
+
+    def _generators(self) -> dict[str, torch.Generator]:
+        """Those that dropout draws from."""
+        generators, device = {"cpu": torch.default_generator}, self.opt.device
+        if device.type == "cuda":
+            generators["cuda"] = torch.cuda.default_generators[device.index]
+        return generators
+
+
+def _lasting_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Those of `state_dict`, but each only once, and untouched by its hooks."""
+    persistent = {
+        buffer
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }
+    buffers = {name: buffer for name, buffer in model.named_buffers() if buffer in persistent}
+    return dict(model.named_parameters()) | buffers

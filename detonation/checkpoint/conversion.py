@@ -1,0 +1,125 @@
+"""Fits saved state to another mesh: rows are dealt anew, and newcomers take the mean."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from detonation.checkpoint.contents import Contents, LiveRun
+from detonation.checkpoint.folder import Manifest
+from detonation.checkpoint.parts import PartReader
+from detonation.core.layout import Layout
+from detonation.core.shard import Shard
+from detonation.core.state import RunningMean
+
+
+def assign_replicas(available: Sequence[int], replicas: int) -> list[int | None]:
+    """The saved replica that each goes on as: that of its own number, a spare one, or none.
+
+    >>> assign_replicas([0, 2], 2), assign_replicas([0, 1], 3)
+    ([0, 2], [0, 1, None])
+    """
+    spare = iter(saved for saved in available if saved >= replicas)
+    return [replica if replica in available else next(spare, None) for replica in range(replicas)]
+
+
+def shards_to_read(manifest: Manifest, run: LiveRun) -> list[int]:
+    """The saved shards that hold any of this rank's rows, after the one that it succeeds."""
+    wanted = [run.shard % manifest.shards]
+    for name, layout in run.layouts().items():
+        wanted += [shard for shard, _ in _sources(name, layout, manifest, wanted[0])]
+    return list(dict.fromkeys(wanted))
+
+
+def read_replica(parts: Mapping[int, PartReader], manifest: Manifest, run: LiveRun) -> Contents:
+    """This rank's share of one saved replica, whose parts are given by shard."""
+    predecessor = run.shard % manifest.shards
+    contents = Contents({}, {}, parts[predecessor].objects())
+    for name, layout in run.layouts().items():
+        sources = _sources(name, layout, manifest, predecessor)
+        if [saved for _, saved in sources] == [layout]:
+            value, state = parts[sources[0][0]].tensor(name)
+        else:
+            pieces = ((saved, *parts[shard].tensor(name)) for shard, saved in sources)
+            value, state = _reshard(pieces, name, layout, run)
+        contents.values[name], contents.states[name] = value, state
+    return contents
+
+
+class MeanContents:
+    """The mean of saved replicas, one at a time. Pickled objects are the first one's."""
+
+    def __init__(self) -> None:
+        self._first: Contents | None = None
+        self._means: list[RunningMean] = []
+
+    def add(self, contents: Contents) -> None:
+        if self._first is None:
+            self._first, self._means = contents, list(map(RunningMean, _flat(contents)))
+        else:
+            for mean, tensor in zip(self._means, _flat(contents), strict=True):
+                mean.add(tensor)
+
+    def result(self) -> Contents:
+        assert self._first is not None
+        for tensor in reversed(_flat(self._first)):
+            tensor.copy_(self._means.pop().result())
+        return self._first
+
+
+def _flat(contents: Contents) -> list[Tensor]:
+    states = (state[entry] for state in contents.states.values() for entry in sorted(state))
+    return [*contents.values.values(), *states]
+
+
+def _sources(
+    name: str, layout: Layout, manifest: Manifest, predecessor: int
+) -> list[tuple[int, Layout]]:
+    """The saved shards that a tensor is read from, each with its layout."""
+    if name not in manifest.sharded:
+        return [(predecessor, Layout(layout.whole))]
+    if layout.shards == manifest.shards:
+        return [(layout.shard, layout)]
+    saved = [Layout(layout.whole, shard, manifest.shards) for shard in range(manifest.shards)]
+    return [(old.shard, old) for old in saved if _common_rows(old, layout)]
+
+
+def _reshard(
+    pieces: Iterator[tuple[Layout, Tensor, dict[str, Tensor]]],
+    name: str,
+    layout: Layout,
+    run: LiveRun,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Each state moves as it is declared to. One that no old shard can give starts afresh."""
+    value = torch.zeros(layout.shape, dtype=run.tensors[name].dtype, device="cpu")
+    old = list(pieces)
+    for old_layout, old_value, _ in old:
+        _copy_rows(value, layout, old_value, old_layout)
+    if name not in run.trained:
+        return value, {}
+
+    index, scheme = run.trained[name]
+    shard = Shard(index, layout, value, scheme)
+    declared = [Shard(index, piece[0], piece[1], scheme).declared for piece in old]
+    for entry, state in shard.declared.items():
+        values = state.export(shard.held[entry])
+        for (old_layout, _, saved), old_states in zip(old, declared, strict=True):
+            if entry not in saved:
+                continue
+            old_values = old_states[entry].export(saved[entry])
+            if state.reshard == "rows":
+                _copy_rows(values, layout, old_values, old_layout)
+            elif state.reshard == "copy" and old_values.shape == values.shape:
+                values.copy_(old_values)
+        state.restore(shard.held[entry], values)
+    return value, shard.held
+
+
+def _common_rows(one: Layout, other: Layout) -> range:
+    return range(max(one.rows.start, other.rows.start), min(one.rows.stop, other.rows.stop))
+
+
+def _copy_rows(target: Tensor, layout: Layout, source: Tensor, old: Layout) -> None:
+    if rows := _common_rows(old, layout):
+        moved = source.narrow(0, rows.start - old.rows.start, len(rows))
+        target.narrow(0, rows.start - layout.rows.start, len(rows)).copy_(moved)

@@ -1,0 +1,48 @@
+"""Brings each rank the parts that it must read, from whichever node has them."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from detonation.checkpoint.folder import Inventory
+
+_PIECE_BYTES = 2**24
+
+
+def plan_transfers(
+    needed: Mapping[int, Sequence[str]], held: Mapping[int, Sequence[str]]
+) -> list[tuple[str, int, int]]:
+    """(part, sender, receiver) for what a rank cannot read from its own disk, alike on all ranks.
+
+    >>> plan_transfers({0: ["a"], 1: ["b"]}, {0: ["a", "b"], 1: []})
+    [('b', 0, 1)]
+    """
+    transfers = []
+    for receiver, parts in needed.items():
+        for part in parts:
+            if part not in held[receiver]:
+                senders = [rank for rank in held if part in held[rank]]
+                transfers.append((part, senders[receiver % len(senders)], receiver))
+    return transfers
+
+
+def send_part(folder: Path, inventory: Inventory, receiver: int, device: torch.device) -> None:
+    for name in inventory:
+        with (folder / name).open("rb") as file:
+            while piece := file.read(_PIECE_BYTES):
+                dist.send(
+                    torch.frombuffer(bytearray(piece), dtype=torch.uint8).to(device), receiver
+                )
+
+
+def receive_part(folder: Path, inventory: Inventory, sender: int, device: torch.device) -> None:
+    folder.mkdir()
+    for name, described in inventory.items():
+        with (folder / Path(name).name).open("wb") as file:
+            for start in range(0, described["bytes"], _PIECE_BYTES):
+                size = min(_PIECE_BYTES, described["bytes"] - start)
+                piece = torch.empty(size, dtype=torch.uint8, device=device)
+                dist.recv(piece, sender)
+                file.write(piece.cpu().numpy().data)

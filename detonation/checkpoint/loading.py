@@ -1,0 +1,155 @@
+"""Loads in two phases: every rank checks and reads all that it needs, and only then changes."""
+
+import os
+import tempfile
+import warnings
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from detonation.backend.agreement import gather, own_rank, together
+from detonation.backend.optimizer import Optimizer
+from detonation.checkpoint import folder
+from detonation.checkpoint.contents import Contents, LiveRun
+from detonation.checkpoint.conversion import (
+    MeanContents,
+    assign_replicas,
+    read_replica,
+    shards_to_read,
+)
+from detonation.checkpoint.delivery import plan_transfers, receive_part, send_part
+from detonation.checkpoint.folder import Manifest, NoCheckpointError, part_name
+from detonation.checkpoint.parts import PartReader, verify_part
+
+
+def load(path: str | os.PathLike[str], model: nn.Module, opt: Optimizer) -> Any:
+    """Go on from the newest checkpoint in the folder `path`, and return this rank's `extra`.
+
+    Every rank calls this. On the same mesh the run continues bit for bit. The number of shards may
+    differ, and so may the number of replicas: newcomers take the mean of the saved ones.
+
+    A checkpoint holds pickles, so load only those that you trust.
+
+    Raises:
+        FileNotFoundError: No rank finds a finished save.
+        ValueError: The save is damaged, or is of another model, scheme or format. Nothing has
+            been changed on any rank.
+    """
+    run = LiveRun(model, opt, "load")
+    saved = _find(Path(path).expanduser(), run)
+    together(partial(_require_same_run, saved, run), run.axes)
+    available = saved.available_replicas()
+    heirs = assign_replicas(available, run.replicas)
+    predecessor = heirs[run.replica]
+    sources = available if predecessor is None else [predecessor]
+
+    mean = MeanContents()
+    for turn in range(len(available) if None in heirs else 1):
+        if contents := _read(saved, sources[turn] if turn < len(sources) else None, run):
+            mean.add(contents)
+    contents = mean.result()
+    if predecessor != run.replica or run.shard >= saved.manifest.shards:
+        contents.objects["generators"] = {}  # Or two ranks would draw the same numbers.
+    run.restore(contents, saved.manifest.step, is_newcomer=predecessor is None)
+    return contents.objects["extra"]
+
+
+@dataclass(frozen=True)
+class _Save:
+    """The generation that the ranks have agreed on."""
+
+    generation: Path
+    manifest: Manifest
+    held: dict[int, list[str]]  # The parts on each rank's disk.
+    advice: str
+
+    def available_replicas(self) -> list[int]:
+        found = {part for parts in self.held.values() for part in parts}
+        replicas, shards = range(self.manifest.replicas), range(self.manifest.shards)
+        available = [r for r in replicas if all(part_name(r, s) in found for s in shards)]
+        lost = ", ".join(part for part in self.manifest.parts if part not in found)
+        if not available:
+            raise ValueError(f"no replica of {self.generation} is whole: no node has {lost}")
+        if lost:
+            warnings.warn(
+                f"no node has {lost} of {self.generation}; the run goes on without what those"
+                " replicas had not yet sent",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        return available
+
+    def verify(self, parts: list[str]) -> None:
+        try:
+            for part in parts:
+                verify_part(self.generation / part, self.manifest.parts[part])
+        except ValueError as error:
+            raise ValueError(f"{error}{self.advice}") from None
+
+
+def _find(root: Path, run: LiveRun) -> _Save:
+    seen = together(lambda: folder.generations_in(root), run.axes)
+    names = folder.committed(list(gather(seen, run.axes).values()))
+    if not names:
+        raise NoCheckpointError(f"{root} holds no finished checkpoint")
+    generation, held = root / names[-1], folder.parts_in(root / names[-1])
+    advice = f"; remove {names[-1]} on every node to go back to {names[-2]}" if names[1:] else ""
+
+    def read_manifest() -> Manifest | None:
+        if not seen.get(generation.name):
+            return None
+        manifest = Manifest.read(generation)
+        if missing := [part for part in manifest.beside if part not in held]:
+            raise ValueError(f"{generation / missing[0]} is missing{advice}")
+        return manifest
+
+    manifest = together(read_manifest, run.axes)
+    # A manifest grows with the mesh, so only one rank's travels.
+    has_one = gather(manifest is not None, run.axes)
+    sender = next(rank for rank in has_one if has_one[rank])
+    manifest = gather(manifest if own_rank() == sender else None, run.axes)[sender]
+    assert manifest is not None
+    return _Save(generation, manifest, gather(held, run.axes), advice)
+
+
+def _require_same_run(saved: _Save, run: LiveRun) -> None:
+    theirs, ours = saved.manifest.facts, run.facts()
+    for fact in theirs | ours:
+        if theirs.get(fact) != ours.get(fact):
+            kind = "model" if fact.startswith(("the shape", "the type")) else "optimizer"
+            raise ValueError(
+                f"{saved.generation} is of another {kind}: {fact} is {theirs.get(fact, 'absent')}"
+                f" there and {ours.get(fact, 'absent')} here"
+            )
+
+
+def _read(saved: _Save, replica: int | None, run: LiveRun) -> Contents | None:
+    """This rank's share of a saved replica. With None, it only serves the other ranks."""
+    manifest, rank, device = saved.manifest, own_rank(), run.opt.device
+    needed = (
+        {} if replica is None else {s: part_name(replica, s) for s in shards_to_read(manifest, run)}
+    )
+    transfers = plan_transfers(gather(list(needed.values()), run.axes), saved.held)
+    folders = {
+        part: saved.generation / part for part in needed.values() if part in saved.held[rank]
+    }
+    sent = [part for part, sender, _ in transfers if sender == rank]
+    together(partial(saved.verify, sorted({*folders, *sent})), run.axes)
+
+    with tempfile.TemporaryDirectory(prefix="detonation-") as scratch:
+        # All ranks take the transfers in one order, so none waits for another that waits for it.
+        for part, sender, receiver in transfers:
+            if rank == sender:
+                send_part(saved.generation / part, manifest.parts[part], receiver, device)
+            elif rank == receiver:
+                folders[part] = Path(scratch, part)
+                receive_part(folders[part], manifest.parts[part], sender, device)
+
+        def read() -> Contents | None:
+            readers = {shard: PartReader(folders[part]) for shard, part in needed.items()}
+            return read_replica(readers, manifest, run) if readers else None
+
+        return together(read, run.axes)

@@ -1,0 +1,224 @@
+"""One rank's optimizer: it runs the stages that are due, and hands collectives to a driver."""
+
+import math
+import warnings
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from detonation.core.checks import one_of
+from detonation.core.exchange import Collective, Exchange, Stage
+from detonation.core.layout import Layout, working_dtype
+from detonation.core.plan import Bucket, Plan, make_plan
+from detonation.core.scheme import Scheme
+from detonation.core.shard import Shard
+from detonation.core.supervision import StageRun
+
+NONFINITE_POLICIES = ("zero", "raise")
+
+
+class Handle(Protocol):
+    """A collective that has been started."""
+
+    def result(self) -> Tensor: ...
+
+
+class Transport(Protocol):
+    """What a driver gives each step: who takes part, and a way to start collectives.
+
+    Their tensors are vectors, or have a row for each rank in an all-to-all. The driver may
+    overwrite them, and may hand one result to several ranks.
+    """
+
+    replica: int
+    replicas: int
+    shards: int
+
+    def start(self, collective: Collective) -> Handle: ...
+
+
+@dataclass
+class Traffic:
+    """Running totals of what this rank handed to collectives between replicas in its steps."""
+
+    payload_bytes: int = 0
+    collectives: int = 0
+    wait_seconds: float = 0.0
+
+
+class StepInput(NamedTuple):
+    """A step's inputs for one tensor. `weight` is the local shard, which is updated in place."""
+
+    weight: Tensor
+    gradient: Tensor | None
+    lr: float
+    weight_decay: float
+
+
+class _Flight(NamedTuple):
+    """An exchange that waits for a collective: a handle, or the result if none had to travel."""
+
+    exchange: Exchange[None]
+    transport: Transport
+    awaited: Handle | Tensor
+
+
+class Engine:
+    """`step` and `settle` are generators. Each yields a handle before it asks for the result, so
+    that virtual ranks can let the others catch up. Engines that share a `memo` share work."""
+
+    def __init__(
+        self,
+        weights: Sequence[Tensor],
+        layouts: Sequence[Layout],
+        schemes: Sequence[Scheme],
+        *,
+        nonfinite: str = "zero",
+        memo: dict[Hashable, Any] | None = None,
+    ) -> None:
+        self._nonfinite = one_of("nonfinite", nonfinite, NONFINITE_POLICIES)
+        self.schemes, self._memo = list(schemes), {} if memo is None else memo
+        self.shards = list(map(Shard, range(len(weights)), layouts, weights, schemes))
+        for shard in self.shards:
+            shard.memo = memo
+        self.steps_taken = 0
+        self.nonfinite_gradients = 0
+        self.traffic = Traffic()
+        self._plans: dict[int, Plan] = {}  # By the number of replicas.
+        self._in_flight: dict[int, list[_Flight]] = {}  # By the step at which they are due.
+
+    def step(self, inputs: Sequence[StepInput], transport: Transport) -> Iterator[Handle]:
+        step, plan = self.steps_taken, self._plan(transport.replicas)
+        self._bind(inputs, transport)
+        for flight in self._in_flight.pop(step, ()):
+            yield from self._finish(flight)
+        for planned in plan.stages:
+            stage = planned.stage
+            if not stage.timing.due(step):
+                continue
+            flights: list[_Flight] = []
+            for bucket in planned.buckets:
+                flights += self._launch(self._run(stage, bucket, step), transport)
+                # Two at a time: one bucket travels while the next is encoded.
+                if len(flights) > 1 and not stage.delay:
+                    yield from self._finish(flights.pop(0))
+            if stage.delay:
+                self._in_flight.setdefault(step + stage.delay, []).extend(flights)
+            elif flights:
+                yield from self._finish(flights[0])
+        self._release(inputs)
+        self.steps_taken += 1
+
+    def settle(self) -> Iterator[Handle]:
+        """Wait for delayed exchanges. Their results go into the state, and land when due."""
+        for due in sorted(self._in_flight):
+            for flight in self._in_flight.pop(due):
+                yield from self._finish(flight)
+
+    def _plan(self, replicas: int) -> Plan:
+        if replicas not in self._plans:
+            if replicas not in self._memo:
+                layouts, dtypes = [s.layout for s in self.shards], [s.dtype for s in self.shards]
+                self._memo[replicas] = make_plan(self.schemes, layouts, dtypes, replicas)
+            self._plans[replicas] = self._memo[replicas]
+        return self._plans[replicas]
+
+    def _run(self, stage: Stage, bucket: Bucket, step: int) -> Exchange[None]:
+        """The bucket's exchanges side by side, with their messages joined as planned."""
+        runs = [
+            StageRun(stage, self.shards[index], step, trace.messages)
+            for index, trace in zip(bucket.tensors, bucket.traces, strict=True)
+        ]
+        for _, positions in bucket.rounds:
+            yield from _joined([runs[position] for position in positions])
+
+    def _launch(
+        self, exchange: Exchange[None], transport: Transport, reply: Any = None
+    ) -> list[_Flight]:
+        """Run an exchange until it has started a collective. The list is empty if it ended."""
+        try:
+            collective = exchange.send(reply)
+        except StopIteration:
+            return []
+        ranks = transport.replicas if collective.axis == "replica" else transport.shards
+        if ranks == 1 or not collective.tensor.numel():
+            return [_Flight(exchange, transport, collective.echo(ranks))]
+        if collective.axis == "replica":
+            self.traffic.payload_bytes += collective.tensor.nbytes
+            self.traffic.collectives += 1
+        return [_Flight(exchange, transport, transport.start(collective))]
+
+    def _finish(self, flight: _Flight) -> Iterator[Handle]:
+        flights = [flight]
+        while flights:
+            exchange, transport, awaited = flights.pop()
+            if not isinstance(awaited, Tensor):
+                yield awaited
+                awaited = awaited.result()
+            flights = self._launch(exchange, transport, awaited)
+
+    def _bind(self, inputs: Sequence[StepInput], transport: Transport) -> None:
+        gradients = self._finite_gradients([given.gradient for given in inputs])
+        for shard, given, gradient in zip(self.shards, inputs, gradients, strict=True):
+            weight = given.weight
+            shard.own_weight = (
+                shard.held[shard.residual].add_(weight) if shard.residual else weight.contiguous()
+            )
+            shard.own_gradient = (
+                shard.zeros() if gradient is None else gradient.to(shard.dtype).contiguous()
+            )
+            shard.lr, shard.weight_decay = given.lr, given.weight_decay
+            shard.replica, shard.replicas = transport.replica, transport.replicas
+            if self.steps_taken == 0:  # By now the user may have loaded other weights.
+                for name, state in shard.declared.items():
+                    if state.start == "weights":
+                        state.restore(shard.held[name], shard.own_weight)
+
+    def _release(self, inputs: Sequence[StepInput]) -> None:
+        for shard, given in zip(self.shards, inputs, strict=True):
+            shard.own_gradient = None  # Or `zero_grad` could not free it.
+            if shard.own_weight is not given.weight:
+                given.weight.copy_(shard.weight)
+                if shard.residual:
+                    shard.weight.sub_(given.weight)
+
+    def _finite_gradients(self, gradients: list[Tensor | None]) -> list[Tensor | None]:
+        """The gradients, less those with a NaN or an infinity. Usually one wait for the device."""
+        sums = [g.sum(dtype=working_dtype(g.dtype)) for g in gradients if g is not None]
+        if not sums or math.isfinite(torch.stack(sums).sum().item()):
+            return gradients
+        faulty = [i for i, g in enumerate(gradients) if g is not None and not g.isfinite().all()]
+        if faulty:
+            index = faulty[0]
+            fault = (
+                f"the gradient of tensor {index}, {self.shards[index].layout.whole}, is not finite"
+            )
+            if self._nonfinite == "raise":
+                raise FloatingPointError(f"{fault} at step {self.steps_taken}")
+            warnings.warn(f"{fault}; it counts as zero on this rank", RuntimeWarning, stacklevel=2)
+            self.nonfinite_gradients += len(faulty)
+        return [None if index in faulty else g for index, g in enumerate(gradients)]
+
+
+def _joined(runs: list[StageRun]) -> Exchange[None]:
+    """Make one collective of what these runs wait for, and hand each its part of the result."""
+    asked = [run.asked for run in runs if run.asked is not None]
+    first = asked[0]
+    if first.kind == "swap" and len({own.partner for own in asked}) > 1:
+        runs[0].refuse("gives its tensors different partners; choose one for the whole step")
+    if first.kind == "all_to_all":
+        parts = [own.tensor.unsqueeze(-1).flatten(1) for own in asked]
+    else:
+        parts = [own.tensor.flatten() for own in asked]
+    alone = len(parts) == 1 and first.zero_copy
+    result = yield first._replace(tensor=parts[0] if alone else torch.cat(parts, dim=-1))
+    replies = result.split_with_sizes([part.shape[-1] for part in parts], dim=-1)
+    for run, own, reply in zip(runs, asked, replies, strict=True):
+        shape = own.tensor.shape
+        reply = reply if own.zero_copy else reply.clone(memory_format=torch.contiguous_format)
+        if len(shape) != 1 or own.kind == "all_to_all":
+            reply = reply.reshape((len(reply), *shape) if own.kind == "all_gather" else shape)
+        run.answer(reply)

@@ -1,0 +1,124 @@
+"""How a scheme asks for communication without doing any.
+
+An exchange is a generator that yields collectives and is sent their results. It is written for one
+tensor, and the engine joins those of many so that each collective is made once.
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+
+from detonation.core.checks import whole_number
+from detonation.core.options import Options
+from detonation.core.shard import Shard
+
+Result = TypeVar("Result")
+Axis: TypeAlias = Literal["replica", "shard"]
+Kind: TypeAlias = Literal["all_reduce", "all_gather", "all_to_all", "swap"]
+
+
+class Collective(NamedTuple):
+    """A request that a stage yields. Every replica must yield one of the same kind, size and type.
+
+    | `kind`       | The result                                                              |
+    |--------------|-------------------------------------------------------------------------|
+    | "all_reduce" | The sum of the replicas' tensors                                        |
+    | "all_gather" | Their tensors, stacked along a new first axis                           |
+    | "all_to_all" | `tensor` has a row for each replica. Row r becomes replica r's for this |
+    | "swap"       | The tensor of replica `partner`, which must name this one in turn       |
+
+    The tensor is copied, and the result is the scheme's own. `zero_copy` spares both copies: it
+    promises that the tensor is not used again, and that the result is only read.
+
+    >>> def average(shard, step):
+    ...     total = yield Collective("all_reduce", shard.weight)
+    ...     shard.weight = total / shard.replicas
+    """
+
+    kind: Kind
+    tensor: Tensor
+    partner: int | None = None
+    zero_copy: bool = False
+    axis: Axis = "replica"
+
+    def echo(self, ranks: int) -> Tensor:
+        """The result where nothing needs to travel: one rank, no elements, or a dry run."""
+        gathers = self.kind == "all_gather"
+        return self.tensor.expand(ranks, *self.tensor.shape) if gathers else self.tensor
+
+
+Exchange: TypeAlias = Generator[Collective, Tensor, Result]
+
+
+class Message(NamedTuple):
+    """A collective without its values: the bytes are those that one rank hands to it."""
+
+    kind: Kind
+    axis: Axis
+    dtype: torch.dtype
+    nbytes: int
+
+    @classmethod
+    def of(cls, collective: Collective) -> "Message":
+        tensor = collective.tensor
+        return cls(collective.kind, collective.axis, tensor.dtype, tensor.nbytes)
+
+    def __str__(self) -> str:
+        return f"{self.kind} of {self.nbytes // self.dtype.itemsize:,} {self.dtype}"
+
+
+class Timing(NamedTuple):
+    """Due at steps first, first + period, ...; each result is needed `delay` steps later."""
+
+    period: int = 1
+    first: int = 0
+    delay: int = 0
+
+    def due(self, step: int) -> bool:
+        return step >= self.first and (step - self.first) % self.period == 0
+
+
+@dataclass(frozen=True)
+class Stage(Options):
+    """One part of a scheme's step.
+
+    Args:
+        run: Called as `run(shard, step)` for each tensor. It may be a generator of collectives.
+        period, first: It is due at the steps first, first + period, ... By default `first` is
+            period - 1, the last step of the first period.
+        delay: Steps that go on while its messages travel, at most `period`. What follows its
+            first yield has run by the start of the step that is due, and may only store a state.
+        name: For timelines and errors. The default is the function's.
+        members: The positions, among the scheme's tensors, that it works on. The default is all.
+        dense: False if its messages are far smaller than the tensors, to join more of them.
+
+    >>> Stage(print, period=50).timing
+    Timing(period=50, first=49, delay=0)
+    """
+
+    run: Callable[[Shard, int], Exchange[None] | None]
+    period: int = 1
+    first: int | None = None
+    delay: int = 0
+    name: str = ""
+    members: Sequence[int] | None = None
+    dense: bool = True
+
+    def __post_init__(self) -> None:
+        if not callable(self.run):
+            self._refuse("run", "a function of (shard, step)")
+        self._check("period", whole_number)
+        self._check("delay", whole_number, 0, self.period)
+        if self.first is not None:
+            self._check("first", whole_number, 0)
+        self._set("name", self.name or getattr(self.run, "__name__", "stage"))
+
+    @cached_property
+    def timing(self) -> Timing:
+        return Timing(
+            self.period, self.period - 1 if self.first is None else self.first, self.delay
+        )

@@ -1,0 +1,78 @@
+"""What schemes, rules and wires have in common: checked options and a text form."""
+
+from collections.abc import Callable
+from dataclasses import FrozenInstanceError, dataclass, fields
+from typing import Any, ClassVar, NoReturn
+
+
+class _Sealed:
+    """A frozen dataclass leaves open any subclass that is not one itself."""
+
+    _sealed: ClassVar[bool] = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._sealed:
+            advice = "options are the fields of a frozen dataclass"
+            raise FrozenInstanceError(f"{type(self).__name__} cannot set {name!r}; {advice}")
+        super().__setattr__(name, value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(_Sealed):
+    """A frozen record that checks itself when built. `str()` gives the text that rebuilds it."""
+
+    _written_last: ClassVar[tuple[str, ...]] = ()
+
+    def __post_init__(self) -> None:
+        """Validate and normalise the fields. Subclasses extend this."""
+
+    def __str__(self) -> str:
+        changed = self._changed_options()
+        return f"{self._name()}:{changed}" if changed else self._name()
+
+    @classmethod
+    def _name(cls) -> str:
+        return cls.__name__.lower()
+
+    def _changed_options(self) -> str:
+        texts = [(f.name, _text(getattr(self, f.name)), _text(f.default)) for f in fields(self)]
+        texts.sort(key=lambda entry: entry[0] in self._written_last)
+        return ",".join(f"{name}={text}" for name, text, default in texts if text != default)
+
+    def _set(self, option: str, value: Any) -> None:
+        object.__setattr__(self, option, value)
+
+    def _check(self, option: str, check: Callable[..., Any], *limits: Any) -> None:
+        try:
+            self._set(option, check(option, getattr(self, option), *limits))
+        except ValueError as error:
+            raise ValueError(f"{type(self).__name__}: {error}") from None
+
+    def _call(self, method: Callable[..., Any], *arguments: Any, given: str) -> Any:
+        """Call what a subclass wrote. Its usual slips surface as errors that do not name it."""
+        try:
+            return method(*arguments)
+        except (FrozenInstanceError, ValueError, IndexError) as error:
+            keeps = isinstance(error, FrozenInstanceError)
+            fault = "keeps a state that is not declared" if keeps else "failed"
+            name = f"{type(self).__name__}.{method.__name__}"
+            raise ValueError(f"{name} {fault}: {error}. It is given {given}") from error
+
+    def _refuse(self, option: str, expected: str) -> NoReturn:
+        found = getattr(self, option)
+        raise ValueError(f"{type(self).__name__}: {option} must be {expected}, not {found!r}")
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, Options):
+        changed = value._changed_options()
+        return f"{value._name()}({changed})" if changed else value._name()
+    if isinstance(value, tuple):
+        return f"({','.join(map(_text, value))})"
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float) and 1e-9 < value < 1 and len(repr(value)) > 3:
+        denominator = round(1 / value)
+        if 1 / denominator == value and denominator % 10:
+            return f"1/{denominator}"
+    return str(value)

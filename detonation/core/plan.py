@@ -1,0 +1,145 @@
+"""What one rank does, step after step. The engine carries it out, and the cost model prices it."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import torch
+
+from detonation.core.exchange import Message, Stage, Timing
+from detonation.core.layout import Layout
+from detonation.core.rehearsal import StandIn, Trace, rehearse, rehearse_with_values
+from detonation.core.scheme import Scheme
+
+# Buckets, in elements of the model. A few let encoding overlap sending; more only add latency.
+BUCKETS_WANTED = 4
+SMALLEST_BUCKET = 2**22
+LARGEST_DENSE_BUCKET = 2**26
+LARGEST_COMPRESSED_BUCKET = 2**30
+
+
+class Bucket(NamedTuple):
+    """Tensors whose exchanges run side by side."""
+
+    tensors: list[int]
+    traces: list[Trace]  # Each tensor's own messages.
+    rounds: list[tuple[Message, list[int]]]  # Each joint message, and the positions that it joins.
+
+
+@dataclass(frozen=True)
+class PlannedStage:
+    stage: Stage
+    scheme: Scheme
+    buckets: list[Bucket]
+    messages: list[list[Message]]  # For each bucket, those that really travel.
+    elements: int  # Of this rank's shards, in the tensors that the stage works on.
+
+    @property
+    def timing(self) -> Timing:
+        return self.stage.timing
+
+    @cached_property
+    def payload(self) -> list[int]:
+        """The bytes of each of its collectives between replicas."""
+        return [m.nbytes for bucket in self.messages for m in bucket if m.axis == "replica"]
+
+
+@dataclass(frozen=True)
+class Plan:
+    stages: list[PlannedStage]
+    state_bytes: int
+
+    @cached_property
+    def payload_bytes(self) -> float:
+        """For a step, averaged over the scheme's cycle."""
+        return math.fsum(sum(stage.payload) / stage.timing.period for stage in self.stages)
+
+    @cached_property
+    def flops(self) -> float:
+        """Of rules that work on whole matrices, in the average step."""
+        return sum(
+            trace.flops / stage.timing.period
+            for stage in self.stages
+            for bucket in stage.buckets
+            for trace in bucket.traces
+        )
+
+    def payload_bytes_at(self, step: int) -> int:
+        return sum(sum(stage.payload) for stage in self.stages if stage.timing.due(step))
+
+
+def make_plan(
+    schemes: Sequence[Scheme],
+    layouts: Sequence[Layout],
+    dtypes: Sequence[torch.dtype],
+    replicas: int,
+    most_values: float = math.inf,
+) -> Plan:
+    """Tensors of one scheme, shape and type share a stand-in, so the work is small for any model.
+
+    `most_values` limits the size of a stand-in that must have values.
+    """
+    stand_ins = list(map(cache(StandIn), schemes, layouts, dtypes))
+    traces: dict[Hashable, Trace] = {}
+
+    def trace(stage: Stage, index: int) -> Trace:
+        shard = stand_ins[index]
+        if (key := (stage.run, stage.delay, shard)) not in traces:
+            try:
+                traces[key] = rehearse(stage, shard, replicas)
+            except (RuntimeError, TypeError) as error:
+                scheme = schemes[index]
+                traces[key] = rehearse_with_values(
+                    stage, scheme, shard, replicas, most_values, error
+                )
+        return traces[key]
+
+    ranks = {"replica": replicas, "shard": max((layout.shards for layout in layouts), default=1)}
+    planned = []
+    for scheme in dict.fromkeys(schemes):
+        indices = [index for index, own in enumerate(schemes) if own is scheme or own == scheme]
+        stages = scheme.stages([math.prod(layouts[index].whole) for index in indices])
+        if not isinstance(stages, Sequence) or not all(isinstance(s, Stage) for s in stages):
+            raise ValueError(f"{type(scheme).__name__}.stages must return a list of Stages")
+        for stage in stages:
+            members = indices if stage.members is None else [indices[n] for n in stage.members]
+            buckets = []
+            for tensors in _deal(members, layouts, stage.dense):
+                own = [trace(stage, index) for index in tensors]
+                buckets.append(Bucket(tensors, own, _fuse(own)))
+            sent = [[m for m, _ in b.rounds if m.nbytes and ranks[m.axis] > 1] for b in buckets]
+            elements = sum(math.prod(layouts[index].shape) for index in members)
+            planned.append(PlannedStage(stage, scheme, buckets, sent, elements))
+    held = {shard: sum(state.nbytes for state in shard.held.values()) for shard in set(stand_ins)}
+    return Plan(planned, sum(held[shard] for shard in stand_ins))
+
+
+def _deal(indices: Sequence[int], layouts: Sequence[Layout], dense: bool) -> list[list[int]]:
+    """Deal tensors into buckets, alike on every rank."""
+    total = sum(layouts[index].largest_size for index in indices)
+    largest = LARGEST_DENSE_BUCKET if dense else LARGEST_COMPRESSED_BUCKET
+    target = min(max(total // BUCKETS_WANTED + 1, SMALLEST_BUCKET), largest)
+    buckets: list[list[int]] = []
+    filled = target
+    for index in indices:
+        if filled >= target:
+            buckets.append([])
+            filled = 0
+        buckets[-1].append(index)
+        filled += layouts[index].largest_size
+    return buckets
+
+
+def _fuse(traces: list[Trace]) -> list[tuple[Message, list[int]]]:
+    """Join the tensors' next messages wherever they are of one kind, axis and type."""
+    left = {n: trace.messages[::-1] for n, trace in enumerate(traces)}
+    rounds = []
+    while left := {n: messages for n, messages in left.items() if messages}:
+        # Between replicas first: shards differ in how many such rounds they make, and would
+        # otherwise deadlock inside the node.
+        first = min((own[-1] for own in left.values()), key=lambda m: m.axis == "shard")
+        joined = [n for n, messages in left.items() if messages[-1][:3] == first[:3]]
+        rounds.append((first._replace(nbytes=sum(left[n].pop().nbytes for n in joined)), joined))
+    return rounds

@@ -1,0 +1,139 @@
+"""What a scheme is: declared state for each tensor, and the stages of a step."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Literal, NamedTuple, get_args
+
+import torch
+
+from detonation.core.checks import one_of
+from detonation.core.exchange import Stage
+from detonation.core.options import Options
+from detonation.core.rule import UNIT_STEP_LR, Rule
+from detonation.core.shard import Shard
+from detonation.core.state import State
+from detonation.core.text import is_ours, resolve
+from detonation.core.wire import Wire
+
+LARGEST_SETTING = 2**20
+Likeness = Literal["equal", "close", "own"]
+
+
+class Knob(NamedTuple):
+    """The option that sets how much a scheme sends, with the values at which it sends the `least`
+    and the `most`. Between two integers it takes only integers.
+
+    `turn(value)` builds the scheme at a value, where that is more than replacing the option.
+
+    >>> Knob("bits", least=1, most=8).option
+    'bits'
+    """
+
+    option: str
+    least: float
+    most: float
+    turn: Callable[[Any], "Scheme"] | None = None
+
+
+_USUAL_KNOBS = (
+    Knob("fraction", 1e-9, 1.0),
+    Knob("topk", 1, LARGEST_SETTING),
+    Knob("rank", 1, LARGEST_SETTING),
+    Knob("period", LARGEST_SETTING, 1),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scheme(Options, ABC):
+    """A way to keep replicas together.
+
+    Subclass it as a frozen dataclass, whose fields become its options. Write `stages`, and `states`
+    if it keeps anything between steps. An option that is annotated as a `Rule` or a `Wire`, or has
+    one as its default, may be given as text.
+
+    >>> from detonation import Collective
+    >>> @dataclass(frozen=True, kw_only=True)
+    ... class Averaging(Scheme):
+    ...     period: int = 8
+    ...     def stages(self, sizes):
+    ...         return [Stage(self.learn), Stage(self.meet, period=self.period)]
+    ...     def learn(self, shard, step):
+    ...         shard.weight -= shard.lr * shard.gradient
+    ...     def meet(self, shard, step):
+    ...         shard.weight = (yield Collective("all_reduce", shard.weight)) / shard.replicas
+    >>> parse_scheme("averaging:period=4")
+    Averaging(period=4)
+    """
+
+    weights_are: ClassVar[Likeness] = "close"
+    """Whether the replicas' weights are "equal" after every step, bit for bit; stay "close", so
+    that a tensor takes their mean when it is frozen; or are each replica's "own"."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name, None)
+            if isinstance(value, list) and field.compare:
+                self._set(field.name, tuple(value))
+            for kind in (Rule, Wire) if isinstance(value, str) else ():
+                annotated = re.search(rf"\b{kind.__name__}\b", str(field.type))
+                if annotated or isinstance(field.default, kind):
+                    self._check(field.name, part, kind)
+        one_of(f"{type(self).__name__}.weights_are", self.weights_are, get_args(Likeness))
+        try:
+            hash(self)
+        except TypeError as error:
+            raise ValueError(
+                f"{type(self).__name__}: an option is an {error}; declare what changes as a state"
+            ) from None
+
+    def states(self, shard: Shard) -> Mapping[str, State]:
+        """All that the scheme keeps for this shard between steps, by name."""
+        return {}
+
+    @abstractmethod
+    def stages(self, sizes: Sequence[int]) -> Sequence[Stage]:
+        """The parts of a step, in order. `sizes` has the elements of each of its whole tensors."""
+
+    @property
+    def knob(self) -> Knob | None:
+        """What `at_budget` turns: by default an option called fraction, topk, rank or period."""
+        return next((knob for knob in _USUAL_KNOBS if hasattr(self, knob.option)), None)
+
+    @property
+    def default_lr(self) -> float:
+        """A learning rate to start from: by default that of its first rule."""
+        options = (getattr(self, field.name) for field in fields(self))
+        return next((o.default_lr for o in options if isinstance(o, Rule)), UNIT_STEP_LR)
+
+    def message_format(self, replicas: int) -> Hashable:
+        """Numbers of replicas with the same format send messages of the same sizes, and so share
+        one dry run in a sweep."""
+        return replicas
+
+    def requirements(self, device: torch.device) -> Mapping[str, str]:
+        """What must be alike on all nodes, beyond the scheme itself, for replicas to agree."""
+        return {}
+
+
+def part(name: str, value: object, kind: type[Options]) -> Any:
+    """The check for an option that holds a rule, a wire or another scheme."""
+    return resolve(value, kind)
+
+
+def wire_option(name: str, value: object) -> Wire | str:
+    """A built-in wire is held as its name, so that `scheme.wire == "bf16"`."""
+    wire = resolve(value, Wire)
+    return str(wire) if is_ours(type(wire)) else wire
+
+
+def parse_scheme(text: str | Scheme) -> Scheme:
+    """Read a scheme's text form, which `str(scheme)` writes. A scheme is returned as it is.
+
+    >>> parse_scheme("random:fraction=1/32,wire=sign").fraction
+    0.03125
+    >>> print(parse_scheme("DiLoCo: period=30, compress=demo(topk=64), outer=sgd"))
+    diloco:period=30,outer=sgd,compress=demo(topk=64)
+    """
+    return resolve(text, Scheme)

@@ -1,0 +1,150 @@
+"""One rank's part of one tensor: all that a scheme sees."""
+
+import re
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from detonation.core.layout import Layout, working_dtype
+from detonation.core.state import State, States, assign
+
+Result = TypeVar("Result")
+
+MAX_ELEMENTS = 2**31 - 1
+_TAKEN_NAMES = ("step", "x")  # By `state_dict`, and by the weights in the conformance kit.
+
+
+class Owner(Protocol):
+    def states(self, shard: "Shard") -> Mapping[str, State]: ...
+
+
+class Shard:
+    """Some rows of one tensor, on one rank. A stage of a scheme is called once for each.
+
+    Attributes:
+        weight: The rows' values, contiguous and in float32 or wider. Change it in place, or assign.
+        gradient: Its mean gradient over this replica's ranks, which is finite. Only read it.
+        state: The declared states, by name. Change them in place, or assign.
+        shape: Of `weight`. It may have no rows.
+        index: The tensor's number in the model.
+        lr, weight_decay: The tensor's, at this step.
+        replica, replicas: This replica's number, and how many take part in this step.
+        age: How many times the running stage was due before this step.
+    """
+
+    # A scheme that kept something on the shard would lose it in a checkpoint.
+    __slots__ = (
+        *("index", "layout", "shape", "dtype", "device", "owner", "declared", "held", "state"),
+        *("lr", "weight_decay", "replica", "replicas", "age", "moment", "memo", "residual"),
+        *("own_weight", "own_gradient"),
+    )
+    lr: float
+    weight_decay: float
+    replica: int
+    replicas: int
+    age: int
+    moment: Hashable  # Names the part of the step that is running, alike on every replica.
+
+    def __init__(self, index: int, layout: Layout, weight: Tensor, scheme: Owner) -> None:
+        if layout.largest_size > MAX_ELEMENTS and not weight.is_meta:
+            raise ValueError(
+                f"a shard of the {layout.whole} tensor has over {MAX_ELEMENTS:,} elements;"
+                " use more shards"
+            )
+        self.index, self.layout, self.shape = index, layout, layout.shape
+        self.dtype, self.device = working_dtype(weight.dtype), weight.device
+        self.owner = type(scheme).__name__
+        self.own_weight: Tensor | None = weight.to(self.dtype).contiguous()
+        self.own_gradient: Tensor | None = None
+        self.memo: dict[Hashable, Any] | None = None
+        self.declared = self._checked(scheme.states(self))
+        self.held: dict[str, Tensor] = {}
+        self.state = States(self.owner, self.held, self.declared)
+        # What 16-bit weights round away. Without it they would ignore small updates for good.
+        self.residual = None
+        if self.dtype != weight.dtype:
+            self.residual = "weight.residual" if "residual" in self.declared else "residual"
+            self.declared[self.residual] = State()
+        self.held |= {name: self._started(state) for name, state in self.declared.items()}
+
+    @property
+    def weight(self) -> Tensor:
+        return self._lent(self.own_weight)
+
+    @weight.setter
+    def weight(self, values: Tensor) -> None:
+        assign(self.weight, values, f"the weight under {self.owner}")
+
+    @property
+    def gradient(self) -> Tensor:
+        return self._lent(self.own_gradient)
+
+    def zeros(self) -> Tensor:
+        return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+
+    def compute(
+        self,
+        work: Callable[[], Result],
+        like: tuple[int, ...] | None = None,
+        dtype: torch.dtype | None = None,
+        once: str | None = None,
+    ) -> Result:
+        """`work()`, marked as work that the simulator may spare itself.
+
+        A dry run skips it, and gets a tensor of the shape `like` and the type `dtype`, or None.
+        `once` names work that is the same on every replica, such as decoding. Virtual ranks then
+        share one result, which must not be modified.
+        """
+        if once is None or self.memo is None:
+            return work()
+        key = (self.index, self.moment, once)
+        if key not in self.memo:
+            self.memo[key] = work()
+        return self.memo[key]
+
+    def awaited(self, exchange: Result, flops: float = 0.0) -> Result:
+        """A generator for the scheme to `yield from`. A dry run checks that it does."""
+        return exchange
+
+    def join(self, weight: Tensor) -> None:
+        """Make a newcomer of a shard that has been given the replicas' mean weight and states."""
+        self.own_weight = weight.to(self.dtype)
+        for name, state in self.declared.items():
+            if state.newcomer == "start":
+                self.held[name].copy_(self._started(state))
+
+    def _started(self, state: State) -> Tensor:
+        shape = self.shape if state.shape is None else state.shape
+        start = state.start
+        filling = start if isinstance(start, float) else 0.0
+        held = torch.full(shape, filling, dtype=self.dtype, device=self.device)
+        if not isinstance(start, float):
+            self.compute(lambda: state.restore(held, start() if callable(start) else self.weight))
+        return held
+
+    def _checked(self, declared: Mapping[str, State]) -> dict[str, State]:
+        if not isinstance(declared, Mapping):
+            raise ValueError(f"{self.owner}.states must return a dict, not {declared!r}")
+        for name, state in declared.items():
+            if not re.fullmatch(r"[\w.]+", name) or name in (*_TAKEN_NAMES, "weight.residual"):
+                raise ValueError(
+                    f"{self.owner} cannot call a state {name!r}; use letters, digits and dots,"
+                    f" and neither {' nor '.join(_TAKEN_NAMES)}"
+                )
+            if not isinstance(state, State):
+                raise ValueError(f"{self.owner} must declare {name!r} as a detonation.State")
+            rows = self.shape[:1]
+            if state.reshard == "rows" and state.shape is not None and state.shape[:1] != rows:
+                raise ValueError(f"{self.owner}'s {name!r} moves by rows, so it needs {rows[0]}")
+        return dict(declared)
+
+    def _lent(self, tensor: Tensor | None) -> Tensor:
+        if tensor is None:
+            raise ValueError(
+                f"{self.owner} uses the weight or gradient outside a step. A delayed stage may be"
+                " resumed at any time until it is due, so after its first yield it may only store"
+                " its result in a state; apply that in another stage"
+            )
+        return tensor

@@ -1,0 +1,75 @@
+"""The forms in which a rule's input may come, so that no dense one is built needlessly."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from detonation.core.layout import slab_size
+from detonation.core.shard import Shard
+
+
+class Patch(NamedTuple):
+    """Part of a tensor's values. `window` finds that part in any tensor of the shard's shape."""
+
+    window: Callable[[Tensor], Tensor]
+    values: Tensor
+
+
+class Sparse(NamedTuple):
+    """Values at distinct flat indices, and zero elsewhere."""
+
+    indices: Tensor
+    values: Tensor
+
+
+@dataclass
+class Shared:
+    """Values that every virtual rank is given, and the direction that they have without state."""
+
+    values: Tensor
+    direction: Tensor | None = None
+
+
+# A shard-shaped input to a rule. Patches cover the shard, and are computed as they are used.
+Signal: TypeAlias = Tensor | Sparse | Shared | Iterator[Patch]
+
+
+def decoded(patches: Iterator[Patch], shard: Shard) -> Signal:
+    """Patches that are the same on every replica, so that virtual ranks compute them once."""
+    if shard.memo is None:
+        return patches
+    return shard.compute(lambda: Shared(to_dense(patches, shard)), once="patches")
+
+
+def to_dense(signal: Signal, shard: Shard) -> Tensor:
+    if isinstance(signal, Tensor):
+        return signal
+    if isinstance(signal, Shared):
+        return signal.values
+
+    def spread() -> Tensor:
+        dense = shard.zeros()
+        if isinstance(signal, Sparse):
+            dense.view(-1).index_copy_(0, signal.indices, signal.values)
+        else:
+            for window, values in signal:
+                window(dense).copy_(values)
+        return dense
+
+    return shard.compute(spread, like=shard.shape)
+
+
+def to_patches(signal: Signal, shard: Shard) -> Iterator[Patch]:
+    if not isinstance(signal, Tensor | Sparse | Shared):
+        return signal
+    dense, size = to_dense(signal, shard), slab_size(shard.device)
+    if dense.numel() <= size:
+        return iter([Patch(lambda tensor: tensor, dense)])
+    windows = (_run_of(start, start + size) for start in range(0, dense.numel(), size))
+    return (Patch(window, window(dense)) for window in windows)
+
+
+def _run_of(start: int, stop: int) -> Callable[[Tensor], Tensor]:
+    return lambda tensor: tensor.view(-1)[start:stop]

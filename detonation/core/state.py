@@ -1,0 +1,124 @@
+"""State is declared, so that checkpoints, newcomers and checks need not know what it is for."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from detonation.core.checks import flag, number, one_of
+from detonation.core.options import Options
+
+
+@dataclass(frozen=True, kw_only=True)
+class State(Options):
+    """One tensor that a scheme keeps for a shard between steps, in float32 or wider.
+
+    Args:
+        start: A number, "weights" for a copy of the shard, or a function that gives the values.
+        agreed: Whether all replicas hold the same bits after every step.
+        newcomer: What a replica that joins starts with: the others' "mean", or the "start".
+        shape: The default is the shard's. Any other needs `reshard`.
+        reshard: What happens when a checkpoint is loaded on another number of shards. Values move
+            with their "rows", are a "copy" of an old shard's that had the same shape, or go back
+            to the "start".
+
+    >>> one_for_each_row = State(shape=(16,), reshard="rows", start=1.0)
+    """
+
+    start: float | Literal["weights"] | Callable[[], Tensor] = 0.0
+    agreed: bool = False
+    newcomer: Literal["mean", "start"] = "mean"
+    shape: tuple[int, ...] | None = None
+    reshard: Literal["rows", "copy", "start"] | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.start) and self.start != "weights":
+            self._check("start", number, "(-inf, inf)")
+        self._check("agreed", flag)
+        self._check("newcomer", one_of, ("mean",) if self.agreed else ("mean", "start"))
+        if self.shape is not None and self.reshard is None:
+            self._refuse("reshard", "rows, copy or start where a shape is given")
+        self._set("reshard", self.reshard or "rows")
+        self._check("reshard", one_of, ("rows", "copy", "start"))
+
+    def export(self, held: Tensor) -> Tensor:
+        """The values that `held` stands for. A subclass may hold them in a form of its own."""
+        return held
+
+    def restore(self, held: Tensor, values: Tensor) -> None:
+        """Undo `export`."""
+        held.copy_(values)
+
+
+class States(Mapping[str, Tensor]):
+    """A shard's declared states by name. Assigning to one copies into it."""
+
+    def __init__(self, owner: str, held: dict[str, Tensor], names: Iterable[str]) -> None:
+        self._owner, self._held, self._names = owner, held, dict.fromkeys(names)
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise ValueError(
+                f"{self._owner} uses the state {name!r}, which its states() does not declare;"
+                f" it declares {', '.join(self._names) or 'none'}"
+            )
+        return self._held[name]
+
+    def __setitem__(self, name: str, values: Tensor) -> None:
+        assign(self[name], values, f"{self._owner}'s state {name!r}")
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def assign(held: Tensor, values: Tensor, what: str) -> None:
+    if getattr(values, "shape", None) != held.shape:
+        raise ValueError(f"{what} has shape {tuple(held.shape)}, and is given {describe(values)}")
+    if values is not held:
+        held.copy_(values)
+
+
+def describe(value: object) -> str:
+    """What a method's code gave, for an error message."""
+    if isinstance(value, Tensor):
+        return f"{value.dtype} of shape {tuple(value.shape)}"
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+class RunningMean:
+    """The replicas' mean of one tensor, which a newcomer starts from.
+
+    It is exact where they are equal, so that the newcomer agrees with them bit for bit. Integers
+    are the first replica's.
+    """
+
+    def __init__(self, first: Tensor) -> None:
+        self._first, self._count = first, 1
+        self._differences: Tensor | float = 0.0
+
+    def add(self, other: Tensor) -> None:
+        first, self._count = self._first, self._count + 1
+        if first.is_floating_point() and not torch.equal(other, first):
+            self._differences += (other.double() - first).where(other != first, 0)
+
+    def result(self) -> Tensor:
+        if not isinstance(self._differences, Tensor):
+            return self._first
+        return (self._first + self._differences / self._count).to(self._first.dtype)
+
+
+def mean_of(tensors: Iterable[Tensor]) -> Tensor:
+    """A new tensor that holds their `RunningMean`."""
+    first, *others = tensors
+    mean = RunningMean(first.clone())
+    for other in others:
+        mean.add(other)
+    return mean.result()

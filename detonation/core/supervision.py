@@ -1,0 +1,100 @@
+"""Runs one stage on one shard, and runs a method's mistakes into errors that name it."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import FrozenInstanceError
+from typing import NoReturn, get_args
+
+import torch
+from torch import Tensor
+
+from detonation.core.exchange import Axis, Collective, Exchange, Kind, Message, Stage
+from detonation.core.shard import Shard
+from detonation.core.state import describe
+
+_KINDS, _AXES = get_args(Kind), get_args(Axis)
+# What both gloo and NCCL can sum.
+_SUMMABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_SUMMABLE += (torch.int8, torch.uint8, torch.int32, torch.int64)  # type: ignore[assignment]
+
+
+class StageRun:
+    """`asked` is the collective that it waits for. Its messages must be the `expected` ones."""
+
+    def __init__(
+        self, stage: Stage, shard: Shard, step: int, expected: Sequence[Message] | None = None
+    ) -> None:
+        self.stage, self.shard, self.step, self._expected = stage, shard, step, expected
+        self.messages: list[Message] = []
+        self.asked: Collective | None = None
+        self._exchange: Exchange[None] | None = None
+        self._advance(None)
+
+    def answer(self, reply: Tensor) -> None:
+        shard = self.shard
+        if not self.stage.delay:
+            self._advance(reply)
+            return
+        # A checkpoint finishes a delayed exchange early, which must not change the run.
+        lent = shard.own_weight, shard.own_gradient
+        shard.own_weight = shard.own_gradient = None
+        try:
+            self._advance(reply)
+        finally:
+            shard.own_weight, shard.own_gradient = lent
+
+    def _advance(self, reply: Tensor | None) -> None:
+        shard, timing, sent = self.shard, self.stage.timing, len(self.messages)
+        shard.age = (self.step - timing.first) // timing.period
+        shard.moment = (id(self.stage), self.step, sent)
+        try:
+            if reply is None:
+                self._exchange = self.stage.run(shard, self.step)
+                if not isinstance(self._exchange, Generator | None):
+                    self.refuse(f"returns {describe(self._exchange)}; yield collectives instead")
+            self.asked = self._exchange and self._checked(self._exchange.send(reply))  # type: ignore[arg-type, assignment]
+        except StopIteration:
+            self.asked = None
+        except AttributeError as error:
+            on_shard = error.obj is shard or str(error).startswith(f"'{type(shard).__name__}'")
+            if not on_shard and not isinstance(error, FrozenInstanceError):
+                raise
+            self.refuse(f"keeps something outside the states that it declares ({error})")
+        if self.asked is not None:
+            self.messages.append(Message.of(self.asked))
+        if self._expected is not None and self.messages[sent:] != self._expected[sent : sent + 1]:
+            self.refuse_sizes(self._expected, "in the dry run")
+
+    def _checked(self, asked: object) -> Collective:
+        if not isinstance(asked, Collective):
+            hint = "write `yield from`" if isinstance(asked, Generator) else "yield a Collective"
+            self.refuse(f"yields {describe(asked)}; {hint}")
+        kind, tensor, replicas = asked.kind, asked.tensor, self.shard.replicas
+        if kind not in _KINDS or asked.axis not in _AXES:
+            self.refuse(f"yields an unknown collective {kind!r}; choose from {', '.join(_KINDS)}")
+        if not isinstance(tensor, Tensor) or tensor.device != self.shard.device:
+            fault = f"sends {describe(tensor)}, which is not a tensor on the weight's device"
+            # In a dry run, this is a sign that the scheme needs values.
+            self.refuse(fault, TypeError if self.shard.device.type == "meta" else ValueError)
+        if kind == "all_reduce" and tensor.dtype not in _SUMMABLE:
+            self.refuse(f"sums {tensor.dtype}; choose from {', '.join(map(str, _SUMMABLE))}")
+        if kind == "all_to_all" and tensor.shape[:1] != (replicas,):
+            self.refuse(f"gives all_to_all {describe(tensor)}, not a row for each of {replicas}")
+        if kind != "swap":
+            return asked if asked.partner is None else self.refuse(f"gives {kind} a partner")
+        if asked.partner not in range(replicas):
+            self.refuse(f"swaps with {asked.partner!r}; a partner is from 0 to {replicas - 1}")
+        return asked._replace(partner=int(asked.partner))  # type: ignore[arg-type]
+
+    def refuse_sizes(self, other: Sequence[Message], where: str) -> NoReturn:
+        own, others = (", ".join(map(str, sent)) or "nothing" for sent in (self.messages, other))
+        self.refuse(
+            f"sends {own} on replica {self.shard.replica}, but {others} {where}. A message's size"
+            " may depend on the shard's shape and the number of replicas, but not on values,"
+            " the step, the tensor's index or the replica"
+        )
+
+    def refuse(self, fault: str, kind: type[Exception] = ValueError) -> NoReturn:
+        raise kind(
+            f"{self.shard.owner}, in its stage {self.stage.name!r} at step {self.step} on a shard"
+            f" of shape {self.shard.shape}, {fault}"
+        )

@@ -1,0 +1,123 @@
+"""What a wire is: the form in which values travel."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from detonation.core.exchange import Collective, Exchange
+from detonation.core.options import Options
+from detonation.core.shard import Shard
+from detonation.core.state import describe
+
+_ALONE = "one message at a time, and its scheme keeps the rounding error for it"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wire(Options, ABC):
+    """Turns values into bytes and back. Any scheme with a `wire` option takes one.
+
+    Subclass it as a frozen dataclass, whose fields become its options, and write `encode` and
+    `decode`. Codes cannot be summed, so replicas gather them and each decodes them all.
+
+    >>> @dataclass(frozen=True, kw_only=True)
+    ... class Tenths(Wire):
+    ...     def encode(self, values):
+    ...         return (10 * values).round().clamp(-127, 127).to(torch.int8).view(torch.uint8)
+    ...     def decode(self, message, count):
+    ...         return message.view(torch.int8) / 10
+    >>> from detonation import DiLoCo
+    >>> print(DiLoCo(wire=Tenths()))
+    diloco:wire=tenths
+    """
+
+    keeps_error: ClassVar[bool] = True
+    """Whether what rounding drops is kept, and added to the next message."""
+
+    keeps_sizes: ClassVar[bool] = True
+    """False if only signs arrive, which calls for another rate and cannot carry an outer step."""
+
+    in_any_order: ClassVar[bool] = False
+    """Whether each value is rounded by itself, so that a scheme may send them in any order."""
+
+    for_states: ClassVar[str] = "bf16"
+    """The wire on which an optimizer's states are averaged. A coarse or narrow one would flush
+    small second moments to zero, and the next step would divide by them."""
+
+    @abstractmethod
+    def encode(self, values: Tensor) -> Tensor:
+        """A vector of uint8 for a float32 vector. Its length may depend only on `len(values)`."""
+
+    @abstractmethod
+    def decode(self, message: Tensor, count: int) -> Tensor:
+        """The `count` values that one replica's message stands for."""
+
+    def mean(
+        self, shard: Shard, values: Tensor, error: Tensor | None = None, zero_copy: bool = False
+    ) -> Exchange[Tensor]:
+        """The replicas' mean of `values`, through this wire. A stage calls it with `yield from`.
+
+        `error` is a state of the same shape, in which a wire that keeps its error does so.
+        `zero_copy` promises that the result is only read.
+        """
+        if self.keeps_error and error is None:
+            raise ValueError(f"{shard.owner} must give mean() a state for the error of {self}")
+
+        def exchange() -> Exchange[Tensor]:
+            sent = error.add_(values) if self.keeps_error and error is not None else values
+            mean = (yield from self._average(shard, sent)).to(values.dtype).view(values.shape)
+            return mean if zero_copy else mean.clone()
+
+        return shard.awaited(exchange())
+
+    def message_format(self, replicas: int) -> Hashable:
+        """Numbers of replicas with the same format send messages of the same sizes."""
+        return None
+
+    def send(self, values: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The message for a vector, and what it drops if that is to be kept."""
+        message = values.new_empty(0, dtype=torch.uint8)
+        if len(values):
+            message = self._call(self.encode, values.to(torch.float32, copy=True), given=_ALONE)
+        if getattr(message, "dtype", None) != torch.uint8 or message.dim() != 1:
+            raise ValueError(
+                f"{type(self).__name__}.encode must return a vector of torch.uint8, not"
+                f" {describe(message)}; a tensor's bytes are tensor.flatten().view(torch.uint8)"
+            )
+        arrived = self._decoded(message, len(values))
+        return message, values - arrived if self.keeps_error else None
+
+    def receive(self, messages: Tensor, count: int) -> Tensor:
+        """The values of gathered messages, with a row for each replica."""
+        return torch.stack([self._decoded(message, count) for message in messages])
+
+    def _average(self, shard: Shard, values: Tensor) -> Exchange[Tensor]:
+        """Their flat mean. Where the error is kept, `values` is left holding it."""
+        count, dtype = values.numel(), values.dtype
+        message, dropped = self.send(values.reshape(-1))
+        if dropped is not None:
+            values.copy_(dropped.view(values.shape))
+        gathered: Iterable[Tensor] = yield Collective("all_gather", message, zero_copy=True)
+
+        def average() -> Tensor:
+            total = torch.zeros(count, dtype=dtype, device=shard.device)
+            for each in gathered:
+                total += self._decoded(each, count)
+            return total.div_(shard.replicas)
+
+        return shard.compute(average, like=(count,), dtype=dtype, once="mean")
+
+    def _decoded(self, message: Tensor, count: int) -> Tensor:
+        if not count:
+            return message.float()
+        # The copy aligns the message, which may start at any byte of a bucket.
+        values = self._call(self.decode, message.clone(), count, given=_ALONE)
+        if getattr(values, "shape", None) != (count,):
+            raise ValueError(
+                f"{type(self).__name__}.decode must return a vector of {count} values, as `count`"
+                f" says, not {describe(values)}"
+            )
+        return values

@@ -1,0 +1,32 @@
+"""All that a driver needs of this package beyond its public names.
+
+`simulator` imports nothing else of it, which `make lint` enforces. These names are not public, and
+may change with any release.
+
+To run schemes on ranks of your own kind
+    `Engine` is one rank's optimizer. Give each `step` a `StepInput` for each tensor, cut as its
+    `Layout` says, and a `Transport`, whose `start` returns a `Handle` for a collective along an
+    `Axis`. The engine counts its `Traffic`. A newcomer starts from `mean_of` the others.
+To price schemes without running them
+    `make_plan` gives the `Plan` that the engine would carry out: `PlannedStage`s, each with its
+    `Timing` and `Message`s. `find_blocks` says what FSDP would gather at a time.
+To read options as `prepare` does
+    `read_groups` reads `ParamGroups`, given `parameter_names`. `whole_number`, `number`, `flag` and
+    `one_of` check single options.
+To work beside the backend on real ranks
+    `gather` and `require_agreement` span ranks, and `local_part` is a rank's shard of a tensor.
+    `generations_in` lists a checkpoint's saves; without one, `load` raises `NoCheckpointError`.
+"""
+
+# ruff: noqa: F401
+from detonation.backend.agreement import gather, require_agreement
+from detonation.backend.blocks import find_blocks
+from detonation.backend.placement import local_part
+from detonation.checkpoint.folder import NoCheckpointError, generations_in
+from detonation.core.checks import flag, number, one_of, whole_number
+from detonation.core.engine import Engine, Handle, StepInput, Traffic, Transport
+from detonation.core.exchange import Axis, Message, Timing
+from detonation.core.groups import ParamGroups, parameter_names, read_groups
+from detonation.core.layout import Layout
+from detonation.core.plan import Plan, PlannedStage, make_plan
+from detonation.core.state import mean_of

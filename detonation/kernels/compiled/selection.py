@@ -1,0 +1,106 @@
+"""Exact top-k by magnitude, with ties going to the lowest index."""
+
+import numpy as np
+from numpy import ndarray
+
+from detonation.kernels.compiled.jit import kernel
+
+_MAGNITUDE = np.int32(0x7FFFFFFF)  # Without its sign, a float32 is ordered as its bits are.
+
+
+@kernel
+def extract_largest(blocks: ndarray, alpha: float, indices: ndarray, values: ndarray) -> None:
+    """Fill the flat `indices` and `values` with each row's largest entries, which lose `alpha`."""
+    keep = len(indices) // len(blocks)
+    room = workspace(blocks.shape[1], keep)
+    for number in range(len(blocks)):
+        sent = slice(number * keep, (number + 1) * keep)
+        extract_from_block(blocks[number], alpha, indices[sent], values[sent], room)
+
+
+@kernel
+def workspace(size: int, keep: int) -> tuple[ndarray, ndarray, ndarray]:
+    groups = max(128, 8 * keep)
+    places, magnitudes = np.empty(size + 1, np.uint32), np.empty(size + 1, np.int32)
+    return places, magnitudes, np.empty((2, groups), np.int32)
+
+
+@kernel
+def extract_from_block(
+    block: ndarray, alpha: float, indices: ndarray, values: ndarray, room: tuple[ndarray, ...]
+) -> None:
+    places, magnitudes, scratch = room
+    keep, remaining, out = len(indices), np.float32(1 - alpha), 0
+    count = _shortlist(block.view(np.int32), keep, places, magnitudes, scratch)
+    least = _threshold(magnitudes[:count], keep, 0)
+    ties = keep - _count_above(magnitudes[:count], least)
+    for candidate in range(count):
+        tied = magnitudes[candidate] == least and ties > 0
+        if tied or magnitudes[candidate] > least:
+            place = places[candidate]
+            indices[out], values[out] = place, block[place]
+            block[place] *= remaining
+            out += 1
+            ties -= tied
+
+
+@kernel
+def _shortlist(bits: ndarray, keep: int, places: ndarray, found: ndarray, scratch: ndarray) -> int:
+    """List, in order, a few entries among which are the `keep` largest, and return their count.
+
+    Entries are dealt round into groups. If `keep` groups have a maximum above some floor, so do the
+    winners, and no other group need be searched.
+    """
+    maxima, promising = scratch[0], scratch[1]
+    size, groups = len(bits), len(maxima)
+    if size < 4 * groups:
+        for place in range(size):
+            places[place], found[place] = place, bits[place] & _MAGNITUDE
+        return size
+
+    maxima[:] = 0
+    for start in range(0, size, groups):
+        run = bits[start : start + groups]
+        for group in range(len(run)):
+            maxima[group] = max(maxima[group], np.int32(run[group] & _MAGNITUDE))
+    floor = _threshold(maxima, keep, keep // 8)
+    searched = 0
+    for group in range(groups):
+        promising[searched] = group
+        searched += maxima[group] >= floor
+
+    # Each entry is written, and kept by counting it: a branch here could not be predicted.
+    count = np.uint32(0)
+    for start in range(0, size, groups):
+        while searched and start + promising[searched - 1] >= size:
+            searched -= 1
+        for group in range(searched):
+            at = np.uint32(start + promising[group])
+            magnitude = bits[at] & _MAGNITUDE
+            places[count], found[count] = at, magnitude
+            count += np.uint32(magnitude >= floor)
+    return int(count)
+
+
+@kernel
+def _threshold(magnitudes: ndarray, keep: int, slack: int) -> np.int32:
+    """A value that `keep` entries reach, and no more than `slack` others unless they equal it."""
+    least, most = _MAGNITUDE, np.int32(0)
+    for place in range(len(magnitudes)):
+        least, most = min(least, magnitudes[place]), max(most, magnitudes[place])
+    low, high = np.int64(least), np.int64(most) + 1
+    while high - low > 1:
+        middle = (low + high) >> 1
+        reached = _count_above(magnitudes, np.int32(middle - 1))
+        if keep <= reached <= keep + slack:
+            return np.int32(middle)
+        low, high = (middle, high) if reached > keep else (low, middle)
+    return np.int32(low)
+
+
+@kernel
+def _count_above(magnitudes: ndarray, bound: np.int32) -> np.int32:
+    count = np.int32(0)
+    for place in range(len(magnitudes)):
+        count = np.int32(count + np.int32(magnitudes[place] > bound))
+    return count

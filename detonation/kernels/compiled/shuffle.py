@@ -1,0 +1,31 @@
+"""Random's indices, in one pass."""
+
+import numpy as np
+from numpy import ndarray
+
+from detonation.kernels.compiled.jit import kernel
+
+
+@kernel
+def shuffle(tables: ndarray, low_bits: int, bits: int, size: int, shift: int, out: ndarray) -> None:
+    """As `randomness.distinct_indices`, given its tables and its rotation."""
+    count = len(out)
+    spacing, spare = divmod(size, count)
+    point = owed = 0
+    for number in range(count):
+        out[number] = point  # number * size // count, without dividing.
+        carry = owed + spare >= count
+        point, owed = point + spacing + carry, owed + spare - carry * count
+    window, low_half = (1 << bits) - 1, (1 << low_bits) - 1
+    for rounds in tables:
+        for number in range(count):
+            x = out[number]
+            high, low = np.uint32((x & window) >> low_bits), np.uint32(x & low_half)
+            for turn in range(2):
+                low = np.uint32(low ^ rounds[turn, 0, high])
+                high = np.uint32(high ^ rounds[turn, 1, low])
+            inside = x <= window  # As a factor, since a branch could not be predicted.
+            out[number] = size - 1 - (x + inside * ((np.int64(high) << low_bits | low) - x))
+    for number in range(count):
+        x = out[number] + shift
+        out[number] = x - size * (x >= size)

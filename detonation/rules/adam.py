@@ -1,0 +1,116 @@
+"""The rules that divide by a running size of their input."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from detonation.core.checks import flag, number
+from detonation.core.rule import Rate, Rule
+
+
+@dataclass(frozen=True, kw_only=True)
+class TwoMoments(Rule):
+    """A rule with running means of its input, m, and of its square, v."""
+
+    betas: tuple[float, float]
+    eps: float
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
+            self._refuse("betas", "two numbers in [0, 1)")
+        self._check("betas", lambda _, betas: tuple(number("a beta", b, "[0, 1)") for b in betas))
+        self._check("eps", number, "[1e-30, inf)")  # Float32 must not round it to zero.
+
+    @property
+    def decays(self) -> dict[str, float]:
+        return dict(zip("mv", self.betas, strict=True))
+
+    def _track_square(self, g: Tensor, v: Tensor) -> None:
+        v.mul_(self.betas[1]).addcmul_(g, g, value=1 - self.betas[1])
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamW(TwoMoments):
+    """m / (sqrt(v) + eps), with the defaults of `torch.optim.AdamW` (arXiv 1711.05101)."""
+
+    elementwise: ClassVar[bool] = True
+
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    bias_correction: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("bias_correction", flag)
+
+    def direction(self, g: Tensor, states: Sequence[Tensor], ages: Sequence[int]) -> Tensor:
+        m, v = states
+        m.lerp_(g, 1 - self.betas[0])
+        self._track_square(g, v)
+        gain, eps = self._corrected(ages)
+        return m.div(v.sqrt().add_(eps)).mul_(gain)
+
+    def move(
+        self, x: Tensor, g: Tensor, states: Sequence[Tensor], ages: Sequence[int], rate: Rate
+    ) -> None:
+        if not (x.is_contiguous() and g.is_contiguous()):
+            super().move(x, g, states, ages, rate)
+            return
+        # One pass over memory. Its own correction knows one age only, so it is given no work.
+        (m, v), (gain, eps) = states, self._corrected(ages)
+        torch._fused_adamw_(
+            [x],
+            [g],
+            [m],
+            [v],
+            [],
+            [_forever(x.device)],
+            lr=rate.lr * gain,
+            beta1=self.betas[0],
+            beta2=self.betas[1],
+            weight_decay=rate.weight_decay / gain,
+            eps=eps,
+            amsgrad=False,
+            maximize=False,
+        )
+
+    def _corrected(self, ages: Sequence[int]) -> tuple[float, float]:
+        """The gain and eps that turn m / (sqrt(v) + eps) into its bias-corrected form."""
+        if not self.bias_correction:
+            return 1.0, self.eps
+        root = math.sqrt(1 - self.betas[1] ** (ages[1] + 1))
+        return root / (1 - self.betas[0] ** (ages[0] + 1)), root * self.eps
+
+
+@cache
+def _forever(device: torch.device) -> Tensor:
+    """A step count by which every bias has faded."""
+    return torch.tensor(1e30, dtype=torch.float32, device=device)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adopt(TwoMoments):
+    """ADOPT (arXiv 2411.02853): normalise by the previous v, clip, and only then average.
+
+    Its first step sets v and moves nothing.
+    """
+
+    elementwise: ClassVar[bool] = True
+
+    betas: tuple[float, float] = (0.9, 0.9999)
+    eps: float = 1e-6
+
+    def direction(self, g: Tensor, states: Sequence[Tensor], ages: Sequence[int]) -> Tensor | None:
+        m, v = states
+        if ages[1] == 0:
+            v.copy_(g.square())
+            return None
+        limit = ages[1] ** 0.25
+        m.lerp_((g / v.sqrt().clamp_(min=self.eps)).clamp_(-limit, limit), 1 - self.betas[0])
+        self._track_square(g, v)
+        return m

@@ -1,0 +1,57 @@
+"""Muon, which orthogonalises its momentum."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from detonation.core.checks import number, whole_number
+from detonation.core.rule import Rule
+from detonation.rules.plain import heavy_ball
+
+
+@dataclass(frozen=True, kw_only=True)
+class Muon(Rule):
+    """Nesterov momentum, orthogonalised by `steps` Newton-Schulz iterations on the whole matrix.
+
+    Unlike Keller Jordan's original it works in float32, and it treats a vector as a matrix of one
+    row. To give vectors AdamW instead, put them in a parameter group with their own scheme.
+    """
+
+    elementwise: ClassVar[bool] = True
+    needs_whole_matrix: ClassVar[bool] = True
+
+    momentum: float = 0.95
+    steps: int = 5
+
+    def __post_init__(self) -> None:
+        self._check("momentum", number, "[0, 1)")
+        self._check("steps", whole_number, 1, 100)
+
+    @property
+    def decays(self) -> dict[str, float]:
+        return {"m": self.momentum}
+
+    def direction(self, g: Tensor, states: Sequence[Tensor], ages: Sequence[int]) -> Tensor:
+        return heavy_ball(g, states[0], self.momentum, nesterov=True)
+
+    def on_whole_matrix(self, direction: Tensor) -> Tensor:
+        x = direction.flatten(1) if direction.dim() > 1 else direction[None]
+        rows, columns = x.shape
+        x = x / (x.double().norm() + 1e-7).to(x.dtype)  # A float32 sum of squares can overflow.
+        x = x.T if rows > columns else x
+        for _ in range(self.steps):
+            gram = x @ x.T
+            x = x.addmm(gram.addmm(gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+        x = x.T * math.sqrt(rows / columns) if rows > columns else x
+        return x.reshape(direction.shape)
+
+    def flops(self, shape: tuple[int, ...]) -> float:
+        short, long = sorted((shape[0], math.prod(shape[1:])))
+        return self.steps * (4 * short**2 * long + 2 * short**3)
+
+    @property
+    def default_lr(self) -> float:
+        return 0.02

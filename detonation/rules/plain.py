@@ -1,0 +1,62 @@
+"""The rules that follow their input, or its sign."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from detonation.core.checks import flag, number
+from detonation.core.rule import UNIT_STEP_LR, Rule, RuleInput
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sign(Rule):
+    """sign(g), with sign(0) = 0. On a momentum this is Signum (arXiv 1802.04434)."""
+
+    elementwise: ClassVar[bool] = True
+
+    def direction(self, g: Tensor, states: Sequence[Tensor], ages: Sequence[int]) -> Tensor:
+        return g.sign()
+
+    def lr_on(self, given: RuleInput) -> float:
+        return UNIT_STEP_LR * (given.boost if given.sparse else 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SGD(Rule):
+    """m = momentum * m + g, as in `torch.optim.SGD`. Without momentum it holds no state."""
+
+    elementwise: ClassVar[bool] = True
+
+    momentum: float = 0.0
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        self._check("momentum", number, "[0, 1)")
+        self._check("nesterov", flag)
+        if self.nesterov and not self.momentum:
+            self._refuse("momentum", "above 0 for nesterov")
+
+    @property
+    def decays(self) -> dict[str, float]:
+        return {"m": self.momentum} if self.momentum else {}
+
+    def direction(self, g: Tensor, states: Sequence[Tensor], ages: Sequence[int]) -> Tensor:
+        return heavy_ball(g, states[0], self.momentum, self.nesterov) if states else g
+
+    @property
+    def default_lr(self) -> float:
+        return 0.3 / self.gain
+
+    def lr_on(self, given: RuleInput) -> float:
+        return UNIT_STEP_LR * given.boost / self.gain if given.signs else self.default_lr
+
+    @property
+    def gain(self) -> float:
+        return 1 / (1 - self.momentum)
+
+
+def heavy_ball(g: Tensor, m: Tensor, momentum: float, nesterov: bool) -> Tensor:
+    m.mul_(momentum).add_(g)
+    return g.add(m, alpha=momentum) if nesterov else m

@@ -1,0 +1,48 @@
+"""The formulas that DES-LOC (arXiv 2505.22549) chooses its periods by."""
+
+import math
+
+from detonation.core.checks import number
+
+
+def half_life(beta: float) -> float:
+    """The steps after which a running mean with decay `beta` has forgotten half: ln 0.5 / ln beta.
+
+    >>> [round(half_life(beta), 1) for beta in (0.95, 0.999, 0.9999)]
+    [13.5, 692.8, 6931.1]
+    """
+    number("beta", beta, "[0, 1)")
+    return math.log(0.5) / math.log(beta) if beta else 0.0
+
+
+def drift_bounds(clip: float, betas: tuple[float, float], period: int) -> tuple[float, float]:
+    """How far a coordinate of Adam's two moments can move in `period` steps, under clipping.
+
+    The bounds are 2 clip (1 - b1^K) and 2 clip^2 (1 - b2^K). They do not hold for ADOPT, whose
+    first moment averages a normalised gradient.
+
+    >>> drift_bounds(clip=1.0, betas=(0.5, 0.75), period=2)
+    (1.5, 0.875)
+    """
+    number("clip", clip, "(0, inf)")
+    number("period", period, "[0, inf]")
+    for beta in betas:
+        number("each beta", beta, "[0, 1)")
+    return 2 * clip * (1 - betas[0] ** period), 2 * clip**2 * (1 - betas[1] ** period)
+
+
+def psi(period: float, state_period: float, beta: float) -> float:
+    """What local steps cost in the paper's convergence bound; its step size scales as psi^(-1/2).
+
+    With px = 1 / period and pu = 1 / state_period (`math.inf` for a state that is never averaged),
+
+        psi = 4 (1 - px) / px^2 * (1 - beta) (1 - pu) / (1 - (1 - pu) beta)
+
+    >>> psi(period=2, state_period=math.inf, beta=0.5)
+    8.0
+    """
+    number("period", period, "[1, inf)")
+    number("state_period", state_period, "[1, inf]")
+    number("beta", beta, "[0, 1)")
+    px, pu = 1 / period, 1 / state_period
+    return 4 * (1 - px) / px**2 * (1 - beta) * (1 - pu) / (1 - (1 - pu) * beta)

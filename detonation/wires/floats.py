@@ -1,0 +1,49 @@
+"""Floating-point wires, whose values are summed as they travel."""
+
+from abc import abstractmethod
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from detonation.core.exchange import Collective, Exchange
+from detonation.core.shard import Shard
+from detonation.wires.cast import Cast
+
+
+class Float(Cast):
+    limit: ClassVar[float | None] = None  # Half the type's range leaves room for a sum's rounding.
+
+    @property
+    @abstractmethod
+    def dtype(self) -> torch.dtype: ...
+
+    def encode(self, values: Tensor) -> Tensor:
+        return self._clamp(values).to(self.dtype).view(torch.uint8)
+
+    def decode(self, message: Tensor, count: int) -> Tensor:
+        # The copy aligns the floats, which may start at any byte of a bucket.
+        aligned = message.clone(memory_format=torch.contiguous_format).view(-1)
+        return aligned.view(self.dtype).view(*message.shape[:-1], count)
+
+    def _average(self, shard: Shard, values: Tensor) -> Exchange[Tensor]:
+        def share() -> Tensor:  # Dividing first keeps a 16-bit sum finite.
+            return (self._clamp(values.reshape(-1)) / shard.replicas).to(self.dtype)
+
+        own = shard.compute(share, like=(values.numel(),), dtype=self.dtype)
+        return (yield Collective("all_reduce", own, zero_copy=True))
+
+    def _clamp(self, values: Tensor) -> Tensor:
+        return values.clamp(-self.limit, self.limit) if self.limit else values
+
+
+class Fp32(Float):
+    dtype, for_states = torch.float32, "fp32"
+
+
+class Bf16(Float):
+    dtype, limit = torch.bfloat16, 2.0**127
+
+
+class Fp16(Float):
+    dtype, limit = torch.float16, 2.0**15

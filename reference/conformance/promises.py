@@ -1,0 +1,83 @@
+"""What each method promises. The laws read this, and know no method themselves."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from reference.options import Full, Local, NoSync, PowerSGD, Random, Setup, Striding
+from reference.schedule import Schedule
+from reference.wire import keeps_error
+
+
+class Ledger(NamedTuple):
+    """Under `scheme`, which moves by what it sends, `state` becomes m - alpha * sent, where
+    m = beta * state + g."""
+
+    scheme: Any
+    state: str
+    beta: float = 1.0
+    alpha: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Promises:
+    """For one tensor. Names are those of its states, and "x" for its weights."""
+
+    # Whether replicas hold the same bits under this name, after so many steps.
+    agreed: Callable[[str, int], bool] | None
+    moving: tuple[str, ...] = ("x",)  # What steady gradients move everywhere in the end,
+    patient: Any  # under this form of the scheme.
+    period: int = 1  # The steps in a round.
+    cycle: int = 1  # The steps after which its messages repeat,
+    warm_up: int = 0  # once so many have been taken.
+    ledger: Ledger | None = None
+    unsent: tuple[str, ...] = ()  # States that hold only noise once everything has been sent.
+
+
+def promises_of(setup: Setup, i: int) -> Promises:
+    """A scheme that the specification does not have is taken to keep its replicas equal."""
+    scheme = setup.tensors[i].scheme
+    shared = ("x", "update.", *PowerSGD.per_shard)
+    usual = Promises(
+        agreed=lambda name, steps: name.startswith(shared),
+        patient=_with_error_feedback(scheme),
+        ledger=_ledger(scheme),
+        unsent=("momentum", "error"),
+    )
+    if isinstance(scheme, NoSync):
+        return replace(usual, agreed=None)
+    if not isinstance(scheme, Local):
+        return usual
+    schedule, returns = Schedule.of(scheme, setup, i), scheme.order == "after" and scheme.mix == 0
+
+    def agreed(name: str, steps: int) -> bool:
+        if name == "x":
+            return returns and schedule.is_turn(steps - schedule.scheme.delay)
+        return name.startswith(("anchor", "outer.", "pending"))
+
+    calendar: Any = {"period": scheme.period, "cycle": schedule.cycle, "warm_up": 1}
+    return replace(usual, agreed=agreed, moving=("x", "anchor"), **calendar)
+
+
+def _is_algorithm_1(scheme: Any) -> bool:
+    return all(hasattr(scheme, option) for option in ("alpha", "beta", "wire", "update"))
+
+
+def _ledger(scheme: Any) -> Ledger | None:
+    if _is_algorithm_1(scheme):
+        wire = scheme.wire if keeps_error(scheme.wire) else "fp32"
+        plain = replace(scheme, wire=wire, update="sgd")
+        return Ledger(plain, "momentum", scheme.beta, scheme.alpha)
+    if isinstance(scheme, Full) and keeps_error(scheme.wire):
+        return Ledger(replace(scheme, update="sgd"), "error")  # type: ignore[arg-type]
+    return None
+
+
+def _with_error_feedback(scheme: Any) -> Any:
+    """What looks at values may rightly starve a coordinate for good if the rest of it fades."""
+    if isinstance(scheme, Local) and scheme.compress is not None:
+        return replace(scheme, compress=_with_error_feedback(scheme.compress))
+    is_blind = isinstance(scheme, Random | Striding) and isinstance(scheme.wire, str)
+    if is_blind or not _is_algorithm_1(scheme):
+        return scheme
+    return replace(scheme, alpha=1.0, beta=max(scheme.beta, 0.999))

@@ -1,0 +1,88 @@
+"""What DeMo adds to a comparison: near ties, and a momentum that may be held as coefficients."""
+
+from typing import Any
+
+import numpy as np
+
+from reference import demo
+from reference.conformance.rounding.bounds import transform_error
+from reference.conformance.rounding.interval import Interval, Undecided
+from reference.conformance.rounding.ties import admissible
+from reference.options import DeMo, Local, Setup
+from reference.wire import Array
+
+Bounds = dict[str, Interval]
+
+
+class Coefficients:
+    """For tensor i, given what the implementation held before a step and after it."""
+
+    def __init__(self, setup: Setup, i: int, before: Bounds, after: Bounds) -> None:
+        self.tensor, self.shards, self.before, self.after = (
+            setup.tensors[i],
+            setup.shards,
+            before,
+            after,
+        )
+        scheme = self.tensor.scheme
+        self.scheme: Any = scheme.compress if isinstance(scheme, Local) else scheme
+        # The relative error in a momentum that is held as coefficients and reported as elements.
+        self.error = 0.0
+        if isinstance(self.scheme, DeMo) and self.scheme.basis != "identity":
+            a, b = demo.as_matrix(self.tensor.shape, self.scheme.flat)
+            self.error = transform_error(min(a, self.scheme.chunk), min(b, self.scheme.chunk))
+
+    def start(self) -> Bounds:
+        if not self.error:
+            return dict(self.before)
+        momentum = self.before["momentum"]
+        return self.before | {"momentum": momentum.widened(self.error * momentum.magnitude)}
+
+    def chooser(self, rows: slice) -> Any:
+        scheme, outer = self.scheme, self.tensor.scheme
+        if not isinstance(scheme, DeMo):
+            return demo.largest
+        left: Any = self.after["momentum"][:, rows]
+        left = left.reshape(len(left), *demo.as_matrix(left.shape[1:], scheme.flat))
+        # An inner step, or a sum of three gradients, may treat equal inputs unequally.
+        twins_tie = scheme.basis == "identity" and scheme is outer and self.shards <= 2
+        wire = getattr(outer, "wire", None) if scheme.wire == "fp32" else scheme.wire
+
+        def choose(C: Interval, topk: int, block: demo.Block) -> Interval | Array:
+            if isinstance(wire, str):
+                seen: Any = demo.transform(left[:, block.rows, block.columns], block)
+                return admissible(C, topk, seen, scheme.alpha, twins_tie)
+            # An author's wire sees the whole message, so one doubtful choice puts all in doubt.
+            anything = Interval.around(np.zeros(C.shape), np.inf)
+            kept = admissible(C, topk, anything, scheme.alpha, twins_tie)
+            if kept.radius.any():
+                raise Undecided
+            return kept.lo
+
+        return choose
+
+    def end(self, bounds: Bounds) -> Bounds:
+        """Converting coefficients errs in a block's norm, so its elements share one budget."""
+        if not self.error:
+            return bounds
+        bound, seen = bounds["momentum"], self.after["momentum"]
+        size = self.before["momentum"].magnitude + bound.magnitude
+        budget = 3 * self.error * self._block_norms(size)
+        excess = np.maximum(bound.lo - seen.lo, seen.hi - bound.hi).clip(min=0)
+        excess = np.nan_to_num(excess, posinf=0)
+        spent = np.maximum(self._block_norms(excess), budget)
+        return bounds | {"momentum": bound.widened(excess * budget / np.where(spent > 0, spent, 1))}
+
+    def _block_norms(self, size: Array) -> Array:
+        """At each element, the norm of its block."""
+        norms = np.zeros_like(size)
+        for rows in self.tensor.rows(self.shards):
+            shard = size[:, rows]
+            matrix = shard.reshape(
+                len(size), *demo.as_matrix(shard.shape[1:], self.scheme.flat)
+            ).copy()
+            for block in demo.blocks(self.scheme, shard.shape[1:], 0):
+                part = matrix[:, block.rows, block.columns]
+                part[...] = np.linalg.norm(part, axis=(1, 2), keepdims=True)
+            norms[:, rows] = matrix.reshape(shard.shape)
+        return norms

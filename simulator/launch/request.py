@@ -1,0 +1,60 @@
+"""What the `train` command is asked to do, checked before any rank starts."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import detonation as dt
+from detonation.driver import generations_in, number, one_of, whole_number
+from simulator.training.groups import make_settings
+from simulator.training.schedules import lr_factor
+from simulator.workloads.catalogue import WORKLOADS
+from simulator.workloads.workload import MAX_SEED
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The defaults are those of `simulator.train`, so that both give the same losses."""
+
+    workload: str
+    scheme: dt.Scheme
+    lr: float
+    data: Path | None = None
+    nodes: int | None = None
+    shards: int | None = None
+    steps: int = 400
+    seed: int = 0
+    batch_size: int | None = None
+    accumulate: int = 1
+    schedule: str = "wsd"
+    weight_decay: float = 0.0
+    clip_norm: float | None = None
+    precision: str | None = None
+    checkpoint: Path | None = None
+    save_every: int = 100
+    timeout: float = 1800
+
+    def __post_init__(self) -> None:
+        one_of("workload", self.workload, WORKLOADS)
+        make_settings(self.scheme, self.lr, self.weight_decay)
+        for name in ("nodes", "shards", "steps", "batch_size", "accumulate", "save_every"):
+            if getattr(self, name) is not None:
+                whole_number(f"--{name.replace('_', '-')}", getattr(self, name))
+        whole_number("--seed", self.seed, 0, MAX_SEED)
+        lr_factor(self.schedule, 0, self.steps)
+        number("--timeout", self.timeout)
+        if self.clip_norm is not None:
+            number("--clip-norm", self.clip_norm)
+        if self.precision not in (None, "bf16", "fp32"):
+            raise ValueError(f"unknown precision {self.precision!r}; choose from bf16, fp32")
+        if self.checkpoint is not None:
+            _check_writable(self.checkpoint)
+
+
+def _check_writable(folder: Path) -> None:
+    generations_in(folder)
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        raise ValueError(f"cannot write {folder}: {existing} is a file")
+    if not os.access(existing, os.W_OK):
+        raise ValueError(f"cannot write {folder}: permission denied")

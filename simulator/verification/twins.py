@@ -1,0 +1,56 @@
+"""From the backend's schemes, rules and wires to the oracle's, and back."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from types import ModuleType
+from typing import Any, get_args
+
+import detonation as dt
+import reference
+from reference.options import WireName
+
+Twins = Mapping[type, type]
+
+
+def checked_twins(twins: Twins) -> Twins:
+    for ours, twin in twins.items():
+        pairs = (
+            (dt.Rule, reference.Rule),
+            (dt.Wire, reference.Wire),
+            (dt.Scheme, reference.Scheme),
+        )
+        are_classes = isinstance(ours, type) and isinstance(twin, type)
+        if not (are_classes and any(issubclass(ours, a) and issubclass(twin, b) for a, b in pairs)):
+            raise ValueError(
+                "twins maps a subclass of detonation's Rule, Wire or Scheme to one of reference's,"
+                f" not {ours!r} to {twin!r}"
+            )
+        if odd := {f.name for f in fields(ours)} ^ {f.name for f in fields(twin)}:
+            names = f"{ours.__name__} and {twin.__name__}"
+            raise ValueError(f"{names} must have the same options, and only one has {min(odd)}")
+    return twins
+
+
+def translate(
+    value: Any, source: ModuleType, target: ModuleType, twins: Twins | None = None
+) -> Any:
+    """A part of one package as the other's. A user's part that has no twin stays as it is.
+
+    >>> print(translate(reference.DiLoCo(compress=reference.DeMo(topk=8)), reference, dt))
+    diloco:compress=demo(topk=8)
+    """
+    kind = type(value)
+    if twins and kind in twins:
+        other, options = twins[kind], [field.name for field in fields(value)]
+    elif kind is getattr(source, kind.__name__, None):
+        other, defaults = getattr(target, kind.__name__), kind()
+        options = [
+            f.name for f in fields(value) if getattr(value, f.name) != getattr(defaults, f.name)
+        ]
+    else:
+        return (
+            str(value) if isinstance(value, dt.Wire) and str(value) in get_args(WireName) else value
+        )
+    return other(
+        **{name: translate(getattr(value, name), source, target, twins) for name in options}
+    )
