@@ -17,9 +17,7 @@ from detonation.core.checks import number, whole_number
 
 def as_duration(timeout: float | timedelta) -> timedelta:
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    return timedelta(
-        seconds=number("timeout, in seconds or as a timedelta,", seconds, "[0.001, 1e9]")
-    )
+    return timedelta(seconds=number("timeout, in seconds,", seconds, "[0.001, 1e9]"))
 
 
 def join(timeout: timedelta) -> torch.device:

@@ -18,6 +18,7 @@ from detonation.core.shard import Shard
 from detonation.core.supervision import StageRun
 
 NONFINITE_POLICIES = ("zero", "raise")
+_QUICKER_ON_META = 2**14  # Elements. A meta operation takes as long as a real one on about so many.
 
 
 class Handle(Protocol):
@@ -122,7 +123,14 @@ class Engine:
         if replicas not in self._plans:
             if replicas not in self._memo:
                 layouts, dtypes = [s.layout for s in self.shards], [s.dtype for s in self.shards]
-                self._memo[replicas] = make_plan(self.schemes, layouts, dtypes, replicas)
+                self._memo[replicas] = make_plan(
+                    self.schemes,
+                    layouts,
+                    dtypes,
+                    replicas,
+                    device=str(self.shards[0].device),
+                    meta_from=_QUICKER_ON_META,
+                )
             self._plans[replicas] = self._memo[replicas]
         return self._plans[replicas]
 

@@ -10,7 +10,7 @@ import torch
 
 from detonation.core.exchange import Message, Stage, Timing
 from detonation.core.layout import Layout
-from detonation.core.rehearsal import StandIn, Trace, rehearse, rehearse_with_values
+from detonation.core.rehearsal import StandIn, Trace, needing_values, rehearse
 from detonation.core.scheme import Scheme
 
 # Buckets, in elements of the model. A few let encoding overlap sending; more only add latency.
@@ -70,18 +70,24 @@ class Plan:
         return sum(sum(stage.payload) for stage in self.stages if stage.timing.due(step))
 
 
+@torch.random.fork_rng(devices=[])
 def make_plan(
     schemes: Sequence[Scheme],
     layouts: Sequence[Layout],
     dtypes: Sequence[torch.dtype],
     replicas: int,
+    *,
+    device: str = "cpu",
+    meta_from: int = 0,
     most_values: float = math.inf,
 ) -> Plan:
     """Tensors of one scheme, shape and type share a stand-in, so the work is small for any model.
 
-    `most_values` limits the size of a stand-in that must have values.
+    From `meta_from` elements on, a stand-in has no values unless its scheme needs them, and it may
+    then have `most_values` on the `device`.
     """
-    stand_ins = list(map(cache(StandIn), schemes, layouts, dtypes))
+    devices = [device if layout.largest_size < meta_from else "meta" for layout in layouts]
+    stand_ins = list(map(cache(StandIn), schemes, layouts, dtypes, devices))
     traces: dict[Hashable, Trace] = {}
 
     def trace(stage: Stage, index: int) -> Trace:
@@ -90,10 +96,8 @@ def make_plan(
             try:
                 traces[key] = rehearse(stage, shard, replicas)
             except (RuntimeError, TypeError) as error:
-                scheme = schemes[index]
-                traces[key] = rehearse_with_values(
-                    stage, scheme, shard, replicas, most_values, error
-                )
+                with_values = needing_values(schemes[index], shard, device, most_values, error)
+                traces[key] = rehearse(stage, with_values, replicas)
         return traces[key]
 
     ranks = {"replica": replicas, "shard": max((layout.shards for layout in layouts), default=1)}

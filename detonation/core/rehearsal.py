@@ -23,13 +23,12 @@ class Trace(NamedTuple):
 class StandIn(Shard):
     """A shard on the meta device, or with made-up values, that skips what it may."""
 
-    __slots__ = ("flops", "generators", "noise", "size")
+    __slots__ = ("flops", "generators", "noise", "spread")
 
-    def __init__(
-        self, scheme: Scheme, layout: Layout, dtype: torch.dtype, device: str = "meta"
-    ) -> None:
-        self.noise, self.device = torch.Generator().manual_seed(0), torch.device(device)
-        self.flops, self.size, self.lr, self.weight_decay = 0.0, 1.0, 1e-3, 0.0
+    def __init__(self, scheme: Scheme, layout: Layout, dtype: torch.dtype, device: str) -> None:
+        self.device = torch.device(device)
+        self.noise = torch.Generator("cpu" if device == "meta" else device).manual_seed(0)
+        self.flops, self.spread, self.lr, self.weight_decay = 0.0, (0.0, 1.0), 1e-3, 0.0
         self.generators: list[Any] = []
         super().__init__(0, layout, self._made_up(layout.shape, dtype), scheme)
 
@@ -52,7 +51,10 @@ class StandIn(Shard):
     ) -> tuple[StageRun, list[Any]]:
         """The finished run, and the partner of each of its messages."""
         self.replica, self.replicas, self.flops, self.generators = replica, replicas, 0.0, []
-        self.size = 1.0 if step == stage.timing.first else 1e-4  # To cross a threshold, if any.
+        # Later values have another sign and size, so that a count that follows either changes.
+        self.spread = (0.0, 1.0) if step == stage.timing.first else (1e-4, 1e-4)
+        if self.device.type != "meta":
+            self.held |= {name: self._started(state) for name, state in self.declared.items()}
         self.own_weight = self._made_up(self.shape, self.dtype)
         self.own_gradient = self._made_up(self.shape, self.dtype)
         run, partners = StageRun(stage, self, step), []
@@ -70,7 +72,7 @@ class StandIn(Shard):
             return values
         if not dtype.is_floating_point:
             return values.zero_()
-        return values.normal_(std=self.size, generator=self.noise)
+        return values.normal_(*self.spread, generator=self.noise)
 
 
 def rehearse(stage: Stage, stand_in: StandIn, replicas: int) -> Trace:
@@ -88,15 +90,16 @@ def rehearse(stage: Stage, stand_in: StandIn, replicas: int) -> Trace:
     return trace
 
 
-def rehearse_with_values(
-    stage: Stage, scheme: Scheme, on_meta: StandIn, replicas: int, most: float, cause: Exception
-) -> Trace:
+def needing_values(
+    scheme: Scheme, on_meta: StandIn, device: str, most: float, cause: Exception
+) -> StandIn:
     """For code that reads its values, or hands them to NumPy, and so failed on the meta device."""
+    if on_meta.device.type != "meta":
+        raise cause
     if math.prod(on_meta.shape) > most:
         raise ValueError(
             f"{scheme} does not run on shapes alone ({cause}), and a shard of shape"
             f" {on_meta.shape} is over the limit of {most:,} made-up values; use more shards, or"
             " only torch operations whose shapes do not depend on values"
         ) from cause
-    with torch.random.fork_rng(devices=[]):
-        return rehearse(stage, StandIn(scheme, on_meta.layout, on_meta.dtype, "cpu"), replicas)
+    return StandIn(scheme, on_meta.layout, on_meta.dtype, device)

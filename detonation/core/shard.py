@@ -9,6 +9,7 @@ from torch import Tensor
 
 from detonation.core.layout import Layout, working_dtype
 from detonation.core.state import State, States, assign
+from detonation.core.text import title
 
 Result = TypeVar("Result")
 
@@ -55,7 +56,7 @@ class Shard:
             )
         self.index, self.layout, self.shape = index, layout, layout.shape
         self.dtype, self.device = working_dtype(weight.dtype), weight.device
-        self.owner = type(scheme).__name__
+        self.owner = title(scheme)
         self.own_weight: Tensor | None = weight.to(self.dtype).contiguous()
         self.own_gradient: Tensor | None = None
         self.memo: dict[Hashable, Any] | None = None

@@ -52,6 +52,19 @@ def is_ours(kind: type) -> bool:
     return kind.__module__.startswith("detonation.")
 
 
+def title(part: Any) -> str:
+    """Its class, with those of the users' parts inside it: any of them may be at fault."""
+    users = [type(own).__name__ for own in _parts(part) if not is_ours(type(own))]
+    return " with ".join([type(part).__name__, *users])
+
+
+def _parts(whole: Any) -> Iterator[Options]:
+    for field in fields(whole):
+        if isinstance(part := getattr(whole, field.name, None), Options):
+            yield part
+            yield from _parts(part)
+
+
 def _subclasses(kind: type[Kind]) -> Iterator[type[Kind]]:
     for subclass in kind.__subclasses__():
         yield subclass

@@ -37,7 +37,9 @@ def dry_run(
         each = given * len(shapes) if isinstance(schemes, Scheme) else given
         layout_of = {shape: Layout.of(shape, shard, shards) for shape in set(shapes)}
         layouts = [layout_of[shape] for shape in shapes]
-        _plans[key] = make_plan(each, layouts, [dtype] * len(shapes), replicas, MOST_VALUES)
+        _plans[key] = make_plan(
+            each, layouts, [dtype] * len(shapes), replicas, most_values=MOST_VALUES
+        )
     return _plans[key]
 
 

@@ -149,8 +149,10 @@ def whole_state(model, opt):
     """The replica's weights and row-shaped state, in the specification's form."""
     opt.state_dict()
     held, names = weights(model), {p: name for name, p in model.named_parameters()}
-    for (parameter, scheme), shard in zip(opt._trained, opt._engine.shards, strict=True):
-        own = {entry: whole(value) for entry, value in scheme.export_state(shard).items()}
+    for parameter, shard in opt._shards.items():
+        own = {
+            entry: whole(state.export(shard.held[entry])) for entry, state in shard.declared.items()
+        }
         first = dist.get_rank() - opt.mesh.get_local_rank("shard")
         shards = of_every_rank(own)[first : first + layout_of(parameter).shards]
         for entry in own.keys() - {"factor", "error"}:

@@ -14,4 +14,4 @@ def test_json_has_null_for_a_bandwidth_out_of_reach(command):
 
 
 def test_utilisation_is_a_share(refusal):
-    assert "at most 1" in refusal("plan gpt2 --utilisation 80")
+    assert "in (0, 1]" in refusal("plan gpt2 --utilisation 80")

@@ -78,7 +78,7 @@ def test_a_run_resumes_on_more_nodes_but_not_on_other_data(text, tmp_path):
         ("-s demo:k=1", "DeMo has no option 'k'"),
         ("--nodes 0", "--nodes must be a whole number of at least 1"),
         ("--nodes 1000", "1,000 ranks need about 400 GB"),
-        ("--lr -1", "lr must be a finite number"),
+        ("--lr -1", "lr must be a number in [0, inf)"),
         ("--schedule step", "choose from wsd, cosine"),
         ("--precision fp8", "choose from bf16, fp32"),
         ("--checkpoint text.txt", "is a file"),

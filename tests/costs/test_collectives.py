@@ -34,6 +34,16 @@ def test_a_small_all_gather_is_a_tree_only_with_one_rank_on_each_node():
     assert ring == pytest.approx(64e-3, rel=0.01)
 
 
+@pytest.mark.parametrize(("backend", "trips"), [("nccl", 1), ("gloo", 2)])
+@pytest.mark.parametrize("nodes", [2, 5, 64])
+def test_a_swap_and_an_all_to_all_do_not_grow_with_the_nodes(backend, trips, nodes):
+    cluster = sim.Cluster(nodes=nodes, bandwidth="100 MB/s", latency="50 ms", backend=backend)
+    for kind, share in (("swap", 1), ("all_to_all", (nodes - 1) / nodes)):
+        expected = share * FRAMING + trips * 0.05
+        assert cluster.collective_seconds(kind, 1e8) == pytest.approx(expected, rel=1e-3)
+    assert cluster.replace(gpus_per_node=4).collective_seconds("swap", 1e8) > 4
+
+
 def test_gloo_carries_two_segments_each_round_trip():
     cluster = sim.Cluster(nodes=2, bandwidth="100 Tbps", latency="50 ms", backend="gloo")
     assert cluster.collective_seconds("all_reduce", "200 MiB") == pytest.approx(10, rel=1e-3)

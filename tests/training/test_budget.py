@@ -50,7 +50,7 @@ def test_a_coarse_knob_warns():
     ("scheme", "share", "message"),
     [
         ("full", 0.1, "no topk, fraction, rank or period"),
-        ("demo", 16, "share must be .* at most 1"),
+        ("demo", 16, r"share must be a number in \(0, 1\]"),
         ("demo", 1e-6, "out of this scheme's reach: demo:topk=1 "),
         ("random:wire=sign", 0.5, "reach: random:fraction=1.0,wire=sign .* sends 0.0625"),
         ("random", 1e-8, "out of this scheme's reach"),

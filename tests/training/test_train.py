@@ -223,7 +223,7 @@ def test_a_run_too_large_is_refused_with_the_estimate(monkeypatch, workload, opt
         ({"clip_norm": -1}, "clip_norm must be"),
         ({"schedule": "step"}, "choose from wsd, cosine"),
         ({"schedule": lambda step: -1}, r"schedule\(0\) gave -1"),
-        ({"vmap": "no"}, "vmap must be True or False"),
+        ({"vmap": "no"}, "vmap must be true or false"),
         ({"shards": 3}, "choose 1, 2"),
         ({"resize": {400: 4}}, "from 1 to 399"),
         ({"resize": {1: 3}, "partition": [[0], [1]]}, "2 parts for 3 replicas"),

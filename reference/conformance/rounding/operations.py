@@ -84,8 +84,9 @@ def _sum(
             moved.reshape(math.prod(moved.shape[: len(axes)]), *moved.shape[len(axes) :])
         )
 
-    lo, hi = (np.asarray(end.sum(axis), dtype=np.float64) for end in (a.lo, a.hi))
-    total = Interval(lo - error(a.lo), hi + error(a.hi))
+    lo: Any = a.lo.sum(axis) - error(a.lo)
+    hi: Any = a.hi.sum(axis) + error(a.hi)
+    total = Interval(lo, hi)
     return total.map(lambda end: np.expand_dims(end, tuple(axes))) if keepdims else total
 
 
@@ -103,7 +104,7 @@ def _rising(function: Any, least: float = -np.inf) -> Callable[[Interval], Inter
 
 
 def _greater(a: Interval, b: Interval) -> Interval:
-    return Interval(1.0 * (a.lo > b.hi), 1.0 * (a.hi > b.lo))
+    return Interval(np.where(a.lo > b.hi, 1.0, 0.0), np.where(a.hi > b.lo, 1.0, 0.0))
 
 
 def _not(a: Interval) -> Interval:
@@ -144,7 +145,7 @@ def _where(condition: Interval, a: Interval, b: Interval) -> Interval:
     )
 
 
-UFUNCS |= {
+_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     np.add: _add,
     np.subtract: lambda a, b: _add(a, _negative(b)),
     np.negative: _negative,
@@ -169,6 +170,7 @@ UFUNCS |= {
     np.not_equal: _unequal,
     np.isfinite: lambda a: np.isfinite(a.lo) & np.isfinite(a.hi),
 }
+UFUNCS |= _UFUNCS
 FUNCTIONS |= {
     np.where: lambda condition, a, b: _where(condition, lift(a), lift(b)),
     np.sum: _sum,
