@@ -150,6 +150,7 @@ PRESETS: dict[str, Callable[[str], Architecture]] = {
     "vit-b": _vit,
     "gpt2": _gpt2,
     "llama-7b": partial(_llama, layers=32, d=4096, hidden=11008),
+    "llama-8b": partial(_llama, layers=32, d=4096, hidden=14336, key_width=1024, vocabulary=128256),
     "llama-13b": partial(_llama, layers=40, d=5120, hidden=13824),
     "llama-70b": partial(_llama, layers=80, d=8192, hidden=28672, key_width=1024),
 }
@@ -157,7 +158,7 @@ ALIASES = {
     f"{prefix}{size}": f"llama-{size}"
     for size in ("7b", "13b", "70b")
     for prefix in ("", "llama2-", "llama-2-")
-}
+} | dict.fromkeys(("8b", "llama3-8b", "llama-3-8b"), "llama-8b")
 
 
 @cache
