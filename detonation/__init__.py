@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from detonation.backend.optimizer import Optimizer
 from detonation.core.exchange import Collective, Stage
+from detonation.core.options import Range
 from detonation.core.rule import Rule
 from detonation.core.scheme import Knob, Scheme, parse_scheme
 from detonation.core.shard import Shard
@@ -44,6 +45,7 @@ __all__ = [
     "Optimizer",
     "PowerSGD",
     "Random",
+    "Range",
     "Rule",
     "Scheme",
     "Selector",

@@ -12,7 +12,8 @@ To price schemes without running them
     `Timing` and `Message`s. `find_blocks` says what FSDP would gather at a time.
 To read options as `prepare` does
     `read_groups` reads `ParamGroups`, given `parameter_names`. `whole_number`, `number`, `flag` and
-    `one_of` check single options.
+    `one_of` check single options. `written` says which of a method's `Options` the user chose,
+    and `with_written` carries that over to a copy.
 To work beside the backend on real ranks
     `gather` and `require_agreement` span ranks, and `local_part` is a rank's shard of a tensor.
     `generations_in` lists a checkpoint's saves; without one, `load` raises `NoCheckpointError`.
@@ -28,5 +29,6 @@ from detonation.core.engine import Engine, Handle, StepInput, Traffic, Transport
 from detonation.core.exchange import Axis, Message, Timing
 from detonation.core.groups import ParamGroups, parameter_names, read_groups
 from detonation.core.layout import Layout
+from detonation.core.options import Options, with_written, written
 from detonation.core.plan import Plan, PlannedStage, make_plan
 from detonation.core.state import mean_of

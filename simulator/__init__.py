@@ -17,9 +17,11 @@ from simulator.costs import (
     sweep,
     timeline,
 )
+from simulator.studies import Study, study
 from simulator.training import (
     Comparison,
     Run,
+    Snapshot,
     Tuning,
     at_budget,
     colour,
@@ -38,7 +40,9 @@ __all__ = [
     "Device",
     "Prediction",
     "Run",
+    "Snapshot",
     "Stragglers",
+    "Study",
     "Timeline",
     "Tuning",
     "Workload",
@@ -54,6 +58,7 @@ __all__ = [
     "plot_fastest",
     "plot_sweep",
     "predict",
+    "study",
     "sweep",
     "timeline",
     "train",

@@ -2,40 +2,35 @@
 
 import pytest
 
-from tests.benchmarks.claims.frontier import efficient
-from tests.benchmarks.claims.trials import Result
-from tests.benchmarks.claims.verdicts import Verdict, judge_figures, ranking
+from simulator.studies.results import Estimate
+from tests.benchmarks.claims.verdicts import Verdict, judge_figures, likeness, ranking
 
 
-def result(loss, sent=0.0):
-    """Three seeds with a standard deviation of 0.1."""
-    return Result("demo", 0.01, [], [loss - 0.1, loss, loss + 0.1], [], sent)
+def gap(mean, margin=0.01):
+    return Estimate(mean, mean - margin, mean + margin)
 
 
-WIN, TIE, LOSS = ((result(2), result(2 + gap)) for gap in (0.21, 0.19, -0.21))
+WIN, TIE, LOSS = gap(-0.011), gap(-0.009), gap(0.011)
 
 
 @pytest.mark.parametrize(
-    ("pairs", "mostly", "verdict"),
+    ("gaps", "verdict"),
     [
-        ([WIN, WIN], False, Verdict.REPRODUCED),
-        ([WIN, TIE], False, Verdict.SAME_TREND),
-        ([TIE, TIE], False, Verdict.NOT_REPRODUCED),
-        ([WIN, WIN, LOSS], False, Verdict.NOT_REPRODUCED),
-        ([WIN, WIN, LOSS], True, Verdict.REPRODUCED),
-        ([WIN, LOSS], True, Verdict.NOT_REPRODUCED),
+        ([WIN, WIN], Verdict.REPRODUCED),
+        ([WIN, TIE], Verdict.UNDECIDED),
+        ([WIN, WIN, LOSS], Verdict.NOT_REPRODUCED),
     ],
 )
-def test_a_ranking_counts_only_beyond_the_spread(pairs, mostly, verdict):
-    assert ranking("", dict(enumerate(pairs)), mostly=mostly).verdict == verdict
+def test_a_ranking_counts_only_beyond_its_interval(gaps, verdict):
+    assert ranking("", dict(enumerate(gaps))).verdict == verdict
+
+
+def test_a_wide_interval_does_not_show_that_losses_are_alike():
+    verdicts = [likeness("", own).verdict for own in (gap(0.005, 0.004), gap(0, 0.05), gap(0.03))]
+    assert verdicts == [Verdict.REPRODUCED, Verdict.UNDECIDED, Verdict.NOT_REPRODUCED]
 
 
 def test_every_figure_must_be_within_a_tenth():
     assert judge_figures([109, 0.91], [100, 1]) == Verdict.REPRODUCED
     assert judge_figures([109, 0.89], [100, 1]) == Verdict.NOT_REPRODUCED
     assert judge_figures([109, 0.89], [100, 1], same_trend=True) == Verdict.SAME_TREND
-
-
-def test_the_frontier_keeps_what_nothing_cheaper_matches():
-    cheap, worse, better = result(3, sent=1), result(3, sent=2), result(2, sent=3)
-    assert efficient([better, worse, cheap]) == [cheap, better]

@@ -1,8 +1,25 @@
 """What schemes, rules and wires have in common: checked options and a text form."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import FrozenInstanceError, dataclass, fields
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, Literal, NamedTuple, NoReturn, Self, TypeVar
+
+Kind = TypeVar("Kind", bound="Options")
+
+
+class Range(NamedTuple):
+    """Where a study looks for an option's best value.
+
+    It searches evenly in the value ("linear"), in its logarithm ("log"), or in the logarithm of one
+    minus it ("decay", for a factor such as a momentum).
+
+    >>> Range(0.5, 0.999, "decay").high
+    0.999
+    """
+
+    low: float
+    high: float
+    scale: Literal["linear", "log", "decay"] = "linear"
 
 
 class _Sealed:
@@ -23,12 +40,22 @@ class Options(_Sealed):
 
     _written_last: ClassVar[tuple[str, ...]] = ()
 
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        self = super().__new__(cls)
+        vars(self)["_given"] = tuple(options)
+        return self
+
     def __post_init__(self) -> None:
         """Validate and normalise the fields. Subclasses extend this."""
 
     def __str__(self) -> str:
         changed = self._changed_options()
         return f"{self._name()}:{changed}" if changed else self._name()
+
+    @property
+    def tunable(self) -> Mapping[str, Range | tuple[Range, ...]]:
+        """The options that a study tunes unless the user wrote them, each with its range."""
+        return {}
 
     @classmethod
     def _name(cls) -> str:
@@ -76,3 +103,21 @@ def _text(value: Any) -> str:
         if 1 / denominator == value and denominator % 10:
             return f"1/{denominator}"
     return str(value)
+
+
+def written(part: Options) -> set[str]:
+    """The options that the user chose, even if at their defaults.
+
+    `dataclasses.replace` passes them all, so of a scheme's full set only the changed ones count.
+    """
+    given, options = set(vars(part).get("_given", ())), fields(part)
+    changed = {f.name for f in options if _text(getattr(part, f.name)) != _text(f.default)}
+    is_copy = len(given) == len(options) and any(
+        isinstance(v, Options) for v in vars(part).values()
+    )
+    return changed if is_copy else given | changed
+
+
+def with_written(copy: Kind, names: Iterable[str]) -> Kind:
+    vars(copy)["_given"] = tuple(names)
+    return copy

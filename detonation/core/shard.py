@@ -33,13 +33,15 @@ class Shard:
         lr, weight_decay: The tensor's, at this step.
         replica, replicas: This replica's number, and how many take part in this step.
         age: How many times the running stage was due before this step.
+        notes: None, unless a simulated run measures compression. A stage may then append a pair of
+            tensors: what this replica would have sent in full, and the mean that arrived.
     """
 
     # A scheme that kept something on the shard would lose it in a checkpoint.
     __slots__ = (
         *("index", "layout", "shape", "dtype", "device", "owner", "declared", "held", "state"),
         *("lr", "weight_decay", "replica", "replicas", "age", "moment", "memo", "residual"),
-        *("own_weight", "own_gradient"),
+        *("own_weight", "own_gradient", "notes"),
     )
     lr: float
     weight_decay: float
@@ -60,6 +62,7 @@ class Shard:
         self.own_weight: Tensor | None = weight.to(self.dtype).contiguous()
         self.own_gradient: Tensor | None = None
         self.memo: dict[Hashable, Any] | None = None
+        self.notes: list[tuple[Tensor, Tensor]] | None = None
         self.declared = self._checked(scheme.states(self))
         self.held: dict[str, Tensor] = {}
         self.state = States(self.owner, self.held, self.declared)

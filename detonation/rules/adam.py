@@ -1,7 +1,7 @@
 """The rules that divide by a running size of their input."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import ClassVar
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from detonation.core.checks import flag, number
+from detonation.core.options import Range
 from detonation.core.rule import Rate, Rule
 
 
@@ -29,6 +30,10 @@ class TwoMoments(Rule):
     @property
     def decays(self) -> dict[str, float]:
         return dict(zip("mv", self.betas, strict=True))
+
+    @property
+    def tunable(self) -> Mapping[str, tuple[Range, ...]]:
+        return {"betas": (Range(0.0, 0.98, "decay"), Range(0.7, 0.9999, "decay"))}
 
     def _track_square(self, g: Tensor, v: Tensor) -> None:
         v.mul_(self.betas[1]).addcmul_(g, g, value=1 - self.betas[1])

@@ -1,13 +1,14 @@
 """Muon, which orthogonalises its momentum."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from torch import Tensor
 
 from detonation.core.checks import number, whole_number
+from detonation.core.options import Range
 from detonation.core.rule import Rule
 from detonation.rules.plain import heavy_ball
 
@@ -33,6 +34,10 @@ class Muon(Rule):
     @property
     def decays(self) -> dict[str, float]:
         return {"m": self.momentum}
+
+    @property
+    def tunable(self) -> Mapping[str, Range]:
+        return {"momentum": Range(0.0, 0.98, "decay")}
 
     def direction(self, g: Tensor, states: Sequence[Tensor], ages: Sequence[int]) -> Tensor:
         return heavy_ball(g, states[0], self.momentum, nesterov=True)

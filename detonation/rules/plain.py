@@ -1,12 +1,13 @@
 """The rules that follow their input, or its sign."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from torch import Tensor
 
 from detonation.core.checks import flag, number
+from detonation.core.options import Range
 from detonation.core.rule import UNIT_STEP_LR, Rule, RuleInput
 
 
@@ -44,6 +45,11 @@ class SGD(Rule):
 
     def direction(self, g: Tensor, states: Sequence[Tensor], ages: Sequence[int]) -> Tensor:
         return heavy_ball(g, states[0], self.momentum, self.nesterov) if states else g
+
+    @property
+    def tunable(self) -> Mapping[str, Range]:
+        """Without momentum it is another method, and stays so."""
+        return {"momentum": Range(0.01, 0.98, "decay")} if self.momentum else {}
 
     @property
     def default_lr(self) -> float:

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from detonation.core.checks import number
 from detonation.core.exchange import Collective, Exchange
+from detonation.core.options import Range
 from detonation.core.rule import Rule, RuleInput
 from detonation.core.scheme import wire_option
 from detonation.core.shard import Shard
@@ -46,6 +47,13 @@ class Compressor(EveryStep):
 
     def own_states(self, shard: Shard) -> Mapping[str, State]:
         return {"momentum": State()}
+
+    @property
+    def tunable(self) -> Mapping[str, Range]:
+        return {"beta": Range(0.5, 0.9999, "decay"), "alpha": Range(0.1, 1.0)}
+
+    def _backlog(self, shard: Shard, g: Tensor) -> Tensor:
+        return g + self.beta * shard.declared["momentum"].export(shard.state["momentum"])
 
     def _rule_input(self) -> RuleInput:
         return RuleInput(boost=boost(getattr(self, "fraction", 1.0)))

@@ -35,6 +35,9 @@ class Full(EveryStep):
         error = shard.state["error"] if self._wire.keeps_error else None
         return self._wire.mean(shard, g, error, zero_copy=True)
 
+    def _backlog(self, shard: Shard, g: Tensor) -> Tensor:
+        return g + shard.state.get("error", 0)
+
 
 @dataclass(frozen=True, kw_only=True)
 class NoSync(EveryStep):

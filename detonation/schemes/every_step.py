@@ -12,7 +12,7 @@ from detonation.core.exchange import Exchange, Stage
 from detonation.core.rule import Rule, RuleInput
 from detonation.core.scheme import Likeness, Scheme, part
 from detonation.core.shard import Shard
-from detonation.core.signals import Signal
+from detonation.core.signals import Signal, to_dense
 from detonation.core.state import State
 from detonation.core.text import resolve
 from detonation.core.wire import Wire
@@ -35,6 +35,18 @@ class EveryStep(Scheme):
     @abstractmethod
     def combine(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
         """What the replicas agree on, given this replica's `g`."""
+
+    def _backlog(self, shard: Shard, g: Tensor) -> Tensor | None:
+        """All that `combine` would send of `g` and its states if it compressed nothing."""
+        return None
+
+    def combine_and_note(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
+        """`combine`, with a note of what it dropped if a simulated run asks for one."""
+        backlog = None if shard.notes is None else self._backlog(shard, g)
+        signal = yield from self.combine(shard, g, step)
+        if shard.notes is not None and backlog is not None:
+            shard.notes.append((backlog, to_dense(signal, shard)))
+        return signal
 
     def own_states(self, shard: Shard) -> Mapping[str, State]:
         """Those that `combine` needs."""
@@ -69,5 +81,5 @@ class EveryStep(Scheme):
         return resolve(getattr(self, "wire", "fp32"), Wire)
 
     def _step(self, shard: Shard, step: int) -> Exchange[None]:
-        average = yield from self.combine(shard, shard.gradient, step)
+        average = yield from self.combine_and_note(shard, shard.gradient, step)
         yield from self._rule.descend(shard, average, "update")

@@ -1,10 +1,12 @@
 """The published local-step methods, each a setting of `LocalSteps`."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from detonation.core.checks import number, one_of, whole_number
+from detonation.core.options import Range
 from detonation.core.rule import Rule
 from detonation.core.scheme import Scheme
 from detonation.rules import SGD
@@ -33,6 +35,10 @@ class DiLoCo(LocalSteps):
     inner: Rule | str = "adamw"
     outer: Rule | str = _NESTEROV
     outer_lr: float = 0.7
+
+    @property
+    def tunable(self) -> Mapping[str, Range]:
+        return {"outer_lr": Range(0.2, 3.0, "log")}
 
     def recipe(self) -> Recipe:
         never = ("never",) * len(self._inner_rule.decays)

@@ -138,7 +138,7 @@ class LocalSteps(Scheme):
                 shard.state[name].zero_()
         # Selectors count rounds. Counting steps, a stride that divides the period would stick.
         progress = shard.state["anchor"] - shard.weight
-        average = yield from self._averager.combine(shard, progress, shard.age)
+        average = yield from self._averager.combine_and_note(shard, progress, shard.age)
         if self.delay:
             shard.state["pending"] = to_dense(average, shard)
         else:

@@ -61,6 +61,9 @@ class PowerSGD(EveryStep):
         factor.copy_(torch.where(norms > 0, q / norms, factor))
         return average.view(g.shape)
 
+    def _backlog(self, shard: Shard, g: Tensor) -> Tensor:
+        return g + shard.state.get("error", 0)
+
 
 def _orthonormalise(matrix: Tensor) -> Tensor:
     """Gram-Schmidt that zeroes dependent columns, where QR would invent directions for them."""

@@ -1,9 +1,10 @@
 """Options and output that several commands share, so that they are spelt and behave alike."""
 
+import inspect
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,7 +28,6 @@ Schemes = Annotated[
         "--scheme", "-s", help="A scheme's text form, such as demo:topk=8. Repeat for several."
     ),
 ]
-Nodes = Annotated[int, typer.Option("--nodes", help="Number of nodes.")]
 GpusPerNode = Annotated[int, typer.Option("--gpus-per-node", help="Ranks on each node.")]
 Bandwidth = Annotated[
     str, typer.Option("--bandwidth", help="One node's link, each way, such as 100Mbps.")
@@ -43,6 +43,15 @@ LearningRate = Annotated[
 ]
 Seed = Annotated[int, typer.Option("--seed", help="Fixes the initial weights and the batches.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+
+
+def with_parameters(
+    command: Callable[..., None], parameters: list[inspect.Parameter]
+) -> Callable[..., None]:
+    """Make these the options that Typer finds on a command."""
+    vars(command)["__signature__"] = inspect.Signature(parameters)
+    command.__annotations__ = {each.name: each.annotation for each in parameters}
+    return command
 
 
 def print_json(result: object) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 import typer
 
 from detonation.driver import whole_number
+from simulator.cli.options import with_parameters
 from simulator.costs.hardware.cluster import OPTIONS, Cluster
 from simulator.costs.hardware.devices import DEVICES
 from simulator.costs.models.presets import PRESETS
@@ -93,9 +94,7 @@ def takes_setting(command: Callable[..., None]) -> Callable[..., None]:
         *(parameter(n, list[str] | None, o.help, metavar="VALUE") for n, o in _SHARED.items()),
         parameter("recompute", bool, "Activation checkpointing.", default=False),
     ]
-    vars(with_setting)["__signature__"] = inspect.Signature(parameters)
-    with_setting.__annotations__ = {each.name: each.annotation for each in parameters}
-    return with_setting
+    return with_parameters(with_setting, parameters)
 
 
 def _flag(name: str) -> str:

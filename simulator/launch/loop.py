@@ -1,16 +1,13 @@
 """The training loop that each real rank runs."""
 
-import hashlib
 import time
 import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 from tqdm import tqdm
 
 import detonation as dt
@@ -20,7 +17,7 @@ from simulator.launch.request import Request
 from simulator.training.schedules import lr_factor
 from simulator.workloads import load_workload
 from simulator.workloads.sampler import Sampler
-from simulator.workloads.workload import Workload, to_device
+from simulator.workloads.workload import to_device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +79,7 @@ class _Rank:
         )
         # With the step, these fix the position in the data.
         self.data_order = {
-            "--data": f"examples with checksum {_fingerprint(self.workload)}",
+            "--data": f"examples with checksum {self.workload.fingerprint(self.workload.train)}",
             "--seed": str(request.seed),
             "--batch-size": str(self.sampler.batch_size),
             "--accumulate": str(request.accumulate),
@@ -198,13 +195,3 @@ class _Rank:
 
 def _of_all_ranks(value: Any) -> list[Any]:
     return list(gather(value, [dist.group.WORLD]).values())
-
-
-def _fingerprint(workload: Workload) -> str:
-    """Of the number of examples and a sample of them: files may move, and nodes' paths differ."""
-    count = len(workload.train)
-    sample = workload.fetch(workload.train, np.linspace(0, count - 1, 256).astype(np.int64))
-    digest = hashlib.sha256(str(count).encode())
-    for tensor in tree_leaves(sample):
-        digest.update(tensor.numpy().tobytes())
-    return digest.hexdigest()[:8]

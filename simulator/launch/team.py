@@ -26,12 +26,11 @@ import torch.distributed as dist
 
 import detonation as dt
 from simulator.costs.units import Size
-from simulator.training.footprint import machine_memory
+from simulator.training.footprint import BYTES_A_PROCESS, machine_memory
 
 Result = TypeVar("Result")
 
 MAX_RANKS = 64
-BYTES_A_RANK = 400e6  # torch, a built-in workload and its activations.
 _GRACE_SECONDS = 0.5
 
 
@@ -144,10 +143,10 @@ class Caller:
 
 def run_on_local_ranks(function: Callable[[], Result], ranks: int, timeout: float) -> Result:
     """Rank 0's result. The first failure ends all ranks, and is raised here."""
-    most = int(min(MAX_RANKS, machine_memory() // BYTES_A_RANK))
+    most = int(min(MAX_RANKS, machine_memory() // BYTES_A_PROCESS))
     if ranks > most:
         raise ValueError(
-            f"{ranks:,} ranks need about {Size(ranks * BYTES_A_RANK)}, and this machine can run"
+            f"{ranks:,} ranks need about {Size(ranks * BYTES_A_PROCESS)}, and this machine can run"
             f" {most}; use torchrun on several machines, or simulate them with compare"
         )
     with closing(Team(ranks, Caller, timeout, single_use=True)) as team:

@@ -65,8 +65,8 @@ def _rows(groups: Mapping[str, Mapping[str, Run | Sequence[Run]]]) -> list[tuple
 
 def _draw_row(axes: "Axes", position: int, runs: list[Run]) -> None:
     axes.axhline(position, color="0.9", linewidth=0.8, zorder=0)
-    # A run that ends far worse than it began would squeeze the others, so it gets only its figures.
-    drawn = [run for run in runs if run.val_loss <= 2 * abs(run.history["loss"].iloc[0])]
+    # A run that diverged would squeeze the others, so it gets only its figures.
+    drawn = [run for run in runs if not run.diverged]
     axes.scatter(
         [run.val_loss for run in drawn],
         [position] * len(drawn),
@@ -75,7 +75,10 @@ def _draw_row(axes: "Axes", position: int, runs: list[Run]) -> None:
         zorder=2,
     )
     loss, lr, sent = np.mean([(run.val_loss, run.lr, run.bytes_per_step) for run in runs], axis=0)
-    _write(axes, position, [loss_text(loss), f"{lr:.2g}", str(Size(sent))])
+    is_short = any(len(run.history) < run.cycle for run in runs)
+    _write(
+        axes, position, [loss_text(loss), f"{lr:.2g}", "too short" if is_short else str(Size(sent))]
+    )
 
 
 def _write(axes: "Axes", position: int, cells: list[str], weight: str = "normal") -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import detonation as dt
-from detonation.driver import number, whole_number
+from detonation.driver import number, whole_number, with_written, written
 from simulator.costs.models.describe import Model, describe
 from simulator.drivers.dry_run import dry_run
 
@@ -57,7 +57,7 @@ def at_budget(
         if is_at_limit:
             raise ValueError(f"the budget is out of this scheme's reach: {miss}")
         warnings.warn(miss, stacklevel=2)
-    return nearest
+    return with_written(nearest, written(scheme))
 
 
 def _nearest(

@@ -1,5 +1,7 @@
 """Several schemes on one workload, side by side."""
 
+import math
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -14,17 +16,22 @@ from simulator.training.groups import make_settings
 from simulator.training.loop import as_workload, train
 from simulator.training.plots import plot_losses
 from simulator.training.progress import progress_bar
-from simulator.training.run import Run
+from simulator.training.run import Run, flaw
 from simulator.workloads import Workload
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+Schemes = dt.Scheme | str | Iterable[dt.Scheme | str] | Mapping[str, dt.Scheme | str]
 HEADINGS = ("scheme", "lr", "val loss", "sent/step", "saving", "sim time", "speed-up")
 
 
 def loss_text(loss: float) -> str:
     return f"{loss:.3f}" if abs(loss) < 1e6 else "diverged"
+
+
+def _times(ratio: float) -> str:
+    return f"{three_digits(ratio)}x" if math.isfinite(ratio) else "-"
 
 
 class Comparison(Mapping[str, Run]):
@@ -46,7 +53,11 @@ class Comparison(Mapping[str, Run]):
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row for each run. `compression` and `speedup` are against the first, at equal steps."""
+        """A row for each run. `compression` and `speedup` are against the first, at equal steps.
+
+        They and the bytes are NaN for a run that is shorter than its scheme's cycle, and `speedup`
+        is for one that diverged.
+        """
         table = pd.DataFrame(
             [
                 (label, run.lr, run.val_loss, run.bytes_per_step, run.seconds)
@@ -54,8 +65,12 @@ class Comparison(Mapping[str, Run]):
             ],
             columns=["scheme", "lr", "val_loss", "bytes_per_step", "seconds"],
         )
+        table["bytes_per_step"] = table["bytes_per_step"].where(
+            [len(run.history) >= run.cycle for run in self.values()]
+        )
         table.insert(4, "compression", table["bytes_per_step"][0] / table["bytes_per_step"])
-        return table.assign(speedup=table["seconds"][0] / table["seconds"])
+        seconds = table["seconds"].where([flaw(run) is None for run in self.values()])
+        return table.assign(speedup=seconds[0] / seconds)
 
     def retime(self, cluster: Cluster) -> "Comparison":
         """The same runs on another network, without training again."""
@@ -66,18 +81,22 @@ class Comparison(Mapping[str, Run]):
         return plot_losses(self, path)
 
     def _tabulate(self, style: str) -> str:
-        rows = [
-            (
-                row.scheme,
-                f"{row.lr:.2g}",
-                loss_text(row.val_loss),
-                str(Size(row.bytes_per_step)),
-                f"{three_digits(row.compression)}x" if row.bytes_per_step else "-",
-                str(Duration(row.seconds)),
-                f"{three_digits(row.speedup)}x",
+        table, rows = self.table, []
+        for row, run in zip(table.itertuples(), self.values(), strict=True):
+            is_short = pd.isna(row.bytes_per_step)
+            # Replicas that never talk are not a faster way to do the same thing.
+            is_alone = row.bytes_per_step == 0 and table["bytes_per_step"][0] != 0
+            rows.append(
+                (
+                    row.scheme,
+                    f"{row.lr:.2g}",
+                    "diverged" if run.diverged else loss_text(row.val_loss),
+                    "too short" if is_short else str(Size(row.bytes_per_step)),
+                    _times(row.compression),
+                    "-" if is_short else str(Duration(row.seconds)),
+                    "-" if is_alone else _times(row.speedup),
+                )
             )
-            for row in self.table.itertuples()
-        ]
         alignment = ["left"] + ["right"] * (len(HEADINGS) - 1)
         return tabulate(rows, HEADINGS, style, disable_numparse=True, colalign=alignment)
 
@@ -88,9 +107,17 @@ class Comparison(Mapping[str, Run]):
         return str(self._tabulate("html"))
 
 
+def labelled(schemes: Schemes) -> tuple[list[str], list[dt.Scheme]]:
+    """The labels and schemes of one scheme, a list, or a mapping from labels."""
+    if isinstance(schemes, Mapping):
+        return [*map(str, schemes)], [*map(dt.parse_scheme, schemes.values())]
+    chosen = [*map(dt.parse_scheme, [schemes] if isinstance(schemes, str | dt.Scheme) else schemes)]
+    return [*map(str, chosen)], chosen
+
+
 def compare(
     workload: Workload | str,
-    schemes: Iterable[dt.Scheme | str] | Mapping[str, dt.Scheme | str],
+    schemes: Schemes,
     cluster: Cluster | None = None,
     *,
     lr: float | Sequence[float | None] | None = None,
@@ -103,16 +130,7 @@ def compare(
         lr: One rate for all, or one for each. Where it is None, a scheme gets its default.
         options: `train`'s.
     """
-    if isinstance(schemes, str | dt.Scheme):
-        schemes = [schemes]
-    if isinstance(schemes, Mapping):
-        labels, chosen = (
-            [str(label) for label in schemes],
-            [*map(dt.parse_scheme, schemes.values())],
-        )
-    else:
-        chosen = [dt.parse_scheme(scheme) for scheme in schemes]
-        labels = [str(scheme) for scheme in chosen]
+    labels, chosen = labelled(schemes)
     rates = list(lr) if isinstance(lr, Sequence) else [lr] * len(chosen)
     if len(rates) != len(chosen):
         raise ValueError(f"there are {len(rates)} learning rates for {len(chosen)} schemes")
@@ -127,6 +145,10 @@ def compare(
     workload = as_workload(workload)
     settings = list(zip(labels, chosen, rates, strict=True))
     with progress_bar(settings, workload.name, "scheme", options.get("progress")) as bar:
-        return Comparison(
-            {label: train(workload, s, cluster, lr=rate, **options) for label, s, rate in bar}
-        )
+        runs = {label: train(workload, s, cluster, lr=rate, **options) for label, s, rate in bar}
+    for label, run in runs.items():
+        if fault := flaw(run):
+            warnings.warn(
+                f"the run of {label} {'has' if run.diverged else 'is'} {fault}", stacklevel=2
+            )
+    return Comparison(runs)

@@ -15,6 +15,7 @@ from simulator.workloads.workload import Workload, evaluating
 # outer momentum and a message in flight. That is DiLoCo's count; most schemes need fewer.
 COPIES = 7
 HISTORY_BYTES_A_STEP = 200
+BYTES_A_PROCESS = 400e6  # torch, a built-in workload and its activations.
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -59,7 +60,12 @@ def activation_bytes(workload: Workload, model: nn.Module, batch_size: int) -> f
 
 
 def check_fits(
-    model: nn.Module, replicas: int, shards: int, steps: int, activations: float = 0.0
+    model: nn.Module,
+    replicas: int,
+    shards: int,
+    steps: int,
+    device: torch.device,
+    activations: float = 0.0,
 ) -> None:
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     parts = {
@@ -69,9 +75,14 @@ def check_fits(
         "the activations of a pass": activations,
         f"the history of {steps:,} steps": HISTORY_BYTES_A_STEP * steps,
     }
-    if (needed := sum(parts.values())) > (available := machine_memory()):
+    on_gpu = device.type == "cuda"
+    holder = "GPU" if on_gpu else "machine"
+    available = (
+        torch.cuda.get_device_properties(device).total_memory if on_gpu else machine_memory()
+    )
+    if (needed := sum(parts.values())) > available:
         raise ValueError(
             f"this run needs about {Size(needed)} of memory, mostly for "
-            f"{max(parts, key=lambda part: parts[part])}, and this machine has {Size(available)}; "
+            f"{max(parts, key=lambda part: parts[part])}, and this {holder} has {Size(available)}; "
             "make it smaller, or use predict, which gives bytes and time without training"
         )

@@ -2,21 +2,24 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 
 import pandas as pd
 import torch
 from torch import nn
 
 import detonation as dt
-from detonation.driver import ParamGroups, flag, number, whole_number
+from detonation.driver import ParamGroups, flag, number, one_of, whole_number
 from simulator.costs import Cluster
 from simulator.costs.models.describe import describe
 from simulator.training import footprint
 from simulator.training.groups import assign_settings, make_settings
+from simulator.training.observers import Callback, CompressionGauge, call_back, checked_callbacks
 from simulator.training.progress import progress_bar
-from simulator.training.run import Run, Timetable
+from simulator.training.run import Run
 from simulator.training.schedules import Schedule, lr_factor
+from simulator.training.timetable import Timetable
 from simulator.training.trainer import Trainer
 from simulator.training.vmapped import AT_ONCE
 from simulator.workloads import Workload, load_workload
@@ -46,6 +49,9 @@ def train(
     compute_seconds: float | None = None,
     vmap: bool = False,
     progress: bool | None = None,
+    device: str | torch.device = "cpu",
+    callbacks: Iterable[Callback] = (),
+    compression_error: bool = False,
 ) -> Run:
     """Train with real gradients on every rank of a cluster, all in this process.
 
@@ -66,6 +72,10 @@ def train(
         vmap: Take many replicas' gradients in one pass of `torch.func.vmap`, which is faster for
             a small model on many ranks. The model and loss must be pure functions of the batch.
         progress: Whether to show a bar. By default, in a terminal, or Jupyter with ipywidgets.
+        device: Where all ranks compute: "cpu", or one GPU, such as "cuda". Time stays simulated.
+        callbacks: Functions that get a `Snapshot` after each step. A dict of numbers that one
+            returns becomes columns of the history.
+        compression_error: Measure what compression drops of each tensor; see `Run`.
 
     >>> run = train("vit", dt.Random(fraction=1 / 4), steps=3)
     >>> list(run.history)
@@ -73,13 +83,15 @@ def train(
     """
     cluster = Cluster() if cluster is None else cluster
     steps = whole_number("steps", steps)
-    shards = _checked_shards(cluster, shards)
+    shards = checked_shards(cluster, shards)
     resize = _checked_resize(resize, steps)
     main = make_settings(scheme, lr, weight_decay)
     lr_factor(schedule, 0, steps)
     eval_every = steps if eval_every is None else whole_number("eval_every", eval_every)
     clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
     vmap = flag("vmap", vmap)
+    device, callbacks = _checked_device(device), checked_callbacks(callbacks)
+    gauge = CompressionGauge() if flag("compression_error", compression_error) else None
     workload = as_workload(workload)
     sampler = Sampler(
         workload,
@@ -95,8 +107,8 @@ def train(
         for step, nodes in ({0: cluster.nodes} | resize).items()
     }
 
-    with seeded(seed), torch.enable_grad():
-        model = _own_model(sampler, max(replica_counts.values()), steps, vmap)
+    with seeded(seed, device), torch.enable_grad():
+        model = _own_model(sampler, max(replica_counts.values()), steps, vmap, device)
         groups = assign_settings(model, main, lr, param_groups)
         timetable = Timetable(
             model=describe(model),
@@ -118,7 +130,8 @@ def train(
             for step in bar:
                 trainer.resize(replica_counts.get(step, trainer.count))
                 factor = lr_factor(schedule, step, steps)
-                loss = trainer.step(step, factor)
+                with gauge.measuring(trainer.ranks, step) if gauge else nullcontext():
+                    loss = trainer.step(step, factor)
                 evaluate = (step + 1) % eval_every == 0 or step + 1 == steps
                 rows.append(
                     {
@@ -132,6 +145,7 @@ def train(
                         "val_loss": trainer.validation_loss() if evaluate else math.nan,
                     }
                 )
+                call_back(callbacks, rows[-1], trainer)
                 bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
 
     return Run(
@@ -142,36 +156,61 @@ def train(
         seed=seed,
         history=pd.DataFrame(rows),
         model=trainer.replicas.consensus().eval(),
+        diverged=_has_diverged(rows, sampler, device),
+        compression_error=gauge and gauge.table(list(timetable.model.tensors)),
         _timing=timetable,
     )
+
+
+def _has_diverged(rows: list[dict[str, float]], sampler: Sampler, device: torch.device) -> bool:
+    """Whether it ends over a tenth worse than it began. The first batch's loss rules most out."""
+    end, workload = rows[-1]["val_loss"], sampler.workload
+    if not math.isfinite(end) or end <= rows[0]["loss"]:
+        return not math.isfinite(end)
+    with seeded(sampler.seed, device):
+        start = workload.validation_loss(
+            copy.deepcopy(workload.build_model(sampler.seed)).to(device), device
+        )
+    return end > start + abs(start) / 10
 
 
 def as_workload(workload: Workload | str) -> Workload:
     return workload if isinstance(workload, Workload) else load_workload(workload)
 
 
-def _own_model(sampler: Sampler, replicas: int, steps: int, vmap: bool) -> nn.Module:
+def _own_model(
+    sampler: Sampler, replicas: int, steps: int, vmap: bool, device: torch.device
+) -> nn.Module:
     """The initial model, once it is known that the run fits and that the loss works."""
     workload = sampler.workload
     if (outline := footprint.outline(workload)) is not None:
-        footprint.check_fits(outline, replicas, sampler.shards, steps)
+        footprint.check_fits(outline, replicas, sampler.shards, steps, device)
     model = workload.build_model(sampler.seed)
     if any(parameter.device.type != "cpu" for parameter in model.parameters()):
-        raise ValueError("the simulator trains on the CPU; build the model there")
+        raise ValueError("build the model on the CPU, and choose where it trains with device=")
     at_once = min(replicas, AT_ONCE) if vmap else 1
     activations = at_once * footprint.activation_bytes(workload, model, sampler.batch_size)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("the model has no trainable parameters")
-    footprint.check_fits(model, replicas, sampler.shards, steps, activations)
+    footprint.check_fits(model, replicas, sampler.shards, steps, device, activations)
     sampler.parts(replicas)
     # A factory may hand out the same object every time, and that one must not be trained.
-    model = copy.deepcopy(model)
+    model = copy.deepcopy(model).to(device)
     model.zero_grad()
     # Pretrained models arrive in evaluation mode. Parts that the user set to it are left so.
     return model if model.training else model.train()
 
 
-def _checked_shards(cluster: Cluster, shards: int | None) -> int:
+def _checked_device(given: str | torch.device) -> torch.device:
+    gpus = torch.cuda.device_count()
+    names = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{number}" for number in range(gpus))]
+    name = one_of("device on this machine", str(given), names)
+    return (
+        torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else torch.device(name)
+    )
+
+
+def checked_shards(cluster: Cluster, shards: int | None) -> int:
     if not isinstance(cluster, Cluster):
         raise ValueError(f"cluster must be a Cluster, such as Cluster(nodes=2), not {cluster!r}")
     gpus = cluster.gpus_per_node

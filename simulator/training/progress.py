@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import TqdmWarning
 
 
-def progress_bar(items: Iterable[Any], title: str, unit: str, shown: bool | None) -> Any:
+def progress_bar(items: Iterable[Any] | None, title: str, unit: str, shown: bool | None) -> Any:
     """A bar on standard error. By default it shows in a terminal, or in Jupyter with ipywidgets."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", TqdmWarning)  # that Jupyter has no ipywidgets

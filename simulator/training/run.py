@@ -1,52 +1,22 @@
-"""The result of a simulated run, and the clock that times it."""
+"""The result of a simulated run."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import numpy as np
 import pandas as pd
 from torch import nn
 
 import detonation as dt
 from simulator.costs import Cluster
-from simulator.costs.clock import Clock
-from simulator.costs.models.architecture import Architecture
 from simulator.costs.units import Duration, Size
+from simulator.training import run_file
 from simulator.training.plots import plot_losses
+from simulator.training.timetable import Timetable
+from simulator.workloads import Workload
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-@dataclass(frozen=True)
-class Timetable:
-    """All that the cost model needs to know about a run, apart from the cluster."""
-
-    model: Architecture
-    schemes: list[dt.Scheme]
-    steps: int
-    resize: Mapping[int, int]
-    options: Mapping[str, Any]
-
-    def seconds(self, cluster: Cluster) -> np.ndarray:
-        """The simulated time at the end of each step."""
-        durations = np.empty(self.steps)
-        for start, nodes in sorted(({0: cluster.nodes} | dict(self.resize)).items()):
-            clock = Clock(self.model, self.schemes, _with_nodes(cluster, nodes), **self.options)
-            durations[start:] = clock.seconds(range(start, self.steps))
-        return durations.cumsum()
-
-
-def _with_nodes(cluster: Cluster, nodes: int) -> Cluster:
-    """Where nodes differ, the last ones leave, and newcomers repeat the list from its start."""
-    uneven = {
-        name: [value[node % len(value)] for node in range(nodes)]
-        for name, value in cluster.options().items()
-        if isinstance(value, tuple)
-    }
-    return cluster.replace(nodes=nodes, **uneven)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -62,7 +32,12 @@ class Run:
     - `drift`: the root mean square distance of a weight from its mean over the replicas;
     - `val_loss`: at the last step and every `eval_every` steps, and NaN elsewhere.
 
-    `model` holds the replicas' mean weights, which `val_loss` is measured on.
+    `model` holds the replicas' mean weights, which `val_loss` is measured on. The run has
+    `diverged` if that loss is not finite, or over a tenth above the untrained model's.
+
+    `compression_error`, where it was asked for, has a row for each step with a message and a column
+    for each tensor. It is the share of the replicas' uncompressed mean that no multiple of what
+    arrived accounts for: 0 if nothing was lost, and 1 if all was.
     """
 
     workload: str
@@ -72,6 +47,8 @@ class Run:
     seed: int
     history: pd.DataFrame
     model: nn.Module
+    diverged: bool = False
+    compression_error: pd.DataFrame | None = None
     _timing: Timetable
 
     @property
@@ -85,6 +62,22 @@ class Run:
     @property
     def bytes_per_step(self) -> float:
         return float(self.history["bytes"].iloc[-1]) / len(self.history)
+
+    @property
+    def cycle(self) -> int:
+        """The steps in which its scheme sends everything once. A shorter run's bytes and time say
+        little about a longer one's."""
+        return self._timing.cycle(self.cluster)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write it, with its weights, to one safetensors file."""
+        run_file.write(path, vars(self))
+
+    @staticmethod
+    def load(path: str | PathLike[str], workload: Workload | None = None) -> "Run":
+        """Read a saved run. No code is stored, so to run a model of your own give its `workload`;
+        without that, `model` only has a `state_dict()`."""
+        return Run(**run_file.read(path, workload))
 
     def retime(self, cluster: Cluster) -> "Run":
         """The same run on another network or device, without training again."""
@@ -108,8 +101,20 @@ class Run:
         return plot_losses({str(self.scheme): self}, path)
 
     def __repr__(self) -> str:
+        steps, cost = (
+            len(self.history),
+            f"{Size(self.bytes_per_step)} a step, {Duration(self.seconds)} simulated",
+        )
         return (
             f"{self.scheme} on {self.workload}: validation loss {self.val_loss:.3f} after "
-            f"{len(self.history):,} steps at lr {self.lr:.2g}, {Size(self.bytes_per_step)} a step, "
-            f"{Duration(self.seconds)} simulated"
+            f"{steps:,} steps at lr {self.lr:.2g}, {flaw(self) or cost}"
         )
+
+
+def flaw(run: Run) -> str | None:
+    """Why a run's bytes and time must not be compared with another's."""
+    if run.diverged:
+        return "diverged; try a lower rate"
+    if (steps := len(run.history)) < run.cycle:
+        return f"too short: its scheme's cycle takes {run.cycle:,} steps, and it has {steps:,}"
+    return None

@@ -12,7 +12,7 @@ from simulator.training.groups import Settings
 from simulator.training.replicas import Gradients, Replicas
 from simulator.training.vmapped import AT_ONCE, Objective
 from simulator.workloads.sampler import Sampler
-from simulator.workloads.workload import seeded
+from simulator.workloads.workload import seeded, to_device
 
 
 class Trainer:
@@ -30,6 +30,7 @@ class Trainer:
         self.replicas = Replicas(model, count, sampler.shards)
         schemes = [group.scheme for group in groups]
         self.ranks = VirtualRanks(self.replicas.weights, schemes, sampler.shards)
+        self.device = self.replicas.parameters[0].device
         self._vmap = vmap
         self._objective = Objective(model, sampler.workload.loss)
 
@@ -61,8 +62,8 @@ class Trainer:
 
     def validation_loss(self) -> float:
         # With generators of its own, so that evaluating does not alter the run.
-        with seeded(self.sampler.seed):
-            return self.sampler.workload.validation_loss(self.replicas.consensus())
+        with seeded(self.sampler.seed, self.device):
+            return self.sampler.workload.validation_loss(self.replicas.consensus(), self.device)
 
     def _passes_in_turn(self, step: int) -> Iterator[tuple[float, Gradients]]:
         for replica in range(self.count):
@@ -83,7 +84,8 @@ class Trainer:
         """The micro-batches of each of a replica's ranks."""
         shards = self.sampler.shards
         ranks = range(replica * shards, (replica + 1) * shards)
-        return [self.sampler.batches(step, rank, self.count * shards) for rank in ranks]
+        batches = [self.sampler.batches(step, rank, self.count * shards) for rank in ranks]
+        return batches if self.device.type == "cpu" else to_device(batches, self.device)
 
 
 def _clip(gradient: Gradients, most: float) -> Gradients:

@@ -2,9 +2,12 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from simulator.workloads.lm import lm
+from simulator.workloads.hugging_face import is_hugging_face
+from simulator.workloads.lm import lm, pretrained_lm
 from simulator.workloads.seq2seq import seq2seq
 from simulator.workloads.vit import vit
 from simulator.workloads.workload import Workload
@@ -12,10 +15,16 @@ from simulator.workloads.workload import Workload
 WORKLOADS: dict[str, Callable[..., Workload]] = {"lm": lm, "vit": vit, "seq2seq": seq2seq}
 
 
-def load_workload(name: str, data: str | os.PathLike[str] | None = None, **size: int) -> Workload:
-    """`lm`, `vit` or `seq2seq`, on its built-in data or on the file or folder `data`.
+def load_workload(
+    name: str, data: Any = None, *, model: str | os.PathLike[str] | None = None, **size: int
+) -> Workload:
+    """`lm`, `vit` or `seq2seq`, on its built-in data or on `data`.
 
-    `size` takes `width` (a multiple of 64) and `layers`, and for text `seq_len`.
+    Args:
+        data: A file or folder. For text it may be a Hugging Face `datasets.Dataset`, with the
+            column "text", or for `seq2seq` the columns "source" and "target".
+        model: For `lm`, the name or folder of a pretrained model to train in place of ours.
+        size: `width` (a multiple of 64) and `layers` of our model, and for text `seq_len`.
 
     >>> model = load_workload("lm", width=128, layers=5).build_model(seed=0)
     >>> sum(parameter.numel() for parameter in model.parameters())
@@ -24,7 +33,15 @@ def load_workload(name: str, data: str | os.PathLike[str] | None = None, **size:
     if not isinstance(name, str) or name.lower() not in WORKLOADS:
         raise ValueError(f"unknown workload {name!r}; choose from {', '.join(WORKLOADS)}")
     build = WORKLOADS[name.lower()]
-    options = build.__kwdefaults__ or {}
+    if model is not None and build is not lm:
+        raise ValueError(f"only lm takes a pretrained model; give one for {name} to Workload")
+    options = (build if model is None else pretrained_lm).__kwdefaults__ or {}
     if unknown := sorted(set(size) - set(options)):
         raise ValueError(f"{name} has no option {unknown[0]!r}; choose from {', '.join(options)}")
-    return build(None if data is None else Path(data).expanduser(), **size)
+    if isinstance(data, str | os.PathLike):
+        data = Path(data).expanduser()
+    elif data is not None and not is_hugging_face(data):
+        raise ValueError(f"data is a path or a datasets.Dataset, not a {type(data).__name__}")
+    if model is not None:
+        build = partial(pretrained_lm, str(Path(model).expanduser()))
+    return build(data, **size)

@@ -1,5 +1,6 @@
 """`lm`: a small decoder that predicts the next byte of a text."""
 
+import math
 from functools import partial
 from pathlib import Path
 
@@ -10,15 +11,16 @@ from torch.utils.data import TensorDataset
 
 from detonation.driver import whole_number
 from simulator.text_files import read_text
+from simulator.workloads.hugging_face import Source, import_transformers, is_hugging_face, text_rows
 from simulator.workloads.models import Decoder, check_size
 from simulator.workloads.splits import hold_out
 from simulator.workloads.workload import Workload
 
 
-def lm(data: Path | None, *, width: int = 64, layers: int = 2, seq_len: int = 64) -> Workload:
+def lm(data: Source, *, width: int = 64, layers: int = 2, seq_len: int = 64) -> Workload:
     check_size(width, layers)
     whole_number("seq_len", seq_len)
-    text = python_manual() if data is None else read_text(data)
+    text = text_of(data)
     train, validation = hold_out(windows(text, seq_len + 1, data))
     return Workload(
         name="lm",
@@ -35,6 +37,47 @@ def next_byte_loss(model: nn.Module, batch: list[Tensor]) -> Tensor:
     return F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1).float(), tokens[:, 1:].flatten())
 
 
+def pretrained_lm(model: str, data: Source, *, seq_len: int = 64) -> Workload:
+    """A causal language model from the Hugging Face hub or a folder, on its own tokens."""
+    transformers = import_transformers()
+    try:
+        config = transformers.AutoConfig.from_pretrained(model)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot load the model {model!r}: {str(error).splitlines()[0]}") from None
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise ValueError(f"{model} is no causal language model; give it to simulator.Workload")
+    whole_number("seq_len", seq_len, 2, getattr(config, "max_position_embeddings", math.inf))
+    tokens = torch.tensor(tokenizer(text_of(data), verbose=False)["input_ids"], dtype=torch.int32)
+    if len(tokens) < 2 * seq_len:
+        raise ValueError(f"the text has {len(tokens):,} tokens, and {2 * seq_len:,} are needed")
+    train, validation = hold_out(tokens.unfold(0, seq_len, seq_len))
+    return Workload(
+        name="lm",
+        model=partial(_load_pretrained, model),
+        train=TensorDataset(*train),
+        validation=TensorDataset(*validation),
+        loss=own_loss,
+        batch_size=4,
+        seq_len=seq_len,
+    )
+
+
+def _load_pretrained(model: str) -> nn.Module:
+    return import_transformers().AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+
+def own_loss(model: nn.Module, batch: list[Tensor]) -> Tensor:
+    tokens = batch[0].long()
+    return model(input_ids=tokens, labels=tokens, use_cache=False).loss
+
+
+def text_of(data: Source) -> str:
+    if is_hugging_face(data):
+        return "\n".join(row for (row,) in text_rows(data, "text"))
+    return python_manual() if data is None else read_text(data)
+
+
 def python_manual() -> str:
     """The Python language reference, as the standard library ships it for `help()`."""
     from pydoc_data.topics import topics
@@ -44,12 +87,13 @@ def python_manual() -> str:
     return "\n\n".join(dict.fromkeys(paragraphs))
 
 
-def windows(text: str, length: int, path: Path | None) -> Tensor:
+def windows(text: str, length: int, data: Source) -> Tensor:
     """The text's UTF-8 bytes, cut into rows of `length`."""
     encoded = bytearray(text.strip().encode())
     if len(encoded) < 2 * length:
+        source = data if isinstance(data, Path) else "the text"
         raise ValueError(
-            f"{path or 'the built-in text'} has {len(encoded):,} bytes of text; at least "
+            f"{source} has {len(encoded):,} bytes of text; at least "
             f"{2 * length:,} are needed, for one example to train on and one to hold out"
         )
     return torch.frombuffer(encoded, dtype=torch.uint8).unfold(0, length, length)

@@ -94,6 +94,7 @@ class Decoder(nn.Module):
 
     def __init__(self, width: int, layers: int) -> None:
         super().__init__()
+        self.sizes = (width, layers)
         self.tokens = _embedding(BYTE_VALUES, width)
         self.blocks = nn.ModuleList(Block(width, causal=True) for _ in range(layers))
         self.norm = nn.LayerNorm(width, bias=False)
@@ -115,6 +116,7 @@ class VisionTransformer(nn.Module):
 
     def __init__(self, width: int, layers: int, channels: int, side: int, classes: int) -> None:
         super().__init__()
+        self.sizes = (width, layers, channels, side, classes)
         self.patch_side = side // PATCHES_A_SIDE
         self.patches = nn.Linear(channels * self.patch_side**2, width, bias=False)
         self.positions = _embedding(PATCHES_A_SIDE**2, width)
@@ -137,6 +139,7 @@ class EncoderDecoder(nn.Module):
 
     def __init__(self, width: int, layers: int, seq_len: int) -> None:
         super().__init__()
+        self.sizes = (width, layers, seq_len)
         self.tokens = _embedding(BYTE_VALUES, width)
         self.positions = _embedding(seq_len, width)
         self.encoder = nn.ModuleList(Block(width) for _ in range(layers))
@@ -155,3 +158,7 @@ class EncoderDecoder(nn.Module):
         for block in self.decoder:
             x = block(x, visible, encoded)
         return self.head(self.norm(x))
+
+
+# A saved run builds these anew from their `sizes`.
+MODELS = {kind.__name__: kind for kind in (Decoder, VisionTransformer, EncoderDecoder)}

@@ -1,8 +1,8 @@
 """`seq2seq`: an encoder-decoder on bytes, for span denoising or for translation."""
 
 import warnings
+from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 from detonation.driver import whole_number
-from simulator.text_files import read_text
-from simulator.workloads.lm import python_manual, windows
+from simulator.workloads.hugging_face import Source, is_hugging_face, text_rows
+from simulator.workloads.lm import text_of, windows
 from simulator.workloads.models import END, FIRST_SENTINEL, PAD, START, EncoderDecoder, check_size
 from simulator.workloads.pairs import holds_pairs, parse_pairs
 from simulator.workloads.splits import hold_out
@@ -21,12 +21,14 @@ from simulator.workloads.workload import Workload
 SPANS, SPAN_BYTES, BYTES_FOR_EACH_SPAN = 3, 4, 12
 
 
-def seq2seq(data: Path | None, *, width: int = 64, layers: int = 1, seq_len: int = 128) -> Workload:
+def seq2seq(data: Source, *, width: int = 64, layers: int = 1, seq_len: int = 128) -> Workload:
     """`layers` is the depth of each stack, and `seq_len` the most bytes kept of a sentence."""
     check_size(width, layers)
     whole_number("seq_len", seq_len)
-    text = python_manual() if data is None else read_text(data)
-    if data is not None and holds_pairs(text, data):
+    text = "" if is_hugging_face(data) else text_of(data)
+    if is_hugging_face(data):
+        sources, targets = encode_pairs(text_rows(data, "source", "target"), seq_len)
+    elif data is not None and holds_pairs(text, data):
         sources, targets = encode_pairs(parse_pairs(text, data), seq_len)
     else:
         sources, targets = mask_spans(windows(text, SPANS * BYTES_FOR_EACH_SPAN, data))
@@ -69,7 +71,7 @@ def mask_spans(rows: Tensor) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(sources).view(len(rows), -1), torch.from_numpy(targets).flatten(1)
 
 
-def encode_pairs(pairs: list[tuple[str, str]], seq_len: int) -> tuple[Tensor, Tensor]:
+def encode_pairs(pairs: Sequence[tuple[str, ...]], seq_len: int) -> tuple[Tensor, Tensor]:
     """Sources and targets as rows of bytes, each closed by END and padded to the longest."""
     sides, cut = [], 0
     for sentences in zip(*pairs, strict=True):

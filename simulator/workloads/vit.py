@@ -17,6 +17,8 @@ from simulator.workloads.workload import Workload
 
 def vit(data: Path | None, *, width: int = 64, layers: int = 2) -> Workload:
     check_size(width, layers)
+    if not isinstance(data, Path | None):
+        raise ValueError("vit reads files; give a dataset of images to simulator.Workload")
     images, names = digits() if data is None else read_images(data)
     classes, labels = np.unique(names, return_inverse=True)
     if len(classes) < 2:

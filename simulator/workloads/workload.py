@@ -1,5 +1,6 @@
 """A model, its data and its loss: all that the simulator and the real backend need to train."""
 
+import hashlib
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,9 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from detonation.driver import whole_number
+from simulator.workloads.hugging_face import is_hugging_face, one_split
 
 VALIDATION_BATCH = 64
 MAX_SEED = 2**32 - 1
@@ -23,7 +26,8 @@ class Workload:
 
     Args:
         model: Builds a fresh model. It is called with the random generators seeded.
-        train, validation: Datasets with a length and integer indexing.
+        train, validation: Datasets with a length and integer indexing. One from Hugging Face's
+            `datasets` gives tensors, unless it has a format or there is a `collate`.
         loss: `loss(model, batch)` gives the batch's mean loss as a scalar tensor.
         batch_size: The default number of examples on a rank.
         seq_len: Tokens in an example, from which the cost model estimates compute time.
@@ -65,6 +69,11 @@ class Workload:
                 )
             if len(dataset) == 0:
                 raise ValueError(f"the {name} dataset is empty")
+            if is_hugging_face(dataset):
+                dataset = one_split(dataset)
+                if self.collate is None and dataset.format["type"] is None:
+                    dataset = dataset.with_format("torch")
+                object.__setattr__(self, name, dataset)
         if self.seq_len is None:
             with seeded(0):
                 object.__setattr__(self, "seq_len", _token_count(self.train[0]))
@@ -89,6 +98,19 @@ class Workload:
             rows = torch.from_numpy(indices)
             return [tensor.index_select(0, rows) for tensor in dataset.tensors]
         return (self.collate or default_collate)([dataset[index] for index in indices.tolist()])
+
+    def fingerprint(self, dataset: Any) -> str:
+        """Of the number of examples and a sample of them, since files may move."""
+        count = len(dataset)
+        with seeded(0):
+            sample = self.fetch(dataset, np.linspace(0, count - 1, 256).astype(np.int64))
+        digest = hashlib.sha256(str(count).encode())
+        for leaf in tree_leaves(dict(sample) if isinstance(sample, Mapping) else sample):
+            if isinstance(leaf, Tensor):
+                digest.update(
+                    leaf.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+                )
+        return digest.hexdigest()[:8]
 
     def validation_loss(self, model: nn.Module, device: torch.device | str = "cpu") -> float:
         """The mean loss on the held-out examples. Every rank of a sharded model must call it."""
@@ -141,12 +163,17 @@ def to_device(batch: Any, device: torch.device | str) -> Any:
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed torch's, NumPy's and Python's global generators, and put them back afterwards."""
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the global generators of torch, NumPy, Python and a GPU, and restore them after."""
     seed = whole_number("seed", seed, 0, MAX_SEED)
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    gpus = [device.index] if device is not None and device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
+        for generator in (
+            torch.default_generator,
+            *(torch.cuda.default_generators[n] for n in gpus),
+        ):
+            generator.manual_seed(seed)
         np.random.seed(seed)
         random.seed(seed)
         try:

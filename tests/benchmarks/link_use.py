@@ -9,18 +9,22 @@ import torch
 import torch.distributed as dist
 
 import detonation as dt
+import simulator as sim
 from simulator.costs.units import Bandwidth
 from simulator.workloads.sampler import Sampler
 from tests.benchmarks.links import Links
 from tests.benchmarks.virtual_speed import million_lm
+from tests.extending.methods import Pairs, Slices
 
 RATE = "100 Mbps"
-# Each scheme with the rows of its 1024-column matrix, and whether it gathers or reduces.
+# Each scheme with the rows of its 1024-column matrix, and its kind of collective.
 EXCHANGES = [
     ("full:wire=bf16,update=sgd", 2048, "all_reduce"),
     ("random:fraction=1/4", 3072, "all_reduce"),
     ("demo:topk=1024,wire=fp32", 2048, "all_gather"),
     ("diloco:period=1,inner=sgd", 1024, "all_reduce"),
+    (Pairs(period=1, inner="sgd"), 1024, "swap"),
+    (Slices(), 1024, "all_to_all, then all_gather"),
 ]
 STREAMING = "diloco:period=12,fragments=2,mix=0.5,delay={}"
 TURNS = 7  # What is hidden is a small difference of noisy times.
@@ -38,13 +42,21 @@ def time_exchanges():
             opt.step()
             steps.append(time.perf_counter() - started)
             waits.append(opt.traffic.wait_seconds - waited)
-        copies = nodes - 1 if kind == "all_gather" else 2 * (nodes - 1) / nodes
+        copies = {
+            "all_reduce": 2 * (nodes - 1) / nodes,
+            "all_gather": nodes - 1,
+            "swap": 1,
+            "all_to_all, then all_gather": 2 * (nodes - 1) / (nodes + 1),
+        }[kind]
+        cluster = sim.Cluster(nodes=nodes, bandwidth=RATE, latency=0, device="cpu")
+        predicted = sim.predict([weight.shape], scheme, cluster).comm_seconds
         ideal = copies * opt.traffic.payload_bytes / len(steps) / Bandwidth.parse(RATE)
         yield {
-            "scheme": scheme,
+            "scheme": str(scheme),
             "nodes": nodes,
             "bytes / bandwidth, s": ideal,
             "exchange / that": statistics.median(waits[1:]) / ideal,
+            "exchange / predicted": statistics.median(waits[1:]) / predicted,
             "whole step / that": statistics.median(steps[1:]) / ideal,
         }
 

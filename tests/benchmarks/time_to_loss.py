@@ -1,6 +1,6 @@
-"""Wall time to the baseline's validation loss, on two nodes with a limited link.
+"""Wall time to tuned AdamW's validation loss, in the demo's setting, on real limited links.
 
-Run by itself, this repeats the learning-rate search for every scheme, in simulation.
+Run by itself, this repeats the search for each scheme's number of steps, in simulation.
 """
 
 import json
@@ -8,51 +8,50 @@ import sys
 import time
 
 import torch.distributed as dist
+from torch import nn
 
 import detonation as dt
 import simulator as sim
+from simulator.cli.demo import DEMO_SCHEMES
+from simulator.cli.experiment import Experiment
 from simulator.training.schedules import lr_factor
 from simulator.workloads.sampler import Sampler
 from tests.benchmarks.links import Links
-from tests.benchmarks.virtual_speed import million_lm
 
-RATE = "100 Mbps"
+SETTING = Experiment()
+TRAINING = SETTING.training()
 SEARCH_SEED, RACE_SEED = 0, 1
-MUON = "muon(momentum=0.7)"
-STREAMING = (
-    f"diloco:period=10,inner={MUON},outer=sgd(momentum=0.5,nesterov=true),outer_lr=0.8,wire=bf16,"
-    "fragments=2,delay=1,mix=0.5"
-)
-# Scheme, steps and the best rate found. The first is the baseline and the second our best. The
-# others show what sending less gains without Muon, and Muon without sending less.
-RUNNERS = [
-    ("full:wire=bf16", 400, 0.002),
-    (STREAMING, 200, 0.024),
-    ("demo:topk=128,wire=bf16", 400, 0.002),
-    (f"full:wire=bf16,update={MUON}", 160, 0.034),
-]
+LENGTHS = (240, 336, 480, 672)  # Whole periods, each about √2 times the one before.
+# The study's schemes, each with the least of those lengths at which it reached the first's loss.
+RUNNERS = {
+    "full:wire=bf16": 240,
+    "demo:topk=128,wire=bf16": 240,
+    "random:wire=bf16": 240,
+    "diloco:period=16,wire=bf16": 240,
+}
 
 
-def train(scheme, steps, lr):
-    workload = million_lm()
-    sampler = Sampler(workload, seed=RACE_SEED)
+def train(label, steps):
+    workload, (scheme, lr) = SETTING.load(), DEMO_SCHEMES[label]
+    sampler = Sampler(workload, seed=RACE_SEED, batch_size=TRAINING["batch_size"])
     model, opt = dt.prepare(workload.build_model(RACE_SEED), scheme, lr)
     dist.barrier()
     started = time.perf_counter()
     for step in range(steps):
         (batch,) = sampler.batches(step, dist.get_rank(), dist.get_world_size())
         workload.loss(model, batch).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), TRAINING["clip_norm"])
         opt.param_groups[0]["lr"] = lr * lr_factor("wsd", step, steps)
         opt.step()
         opt.zero_grad()
     seconds = time.perf_counter() - started
     with opt.consensus():
         loss = workload.validation_loss(model)
-    return {"scheme": scheme, "lr": lr, "steps": steps, "validation loss": loss, "s": seconds}
+    return {"scheme": label, "steps": steps, "validation loss": loss, "s": seconds}
 
 
 def rows():
-    with Links(2, RATE) as links:
+    with Links(SETTING.cluster().nodes, SETTING.bandwidth) as links:
         results = json.loads(links.run([sys.executable, "-m", __spec__.name, "rank"])[0])
     baseline = results[0]
     for result in results:
@@ -62,16 +61,20 @@ def rows():
 
 
 def search():
-    for scheme, steps, lr in RUNNERS:
-        tuned = sim.tune(
-            million_lm(), scheme, steps=steps, lr=lr, factor=2**0.5, seeds=[SEARCH_SEED]
-        )
-        print(tuned, tuned.search, sep="\n")
+    target = None
+    for label in RUNNERS:
+        scheme, lr = DEMO_SCHEMES[label]
+        for steps in LENGTHS:
+            options = TRAINING | {"steps": steps, "lr": lr, "seed": SEARCH_SEED}
+            loss = sim.train(SETTING.load(), scheme, SETTING.cluster(), **options).val_loss
+            print(f"{label}, {steps} steps: {loss:.4f}", flush=True)
+            if loss <= (target := target or loss):
+                break
 
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["rank"]:
-        print(json.dumps([train(*runner) for runner in RUNNERS]))
+        print(json.dumps([train(*runner) for runner in RUNNERS.items()]))
         dist.destroy_process_group()
     else:
         search()

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import simulator as sim
-from simulator.cli.commands.compare import DEMO_SCHEMES
+from simulator.cli.demo import DEMO_SCHEMES
 
 TINY = "--data text.txt --steps 2 --batch-size 2"
 
@@ -17,7 +17,7 @@ def test_the_demo_prints_a_table_and_saves_a_plot(command, tmp_path):
     status, output, _ = command(f"compare {TINY}")
     assert status == 0
     rows = output.split("\n\n")[1].splitlines()[2:]
-    assert tuple(row.split()[0] for row in rows) == DEMO_SCHEMES
+    assert tuple(row.split()[0] for row in rows) == tuple(DEMO_SCHEMES)
     assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -52,7 +52,7 @@ def test_json_is_strict_and_holds_the_librarys_figures(command, tmp_path):
         ("--nodes 0", "nodes must be"),
         ("--nodes 1000000", "of memory"),
         ("--steps 0", "steps must be"),
-        ("--lr 1 --lr 2", "2 learning rates for 6 schemes"),
+        ("--lr 1 --lr 2", "2 learning rates for 8 schemes"),
         ("--plot absent/a.png", "the folder absent does not exist"),
         ("--plot text.txt", "must end in .png"),
     ],

@@ -44,3 +44,72 @@ def test_it_learns_and_exports(model, data, tmp_path):
     run.model.save_pretrained(tmp_path)
     loaded = type(run.model).from_pretrained(tmp_path)
     assert workload.validation_loss(loaded) == pytest.approx(run.val_loss)
+
+
+LINES = [f"Line {n} holds the square {n * n}." for n in range(200)]
+
+
+def dataset(**columns):
+    return pytest.importorskip("datasets").Dataset.from_dict(columns)
+
+
+def test_a_dataset_of_text_reads_as_its_file_does(tmp_path):
+    (tmp_path / "text.txt").write_text("\n".join(LINES))
+    expected = sim.load_workload("lm", tmp_path / "text.txt").train.tensors[0]
+    for data in (dataset(text=[*LINES, "", None], id=list(range(202))), dataset(content=LINES)):
+        assert torch.equal(sim.load_workload("lm", data).train.tensors[0], expected)
+
+
+def test_a_dataset_of_pairs_is_read_by_its_column_names():
+    workload = sim.load_workload("seq2seq", dataset(target=["b"] * 9, source=["a"] * 9))
+    assert [bytes(side[:1].tolist()) for side in workload.train[0]] == [b"a", b"b"]
+
+
+def test_a_dataset_of_tokens_trains_as_a_list_does():
+    data = dataset(**{key: [row[key].tolist() for row in TOKENS] for key in TOKENS[0]})
+    runs = [
+        sim.train(
+            sim.Workload(
+                model=gpt2, train=own, validation=own, loss=lambda m, batch: m(**batch).loss
+            ),
+            "full",
+            steps=2,
+        )
+        for own in (TOKENS, data)
+    ]
+    assert runs[0].history.equals(runs[1].history)
+
+
+def test_a_dataset_that_is_not_plain_is_refused():
+    datasets, text = pytest.importorskip("datasets"), dataset(text=LINES)
+    for name, data, message in [
+        ("lm", dataset(title=LINES, body=LINES), "needs the columns text, and has title, body"),
+        ("lm", dataset(text=[1, 2]), "must hold text"),
+        ("lm", datasets.DatasetDict(train=text, test=text), "splits: train, test"),
+        ("lm", text.to_iterable_dataset(), "streamed"),
+        ("lm", LINES, "a path or a datasets.Dataset, not a list"),
+        ("vit", text, "give a dataset of images to simulator.Workload"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            sim.load_workload(name, data)
+
+
+def test_a_pretrained_model_trains_by_name_and_from_a_folder(tmp_path):
+    name, text = "distilbert/distilgpt2", dataset(text=LINES[:20])
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    except OSError:
+        pytest.skip("the model cannot be downloaded")
+    by_name = sim.load_workload("lm", text, model=name, seq_len=16)
+    assert by_name.validation_loss(by_name.build_model(0)) < 7  # An untrained one has 10.8.
+
+    config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1, n_positions=16)
+    for part in (transformers.GPT2LMHeadModel(config), tokenizer):
+        part.save_pretrained(tmp_path)
+    workload = sim.load_workload("lm", text, model=tmp_path, seq_len=16)
+    run = sim.train(workload, "random:fraction=1/2", steps=4, lr=0.05)
+    assert run.val_loss < workload.validation_loss(workload.build_model(0)) - 0.1
+    with pytest.raises(ValueError, match="seq_len must be a whole number from 2 to 16"):
+        sim.load_workload("lm", text, model=tmp_path)
+    with pytest.raises(ValueError, match="cannot load the model"):
+        sim.load_workload("lm", text, model=tmp_path / "absent")

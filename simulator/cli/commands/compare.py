@@ -6,41 +6,20 @@ from typing import Annotated
 import typer
 
 from simulator.cli import options
-from simulator.costs import Cluster
+from simulator.cli.demo import DEMO_SCHEMES
+from simulator.cli.experiment import Experiment, takes_experiment
 from simulator.training import Comparison
 from simulator.training import compare as compare_schemes
-from simulator.workloads import load_workload
-
-DEMO_SCHEMES = (
-    "full:wire=bf16",
-    "demo:topk=128,wire=sign",
-    "random:fraction=1/4,wire=sign",
-    "striding:fraction=1/4,wire=sign",
-    # The paper's outer momentum of 0.9 is for hundreds of rounds; this run has 15.
-    "diloco:period=20,outer=sgd(momentum=0.5),wire=bf16",
-    "desloc:period=20,wire=bf16",
-)
 
 
+@takes_experiment
 def compare(
-    workload: options.WorkloadName = "lm",
-    scheme: options.Schemes = None,
-    data: options.Data = None,
-    nodes: options.Nodes = 2,
-    gpus_per_node: options.GpusPerNode = 1,
-    bandwidth: options.Bandwidth = "10Mbps",
-    latency: options.Latency = "1ms",
-    device: Annotated[str, typer.Option(help="The simulated device, such as h100.")] = "cpu",
-    steps: options.Steps = 300,
-    batch_size: options.BatchSize = None,
+    experiment: Experiment,
     lr: Annotated[
         list[float] | None,
         typer.Option(help="Peak learning rate: once, or once for each scheme. Default: its own."),
     ] = None,
     seed: options.Seed = 0,
-    skew: Annotated[
-        float, typer.Option(help="How far nodes' data differ, from 0 (IID) to 1 (sorted).")
-    ] = 0.0,
     plot: Annotated[
         Path | None,
         typer.Option(help="Where to save the loss curves. Default: compare.png, unless --json."),
@@ -49,36 +28,31 @@ def compare(
 ) -> None:
     """Train under several schemes in simulation; compare loss, bytes and time.
 
-    The first scheme is the baseline. With no --scheme, it compares full synchronisation, DeMo,
-    Random, Striding, DiLoCo and DES-LOC.
+    The first scheme is the baseline. It runs one seed and tunes nothing; `study` does both. With
+    no --scheme, it runs the demo: every family, at the settings that a study found.
     """
     if plot is None and not json:
         plot = Path("compare.png")
     if plot is not None:
         options.check_output(plot, ".png", ".svg", ".pdf")
-    cluster = Cluster(
-        nodes=nodes,
-        gpus_per_node=gpus_per_node,
-        bandwidth=bandwidth,
-        latency=latency,
-        device=device,
-    )
+    cluster, training = experiment.cluster(), experiment.training()
+    tuned = {label: scheme for label, (scheme, _) in DEMO_SCHEMES.items()}
+    rates = lr[0] if lr and len(lr) == 1 else lr or None
+    if rates is None and experiment.is_demo:
+        rates = [rate for _, rate in DEMO_SCHEMES.values()]
+    schemes = tuned if experiment.is_demo else experiment.scheme or list(DEMO_SCHEMES)
     comparison = compare_schemes(
-        load_workload(workload, data),
-        scheme or DEMO_SCHEMES,
-        cluster,
-        lr=lr[0] if lr and len(lr) == 1 else lr or None,
-        steps=steps,
-        batch_size=batch_size,
-        seed=seed,
-        skew=skew,
+        experiment.load(), schemes, cluster, lr=rates, seed=seed, **training
     )
+    workload, steps = experiment.workload, training["steps"]
     if json:
         setting = {"workload": workload, "cluster": str(cluster), "steps": steps, "seed": seed}
         options.print_json({**setting, "runs": _records(comparison)})
     else:
         print(f"{workload}, {steps:,} steps on {cluster}\n\n{comparison}\n")
         print("Losses and bytes (one rank's) are measured; times come from the cost model.")
+        tuning = "Settings are tuned for the demo" if experiment.is_demo else "Nothing is tuned"
+        print(f"{tuning}, and this is one seed. `detonation study` ranks schemes fairly.")
     if plot is not None:
         comparison.plot(plot)
         typer.echo(f"Loss curves: {plot}", err=json)

@@ -165,7 +165,7 @@ class Cluster:
     @staticmethod
     def load(path: str | PathLike[str]) -> "Cluster":
         """Read a cluster from a TOML file."""
-        return read_cluster(path, Cluster, device=Device, stragglers=Stragglers)
+        return read_cluster(path, Cluster, PARTS)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the cluster to a TOML file."""
@@ -186,6 +186,7 @@ class Cluster:
         return f"<table>{''.join(rows)}</table>"
 
 
+PARTS = {"device": Device, "stragglers": Stragglers}  # The options that a file holds as tables.
 OPTIONS = tuple(field.name for field in fields(Cluster))
 
 

@@ -20,11 +20,11 @@ VERSION = 1
 T = TypeVar("T")
 
 
-def read_cluster(path: str | PathLike[str], kind: Callable[..., T], **parts: type) -> T:
+def read_cluster(path: str | PathLike[str], kind: Callable[..., T], parts: Mapping[str, type]) -> T:
     """Build a `kind`. `parts` names the tables that the file may hold, with their classes."""
     text = read_text(Path(path).expanduser())
     try:
-        return _from_table(tomllib.loads(text), kind, parts)
+        return from_table(tomllib.loads(text), kind, parts)
     except tomllib.TOMLDecodeError as error:
         hint = 'values with units need plain quotes, as in bandwidth = "1 Gbps"'
         raise ValueError(f"{path} is not valid TOML: {error}; {hint}") from None
@@ -53,7 +53,7 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _from_table(table: dict[str, Any], kind: Callable[..., T], parts: Mapping[str, type]) -> T:
+def from_table(table: dict[str, Any], kind: Callable[..., T], parts: Mapping[str, type]) -> T:
     version = whole_number("version", table.pop("version", VERSION))
     if version > VERSION:
         raise ValueError(f"format version {version} is newer than this release reads ({VERSION})")

@@ -13,6 +13,7 @@ from torch import nn
 from detonation.driver import find_blocks, parameter_names, whole_number
 from simulator.costs.models.architecture import Architecture, Shape
 from simulator.text_files import read_text
+from simulator.workloads.hugging_face import import_transformers
 
 # A config may allow 128k tokens, but hardly anyone trains at that length.
 LONGEST_DEFAULT_SEQUENCE = 4096
@@ -76,10 +77,7 @@ def from_config(path: Path) -> Architecture:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
         raise ValueError(f"{path} has no model_type, so it is not a Hugging Face config.json")
-    try:
-        import transformers
-    except ImportError:
-        raise ValueError(f"reading {path} needs transformers: install the 'hf' extra") from None
+    transformers = import_transformers()
     kind = settings["model_type"]
     if kind not in transformers.CONFIG_MAPPING:
         raise ValueError(

@@ -1,50 +1,26 @@
 """The papers' published results beside ours.
 
-    python -m tests.benchmarks.claims [--only NAME] [--seconds N] [--write]
+    python -m tests.benchmarks.claims [--only NAME] [--write]
 
-Each tuned scheme is kept under results/claims, so a run that is stopped resumes. Delete that folder
-to train again, as after a change to a scheme's code.
+The study is kept under results/study, so a run that is stopped resumes. Delete that folder to train
+again, as after a change to a scheme's code.
 """
 
 import argparse
-import math
 import re
 import sys
 from collections import Counter
 
-from tests.benchmarks.claims import (
-    demo_paper,
-    desloc_paper,
-    detonation_losses,
-    detonation_timings,
-    frontier,
-)
-from tests.benchmarks.claims.trials import ROOT, OutOfTime, Trials
+from tests.benchmarks.claims import demo_paper, desloc_paper, detonation_timings, losses
 from tests.benchmarks.claims.verdicts import Verdict, table
 
-PAGE = ROOT / "docs" / "claims.md"
-UNFINISHED = 3
+PAGE = losses.ROOT / "docs" / "claims.md"
 PAPERS = {
-    "DeMo": [demo_paper.megabytes, demo_paper.ablations, demo_paper.rivals],
-    "DeToNATION": [
-        detonation_timings.traffic,
-        detonation_timings.speed,
-        detonation_losses.schemes,
-        detonation_losses.sign,
-        detonation_losses.precision,
-        detonation_losses.adamw,
-    ],
-    "DES-LOC": [
-        desloc_paper.formulas,
-        desloc_paper.days,
-        desloc_paper.periods,
-        desloc_paper.doubling,
-        desloc_paper.variants,
-    ],
+    "DeMo": [demo_paper.megabytes, losses.demo_losses],
+    "DeToNATION": [detonation_timings.traffic, detonation_timings.speed, losses.detonation_losses],
+    "DES-LOC": [desloc_paper.formulas, desloc_paper.days, losses.desloc_losses],
 }
-EXPERIMENTS = {
-    run.__name__: run for runs in (*PAPERS.values(), [frontier.frontier]) for run in runs
-}
+EXPERIMENTS = {run.__name__: run for runs in ([losses.study], *PAPERS.values()) for run in runs}
 
 
 def tally(findings):
@@ -70,34 +46,22 @@ def main():
     parser.add_argument(
         "--only", action="append", choices=EXPERIMENTS, help="one experiment; may be repeated"
     )
-    parser.add_argument(
-        "--seconds",
-        type=float,
-        default=math.inf,
-        help=f"start no training after so long, and exit with {UNFINISHED} if some is left",
-    )
     parser.add_argument("--write", action="store_true", help="update docs/claims.md and its plots")
     arguments = parser.parse_args()
 
-    trials, findings = Trials(seconds=arguments.seconds), {}
-    names = dict.fromkeys(arguments.only or EXPERIMENTS)
-    for name in names:
-        try:
-            finding = findings[name] = EXPERIMENTS[name](trials)
-        except OutOfTime as missing:
-            print(f"Out of time in {name}, before {missing}. Run again to go on.", file=sys.stderr)
-            continue
+    findings = {}
+    for name in dict.fromkeys(arguments.only or EXPERIMENTS):
+        finding = findings[name] = EXPERIMENTS[name]()
         print(f"## {name}\n\n{finding}\n")
         if arguments.write:
-            write(name, f"{finding}\n\n`{parser.prog} --only {name}`")
-            for stem, draw in finding.figures.items():
-                draw().savefig(PAGE.parent / "images" / f"{stem}.png", dpi=110)
+            write(name, str(finding))
+            for path, save in finding.files.items():
+                save(PAGE.parent / path)
     if len(findings) == len(EXPERIMENTS):
         print(tally(findings))
         if arguments.write:
             write("tally", tally(findings))
-    return 0 if len(findings) == len(names) else UNFINISHED
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

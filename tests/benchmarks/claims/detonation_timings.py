@@ -43,7 +43,7 @@ def _steps(model, compression, mbps, nodes=2):
     }
 
 
-def traffic(_trials):
+def traffic():
     links = [_steps("t5-small", 16, mbps) for mbps in LINKS_MBPS]
     rates = [{name: bits / seconds for name, (seconds, bits) in row.items()} for row in links]
     over_random = {name: [row[name] / row["Random"] for row in rates] for name in rates[0]}
@@ -69,7 +69,7 @@ def traffic(_trials):
     return Finding(claims, [table(["Simulated", "Megabits a step", f"Mbps at {LINKS}"], rows)])
 
 
-def speed(_trials):
+def speed():
     vit = {f"ViT-B, {mbps:,} Mbps": _steps("vit-b", 32, mbps) for mbps in (10, 1_000, 10_000)}
     two, many = (
         {

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from tabulate import tabulate
 
-from simulator.costs.units import Size
-
 FIGURE_TOLERANCE = 0.1
+SIMILAR_LOSS = 0.01
 
 
 class Verdict(StrEnum):
     REPRODUCED = "reproduced"
     SAME_TREND = "same trend"
     NOT_REPRODUCED = "not reproduced at this scale"
+    UNDECIDED = "cannot be decided at this scale"
     NOT_TESTABLE = "not testable here"
 
 
@@ -26,11 +26,11 @@ class Claim(NamedTuple):
 
 @dataclass(frozen=True)
 class Finding:
-    """What one experiment prints. `figures` maps a file's stem to a function that draws it."""
+    """What one experiment prints. `files` maps a path under docs to a function that writes it."""
 
     claims: list[Claim]
     evidence: list[str] = field(default_factory=list)
-    figures: dict = field(default_factory=dict)
+    files: dict = field(default_factory=dict)
 
     def __str__(self):
         claims = [table(["Published", "Ours", "Verdict"], self.claims)] if self.claims else []
@@ -44,32 +44,29 @@ def table(headings, rows):
     return "\n".join([lines[0], "|---" * len(headings) + "|", *lines[2:]])
 
 
-def loss_table(results):
-    rows = [(f"`{r.scheme}`", Size(r.bytes_per_step), f"{r.lr:.2g}", r) for r in results]
-    return table(["Scheme", "Sent a step", "Rate", "Loss"], [[*map(str, row)] for row in rows])
+def percent(gap):
+    return f"{gap.mean:+.1%} ± {gap.high - gap.mean:.1%}".replace("-", "\N{MINUS SIGN}")
 
 
-def order(first, second):
-    """-1 if the first has the lower loss, 1 if the second has, and 0 if their spreads overlap."""
-    gap = first.loss - second.loss
-    return 0 if abs(gap) <= first.spread + second.spread else -1 if gap < 0 else 1
-
-
-def difference(first, second):
-    change = f"{first.loss / second.loss - 1:+.1%}".replace("-", "\N{MINUS SIGN}")
-    return change if order(first, second) else f"{change} (inside the spread)"
-
-
-def ranking(published, pairs, *, mostly=False):
-    """`pairs` maps a label to two results, of which the paper has the first at the lower loss."""
-    orders = [order(*pair) for pair in pairs.values()]
-    wins, losses = orders.count(-1), orders.count(1)
-    if wins == len(orders) or (mostly and 2 * wins > len(orders)):
-        verdict = Verdict.REPRODUCED
+def ranking(published, gaps):
+    """Each of the labelled `gaps` is an interval for a difference that the paper has below zero."""
+    found = {gap.verdict for gap in gaps.values()}
+    if "worse" in found:
+        verdict = Verdict.NOT_REPRODUCED
     else:
-        verdict = trend(wins > 0 and losses == 0)
-    ours = "; ".join(f"{label} {difference(*pair)}" for label, pair in pairs.items())
-    return Claim(published, ours, verdict)
+        verdict = Verdict.REPRODUCED if found == {"better"} else Verdict.UNDECIDED
+    return Claim(
+        published, "; ".join(f"{label} {percent(g)}" for label, g in gaps.items()), verdict
+    )
+
+
+def likeness(published, gap):
+    """That a loss is not much above another takes a narrow interval, not just an unclear one."""
+    if gap.low > SIMILAR_LOSS:
+        verdict = Verdict.NOT_REPRODUCED
+    else:
+        verdict = Verdict.REPRODUCED if gap.high <= SIMILAR_LOSS else Verdict.UNDECIDED
+    return Claim(published, percent(gap), verdict)
 
 
 def trend(holds):

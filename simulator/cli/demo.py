@@ -1,0 +1,15 @@
+"""The demo's schemes, each with the setting and rate that `detonation study --seeds 5` found."""
+
+DEMO_SCHEMES = {
+    s: (s, 0.004)
+    for s in [
+        "full:wire=bf16",
+        "demo:topk=128,wire=bf16",
+        "random:wire=bf16",
+        "striding:wire=bf16",
+        "powersgd:rank=1",
+        "diloco:period=16,wire=bf16",
+        "desloc:period=24,wire=bf16",
+        "nosync",
+    ]
+}

@@ -1,0 +1,97 @@
+"""A study's frontier: loss against bytes, and against simulated time."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from simulator.figures import legend, legend_columns, new_figure, open_frame
+from simulator.palette import colour
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+PANELS = {"bytes_per_step": ("Sent by a rank in a step", "B"), "seconds": ("Simulated time", "s")}
+MARKERS = "osD^vP<>X*"
+# Of the axes' size: about what a label covers.
+LABEL_WIDTH, LABEL_HEIGHT = 0.07, 0.05
+
+
+def plot_frontier(table: pd.DataFrame, title: str) -> "Figure":
+    """Points carry the legend's numbers, since a scheme's text is too long to stand by them."""
+    table = table.assign(number=range(1, len(table) + 1), shade=table["tuned"].map(colour))
+    table["marker"] = [MARKERS[n % len(MARKERS)] for n in table.groupby("shade").cumcount()]
+    notes = np.select(
+        [table["val_loss"].isna(), table["seconds"].isna(), table["bytes_per_step"] == 0],
+        [" (diverged)", " (too short)", " (sends nothing)"],
+        "",
+    )
+    labels = [
+        f"{row.number}  {row.scheme}{note}"
+        for row, note in zip(table.itertuples(), notes, strict=True)
+    ]
+    columns = legend_columns(labels, 10)
+    figure = new_figure(10, 4.4 + 0.22 * -(-len(labels) // columns))
+    panels = figure.subplots(1, 2, sharey=True)
+    drawn = table.dropna(subset=["val_loss", "seconds"])
+    for axes, (column, (name, unit)) in zip(panels, PANELS.items(), strict=True):
+        _draw(axes, drawn, column, name, unit)
+    panels[0].set_ylabel("Validation loss, with its 95% interval")
+    for axes, column in zip(panels, PANELS, strict=True):
+        _number_points(axes, drawn, column)
+    keys = [panels[0].plot([], [], row.marker, color=row.shade)[0] for row in table.itertuples()]
+    legend(figure, keys, labels, loc="outside lower center", ncols=columns)
+    figure.suptitle(title, parse_math=False)
+    return figure
+
+
+def efficient(table: pd.DataFrame, cost: str) -> pd.DataFrame:
+    """The rows whose mean loss nothing cheaper matches, cheapest first."""
+    ordered = table.sort_values([cost, "val_loss"])
+    return ordered[ordered["val_loss"] < ordered["val_loss"].cummin().shift(fill_value=np.inf)]
+
+
+def _draw(axes: "Axes", table: pd.DataFrame, column: str, name: str, unit: str) -> None:
+    from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
+
+    front = efficient(table[table[column] > 0], column)
+    axes.step(front[column], front["val_loss"], where="post", color="0.75", linewidth=1, zorder=1)
+    for row in table.itertuples():
+        margin = np.nan_to_num(row.val_loss_high - row.val_loss)
+        if cost := getattr(row, column):
+            axes.errorbar(cost, row.val_loss, margin, color=row.shade, marker=row.marker, capsize=2)
+        else:  # Nothing has no place on a logarithmic axis.
+            axes.axhspan(
+                row.val_loss - margin, row.val_loss + margin, color=row.shade, alpha=0.2, lw=0
+            )
+            axes.axhline(row.val_loss, color=row.shade, linestyle=":")
+    if len(front):
+        axes.set_xscale("log")
+        axes.margins(x=0.12)
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.xaxis.set_major_formatter(EngFormatter(unit=unit))
+    axes.set_xlabel(name)
+    open_frame(axes)
+
+
+def _number_points(axes: "Axes", table: pd.DataFrame, column: str) -> None:
+    """Each number stands to the right of its point, and further right if that place is taken."""
+    axes.autoscale_view()
+    taken: list[np.ndarray] = []
+    to_share = axes.transData + axes.transAxes.inverted()
+    for row in table.itertuples():
+        point = (getattr(row, column) or axes.get_xlim()[0], row.val_loss)
+        place = to_share.transform(point) + np.array([0.02, 0.005])
+        while any((abs(place - other) < (LABEL_WIDTH / 2, LABEL_HEIGHT)).all() for other in taken):
+            place[0] += LABEL_WIDTH / 2
+        taken.append(place)
+        axes.text(
+            place[0],
+            place[1],
+            str(row.number),
+            transform=axes.transAxes,
+            color=row.shade,
+            weight="bold",
+        )

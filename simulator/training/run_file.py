@@ -1,0 +1,144 @@
+"""A run's fields as plain JSON, and as a safetensors file with that JSON in its header."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from os import PathLike
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pandas as pd
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+import detonation as dt
+from simulator.costs.hardware.cluster import PARTS, Cluster
+from simulator.costs.hardware.cluster_file import from_table, to_table
+from simulator.costs.models.architecture import Architecture
+from simulator.training.timetable import Timetable
+from simulator.workloads import Workload
+from simulator.workloads.models import MODELS
+
+FORMAT = 1
+
+
+class Weights(nn.Module):
+    """Stands for a model whose code is not at hand. It has the same `state_dict()`."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        for path, tensor in tensors.items():
+            module: nn.Module = self
+            *parents, name = path.split(".")
+            for parent in parents:
+                module = module._modules.setdefault(parent, nn.Module()) or module
+            module._buffers[name] = tensor
+
+    def forward(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise ValueError(
+            "a stored run holds no code, and a study's no weights either; to run a saved model,"
+            " call Run.load(path, workload)"
+        )
+
+
+def to_record(run: Mapping[str, Any]) -> dict[str, Any]:
+    """All of a run's fields but its model."""
+    timetable, errors = run["_timing"], run["compression_error"]
+    model = {field.name: getattr(timetable.model, field.name) for field in fields(Architecture)}
+    return {name: run[name] for name in ("workload", "lr", "seed", "diverged")} | {
+        "scheme": str(run["scheme"]),
+        "cluster": to_table(run["cluster"].options()),
+        "history": run["history"].to_dict("list"),
+        "compression_error": None if errors is None else errors.to_dict("tight"),
+        "timetable": vars(timetable) | {"model": model, "schemes": [*map(str, timetable.schemes)]},
+    }
+
+
+def from_record(record: Mapping[str, Any], known: Iterable[dt.Scheme] = ()) -> dict[str, Any]:
+    """Undo `to_record`. A scheme that is not among the `known` is read from its text."""
+    schemes = {str(scheme): scheme for scheme in known}
+    run, timetable = dict(record), dict(record["timetable"])
+    for text in {run["scheme"], *timetable["schemes"]} - schemes.keys():
+        schemes[text] = dt.parse_scheme(text)
+    model: Any = {
+        name: tuple(v) if isinstance(v, list) else v for name, v in timetable["model"].items()
+    }
+    model["tensors"] = {name: tuple(shape) for name, shape in model["tensors"].items()}
+    timetable |= {
+        "model": Architecture(**model),
+        "schemes": [schemes[text] for text in timetable["schemes"]],
+        "resize": {int(step): nodes for step, nodes in timetable["resize"].items()},
+    }
+    del run["timetable"]
+    errors = run["compression_error"]
+    return run | {
+        "scheme": schemes[run["scheme"]],
+        "cluster": from_table(dict(run["cluster"]), Cluster, PARTS),
+        "history": pd.DataFrame(run["history"]),
+        "compression_error": errors and pd.DataFrame.from_dict(errors, "tight"),
+        "model": Weights({}),
+        "_timing": Timetable(**timetable),
+    }
+
+
+def write_whole(path: Path, contents: bytes) -> None:
+    """A kill leaves the old file or the new one."""
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        draft.write_bytes(contents)
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise OSError(f"cannot write {path}: {error.strerror}") from None
+
+
+def require_format(path: Path, found: object, newest: int) -> None:
+    if not isinstance(found, int) or found > newest:
+        raise ValueError(
+            f"{path} has format {found}, and this release reads up to {newest};"
+            " upgrade detonation-toolkit"
+        )
+
+
+def write(path: str | PathLike[str], run: Mapping[str, Any]) -> None:
+    model = run["model"]
+    header = {"format": FORMAT, "run": to_record(run)}
+    if type(model) in MODELS.values():
+        header["model"] = [type(model).__name__, *model.sizes]
+    # Copies, since safetensors refuses tied weights.
+    tensors = {name: t.cpu().contiguous().clone() for name, t in _tensors(model).items()}
+    metadata = {"detonation": json.dumps(header, default=lambda value: value.item())}
+    write_whole(Path(path).expanduser(), safetensors.torch.save(tensors, metadata))
+
+
+def read(path: str | PathLike[str], workload: Workload | None) -> dict[str, Any]:
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise FileNotFoundError(f"there is no file {file}")
+    try:
+        with safetensors.safe_open(file, "pt") as stored:
+            header = json.loads(stored.metadata()["detonation"])
+            tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
+        raise ValueError(f"{file} is not a saved run, or is damaged") from None
+    require_format(file, header.get("format"), FORMAT)
+    run = from_record(header["run"])
+    if workload is not None:
+        model = workload.build_model(run["seed"])
+    elif "model" in header:
+        kind, *sizes = header["model"]
+        with torch.random.fork_rng(devices=[]):
+            model = MODELS[kind](*sizes)
+    else:
+        return run | {"model": Weights(tensors)}
+    shapes = [{name: t.shape for name, t in side.items()} for side in (tensors, _tensors(model))]
+    if odd := sorted(name for name, _ in shapes[0].items() ^ shapes[1].items()):
+        raise ValueError(f"{file} is of another model than the workload's: they differ in {odd[0]}")
+    model.load_state_dict(tensors, strict=False)
+    return run | {"model": model.eval()}
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {name: t for name, t in model.state_dict().items() if isinstance(t, Tensor)}

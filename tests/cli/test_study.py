@@ -1,0 +1,46 @@
+import csv
+import json
+from pathlib import Path
+
+import pytest
+
+import simulator as sim
+from simulator.cli.demo import DEMO_SCHEMES
+
+TINY = "study vit --layers 1 -s full -s nosync --steps 2 --trials 2 --seeds 2 --folder kept"
+
+
+def test_it_prints_exports_and_goes_on_from_its_folder(command, refusal, tmp_path):
+    exports = " ".join(f"--export table.{suffix}" for suffix in ("md", "tex", "csv", "png"))
+    status, output, errors = command(f"{TINY} {exports}")
+    found = sim.Study.load("kept")
+    assert (status, output, errors) == (0, f"{found}\n", "")
+    assert (tmp_path / "table.tex").read_text() == found.to_latex()
+    assert (tmp_path / "table.png").read_bytes().startswith(b"\x89PNG")
+
+    _, output, _ = command(f"{TINY} --bandwidth 1Gbps --json")
+    dense, _ = json.loads(output, parse_constant=pytest.fail)["table"]
+    assert dense["val_loss"] == found.table["val_loss"][0]
+    assert dense["seconds"] < found.table["seconds"][0] / 10
+    assert "holds another study: its number of nodes" in refusal(f"{TINY} --nodes 3")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--export table.doc", "must end in .md, .tex, .csv"),
+        ("--trials 0", "trials must be"),
+        ("vit --seq-len 8", "vit has no option 'seq_len'"),
+        ("vit --model gpt2", "only lm takes a pretrained model"),
+        ("--train-on tpu", "unknown device"),
+        ("--nodes 1000000", "of memory"),
+    ],
+)
+def test_a_mistake_is_one_line(refusal, arguments, message):
+    assert message in refusal(f"study {arguments}")
+
+
+def test_the_demo_has_the_settings_of_the_committed_study():
+    with (Path(__file__).parents[2] / "docs/studies/claims.csv").open() as file:
+        found = {row["scheme"]: (row["tuned"], float(row["lr"])) for row in csv.DictReader(file)}
+    assert DEMO_SCHEMES.items() <= found.items()
