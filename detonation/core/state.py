@@ -1,6 +1,6 @@
 """State is declared, so that checkpoints, newcomers and checks need not know what it is for."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -52,7 +52,7 @@ class State(Options):
         held.copy_(values)
 
 
-class States(Mapping[str, Tensor]):
+class States(MutableMapping[str, Tensor]):
     """A shard's declared states by name. Assigning to one copies into it."""
 
     def __init__(self, owner: str, held: dict[str, Tensor], names: Iterable[str]) -> None:
@@ -68,6 +68,9 @@ class States(Mapping[str, Tensor]):
 
     def __setitem__(self, name: str, values: Tensor) -> None:
         assign(self[name], values, f"{self._owner}'s state {name!r}")
+
+    def __delitem__(self, name: str) -> None:
+        raise ValueError(f"{self._owner} cannot delete its state {name!r}; zero it instead")
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401

@@ -1,8 +1,8 @@
-"""Runs one stage on one shard, and runs a method's mistakes into errors that name it."""
+"""Runs one stage on one shard, and turns a method's mistakes into errors that name it."""
 
 from collections.abc import Generator, Sequence
 from dataclasses import FrozenInstanceError
-from typing import NoReturn, get_args
+from typing import Any, NoReturn, get_args
 
 import torch
 from torch import Tensor
@@ -13,8 +13,8 @@ from detonation.core.state import describe
 
 _KINDS, _AXES = get_args(Kind), get_args(Axis)
 # What both gloo and NCCL can sum.
-_SUMMABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_SUMMABLE += (torch.int8, torch.uint8, torch.int32, torch.int64)  # type: ignore[assignment]
+_FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+_SUMMABLE = [*_FLOATS, torch.int8, torch.uint8, torch.int32, torch.int64]
 
 
 class StageRun:
@@ -42,7 +42,7 @@ class StageRun:
         finally:
             shard.own_weight, shard.own_gradient = lent
 
-    def _advance(self, reply: Tensor | None) -> None:
+    def _advance(self, reply: Any) -> None:
         shard, timing, sent = self.shard, self.stage.timing, len(self.messages)
         shard.age = (self.step - timing.first) // timing.period
         shard.moment = (id(self.stage), self.step, sent)
@@ -51,7 +51,8 @@ class StageRun:
                 self._exchange = self.stage.run(shard, self.step)
                 if not isinstance(self._exchange, Generator | None):
                     self.refuse(f"returns {describe(self._exchange)}; yield collectives instead")
-            self.asked = self._exchange and self._checked(self._exchange.send(reply))  # type: ignore[arg-type, assignment]
+            exchange = self._exchange
+            self.asked = None if exchange is None else self._checked(exchange.send(reply))
         except StopIteration:
             self.asked = None
         except AttributeError as error:

@@ -107,6 +107,7 @@ MISTAKES = {
         scheme(lambda self, s, _: s.state.__setitem__("m", s.weight)),
         "'m', which its states() does not",
     ),
+    "adds a state": (scheme(lambda self, s, _: s.state.setdefault("m", s.weight)), "not declare"),
     "keeps state on itself": (scheme(keeps), "outside the states that it declares"),
     "keeps state on the shard": (
         scheme(lambda self, s, _: setattr(s, "m", 0)),

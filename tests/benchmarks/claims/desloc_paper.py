@@ -1,6 +1,5 @@
 """DES-LOC (arXiv 2505.22549)."""
 
-
 import detonation as dt
 import simulator as sim
 from tests.benchmarks.claims.verdicts import (
