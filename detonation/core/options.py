@@ -112,10 +112,8 @@ def written(part: Options) -> set[str]:
     """
     given, options = set(vars(part).get("_given", ())), fields(part)
     changed = {f.name for f in options if _text(getattr(part, f.name)) != _text(f.default)}
-    is_copy = len(given) == len(options) and any(
-        isinstance(v, Options) for v in vars(part).values()
-    )
-    return changed if is_copy else given | changed
+    has_parts = any(isinstance(value, Options) for value in vars(part).values())
+    return changed if has_parts and len(given) == len(options) else given | changed
 
 
 def with_written(copy: Kind, names: Iterable[str]) -> Kind:

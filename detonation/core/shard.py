@@ -124,8 +124,10 @@ class Shard:
         start = state.start
         filling = start if isinstance(start, float) else 0.0
         held = torch.full(shape, filling, dtype=self.dtype, device=self.device)
-        if not isinstance(start, float):
-            self.compute(lambda: state.restore(held, start() if callable(start) else self.weight))
+        if start == "weights":
+            self.compute(lambda: state.restore(held, self.weight))
+        elif callable(start) and not held.is_meta:
+            state.restore(held, start())
         return held
 
     def _checked(self, declared: Mapping[str, State]) -> dict[str, State]:

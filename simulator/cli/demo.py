@@ -1,4 +1,4 @@
-"""The demo's schemes, each with the setting and rate that `detonation study --seeds 5` found."""
+"""The demo's schemes, each with its best setting from `detonation study --trials 30 --seeds 5`."""
 
 DEMO_SCHEMES = {
     s: (s, 0.004)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
@@ -58,29 +58,9 @@ class Space:
 
     def propose(self, earlier: Sequence[tuple[Point, float]]) -> list[Point]:
         """The wave that follows these trials and their losses."""
-        import optuna  # A second to import.
-
-        unit: dict[str, Any] = {
-            path: optuna.distributions.FloatDistribution(0, 1) for path in self.ranges
-        }
-        verbosity = optuna.logging.get_verbosity()
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                sampler = optuna.samplers.GPSampler(seed=len(earlier), n_startup_trials=0)
-                search = optuna.create_study(sampler=sampler)
-                for (point, _), score in zip(earlier, _scores(earlier), strict=True):
-                    places = {path: self._place(path, point[path]) for path in point}
-                    trial = optuna.trial.create_trial(
-                        params=places, distributions=unit, value=score
-                    )
-                    search.add_trial(trial)
-                asked = (
-                    [search.ask(unit).params for _ in range(WAVE)] if earlier else self._spread()
-                )
-        finally:
-            optuna.logging.set_verbosity(verbosity)
+        scored = zip((point for point, _ in earlier), _scores(earlier), strict=True)
+        tried = [({path: self._place(path, own[path]) for path in own}, s) for own, s in scored]
+        asked = _ask_optuna(tried) if earlier else self._spread()
         points = [{path: self._value(path, own[path]) for path in self.ranges} for own in asked]
         return points if earlier else [self.start, *points]
 
@@ -117,11 +97,29 @@ class Space:
         """With few digits, so that the setting which was run is the one that is printed."""
         (low, high, scale), (start, end) = self.ranges[path], self._ends(path)
         value = _FROM_SCALE[scale](start + place * (end - start))
-        short = (
-            round(1 - float(f"{1 - value:.2g}"), 12) if scale == "decay" else float(f"{value:.3g}")
-        )
+        short = float(f"{value:.3g}")
+        if scale == "decay":
+            short = round(1 - float(f"{1 - value:.2g}"), 12)
         short = min(max(short, low), high) if 0 <= place <= 1 else value
         return round(short) if isinstance(self.start[path], int) else short
+
+
+def _ask_optuna(tried: list[tuple[Point, float]]) -> list[Point]:
+    """A wave of places from 0 to 1. Nothing is kept between calls, so a study resumes exactly."""
+    import optuna  # A second to import.
+
+    unit: Any = dict.fromkeys(tried[0][0], optuna.distributions.FloatDistribution(0, 1))
+    trials = [optuna.create_trial(params=p, distributions=unit, value=score) for p, score in tried]
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            sampler = optuna.samplers.GPSampler(seed=len(tried), n_startup_trials=0)
+            search = optuna.create_study(sampler=sampler)
+            search.add_trials(trials)
+            return [search.ask(unit).params for _ in range(WAVE)]
+    finally:
+        optuna.logging.set_verbosity(verbosity)
 
 
 def _scores(earlier: Sequence[tuple[Point, float]]) -> list[float]:
@@ -140,28 +138,22 @@ def _open_settings(
 ) -> Iterator[tuple[str, float, dt.Range]]:
     """Each setting's path, value and range. Nothing in a part that is a default was `chosen`."""
     fixed, declared = written(part) if chosen else set(), part.tunable
-    names = [field.name for field in fields(part)]
-    for name in declared:
-        one_of(
-            f"option in {type(part).__name__}.tunable,", name.lower(), [n.lower() for n in names]
+    options = {field.name: getattr(part, field.name) for field in fields(part)}
+    owner = f"{type(part).__name__}.tunable"
+    if unknown := sorted(declared.keys() - options.keys()):
+        raise ValueError(
+            f"unknown option in {owner}, {unknown[0]!r}; choose from {', '.join(options)}"
         )
-    for name in names:
-        value = getattr(part, name)
+    for name, value in options.items():
         if isinstance(value, Options):
             yield from _open_settings(value, f"{prefix}{name}.", name in fixed)
-        elif name in declared and name not in fixed:
-            ranges: Mapping[str, tuple[Any, Any]] = {name: (value, declared[name])}
-            if isinstance(value, tuple):
-                ranges = {
-                    f"{name}.{n}": pair
-                    for n, pair in enumerate(zip(value, declared[name], strict=True))
-                }
-            for path, (start, limits) in ranges.items():
-                yield (
-                    prefix + path,
-                    start,
-                    _checked(f"{type(part).__name__}.tunable, {path}", limits),
-                )
+        elif name in fixed or name not in declared:
+            continue
+        elif isinstance(value, tuple):
+            for n, (start, limits) in enumerate(zip(value, declared[name], strict=True)):
+                yield f"{prefix}{name}.{n}", start, _checked(f"{owner}, {name}", limits)
+        else:
+            yield prefix + name, value, _checked(f"{owner}, {name}", declared[name])
 
 
 def _checked(what: str, limits: object) -> dt.Range:

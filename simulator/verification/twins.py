@@ -10,17 +10,15 @@ import reference
 from reference.options import WireName
 
 Twins = Mapping[type, type]
+_BASES = [(getattr(dt, name), getattr(reference, name)) for name in ("Rule", "Wire", "Scheme")]
 
 
 def checked_twins(twins: Twins) -> Twins:
     for ours, twin in twins.items():
-        pairs = (
-            (dt.Rule, reference.Rule),
-            (dt.Wire, reference.Wire),
-            (dt.Scheme, reference.Scheme),
-        )
         are_classes = isinstance(ours, type) and isinstance(twin, type)
-        if not (are_classes and any(issubclass(ours, a) and issubclass(twin, b) for a, b in pairs)):
+        if not (
+            are_classes and any(issubclass(ours, a) and issubclass(twin, b) for a, b in _BASES)
+        ):
             raise ValueError(
                 "twins maps a subclass of detonation's Rule, Wire or Scheme to one of reference's,"
                 f" not {ours!r} to {twin!r}"
@@ -41,16 +39,15 @@ def translate(
     """
     kind = type(value)
     if twins and kind in twins:
-        other, options = twins[kind], [field.name for field in fields(value)]
+        other, options = twins[kind], _options(value)
     elif kind is getattr(source, kind.__name__, None):
-        other, defaults = getattr(target, kind.__name__), kind()
-        options = [
-            f.name for f in fields(value) if getattr(value, f.name) != getattr(defaults, f.name)
-        ]
+        other, defaults = getattr(target, kind.__name__), _options(kind())
+        options = {name: own for name, own in _options(value).items() if own != defaults[name]}
     else:
-        return (
-            str(value) if isinstance(value, dt.Wire) and str(value) in get_args(WireName) else value
-        )
-    return other(
-        **{name: translate(getattr(value, name), source, target, twins) for name in options}
-    )
+        is_named = isinstance(value, dt.Wire) and str(value) in get_args(WireName)
+        return str(value) if is_named else value
+    return other(**{name: translate(own, source, target, twins) for name, own in options.items()})
+
+
+def _options(part: Any) -> dict[str, Any]:
+    return {field.name: getattr(part, field.name) for field in fields(part)}

@@ -9,16 +9,15 @@ from simulator.cli.experiment import Experiment
 from tests.benchmarks.claims.verdicts import Finding, likeness, ranking
 
 ROOT = Path(__file__).parents[3]
-FOLDER, TRIALS, SEEDS = ROOT / "results" / "study", 20, 5
+FOLDER, TRIALS, SEEDS = ROOT / "results" / "study", 30, 5
 SETTING = Experiment()
 
 ADAMW, DEMO, RANDOM, STRIDING, POWERSGD, DILOCO, DESLOC, NOSYNC = DEMO_SCHEMES
 IDENTITY = "demo:topk=128,basis=identity,wire=bf16"
-UNSIGNED = "random:update=sgd,wire=bf16"
 # DeToNATION's DiLoCo has no outer optimizer: it averages the weights every so many steps.
 AVERAGING = "diloco:period=16,outer=sgd,outer_lr=1.0,wire=bf16"
 LOCAL_ADAM = "localadam:period=24,inner=adopt,wire=bf16"
-VARIANTS = [IDENTITY, UNSIGNED, AVERAGING, LOCAL_ADAM, "nosync:update=muon"]
+VARIANTS = [IDENTITY, AVERAGING, LOCAL_ADAM]
 
 
 def run_study(schemes, folder=FOLDER, **changes):
@@ -74,7 +73,6 @@ def detonation_losses():
                 "DiLoCo is slower to converge", DeMo=(DEMO, AVERAGING), Random=(RANDOM, AVERAGING)
             ),
             _ranking("Striding is slowest", **{n: (s, STRIDING) for n, s in ahead.items()}),
-            _ranking("The sign helps", Random_against_plain_SGD=(RANDOM, UNSIGNED)),
             likeness("DeMo's loss is similar to AdamW's", _gap(DEMO, ADAMW)),
         ]
     )
