@@ -175,9 +175,9 @@ class Engine:
             shard.own_weight = (
                 shard.held[shard.residual].add_(weight) if shard.residual else weight.contiguous()
             )
-            shard.own_gradient = (
-                shard.zeros() if gradient is None else gradient.to(shard.dtype).contiguous()
-            )
+            if gradient is not None and gradient.dtype != shard.dtype:
+                gradient = gradient.to(shard.dtype)
+            shard.own_gradient = shard.zeros() if gradient is None else gradient.contiguous()
             shard.lr, shard.weight_decay = given.lr, given.weight_decay
             shard.replica, shard.replicas = transport.replica, transport.replicas
             if self.steps_taken == 0:  # By now the user may have loaded other weights.
@@ -220,7 +220,7 @@ def _joined(runs: list[StageRun]) -> Exchange[None]:
     if first.kind == "all_to_all":
         parts = [own.tensor.unsqueeze(-1).flatten(1) for own in asked]
     else:
-        parts = [own.tensor.flatten() for own in asked]
+        parts = [own.tensor if own.tensor.dim() == 1 else own.tensor.flatten() for own in asked]
     alone = len(parts) == 1 and first.zero_copy
     result = yield first._replace(tensor=parts[0] if alone else torch.cat(parts, dim=-1))
     replies = result.split_with_sizes([part.shape[-1] for part in parts], dim=-1)

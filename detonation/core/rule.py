@@ -175,6 +175,8 @@ class Rule(Options, ABC):
     ) -> None:
         if not self.elementwise:
             self.move(x, to_dense(g, shard), states, ages, rate)
+        elif isinstance(g, Tensor) and g.numel() <= shard.slab:
+            self.move(x, g, states, ages, rate)
         elif isinstance(g, Sparse) and not states:
             selected = rate.decay(x).view(-1).index_select(0, g.indices)
             self.move(selected, g.values, (), (), Rate(rate.lr))

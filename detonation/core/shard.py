@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from detonation.core.layout import Layout, working_dtype
+from detonation.core.layout import Layout, slab_size, working_dtype
 from detonation.core.state import State, States, assign
 from detonation.core.text import title
 
@@ -41,7 +41,7 @@ class Shard:
     __slots__ = (
         *("index", "layout", "shape", "dtype", "device", "owner", "declared", "held", "state"),
         *("lr", "weight_decay", "replica", "replicas", "age", "moment", "memo", "residual"),
-        *("own_weight", "own_gradient", "notes"),
+        *("own_weight", "own_gradient", "notes", "slab"),
     )
     lr: float
     weight_decay: float
@@ -58,6 +58,7 @@ class Shard:
             )
         self.index, self.layout, self.shape = index, layout, layout.shape
         self.dtype, self.device = working_dtype(weight.dtype), weight.device
+        self.slab = slab_size(self.device)
         self.owner = title(scheme)
         self.own_weight: Tensor | None = weight.to(self.dtype).contiguous()
         self.own_gradient: Tensor | None = None

@@ -6,7 +6,6 @@ from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from detonation.core.layout import slab_size
 from detonation.core.shard import Shard
 
 
@@ -64,7 +63,7 @@ def to_dense(signal: Signal, shard: Shard) -> Tensor:
 def to_patches(signal: Signal, shard: Shard) -> Iterator[Patch]:
     if not isinstance(signal, Tensor | Sparse | Shared):
         return signal
-    dense, size = to_dense(signal, shard), slab_size(shard.device)
+    dense, size = to_dense(signal, shard), shard.slab
     if dense.numel() <= size:
         return iter([Patch(lambda tensor: tensor, dense)])
     windows = (_run_of(start, start + size) for start in range(0, dense.numel(), size))

@@ -62,6 +62,8 @@ class StageRun:
             self.refuse(f"keeps something outside the states that it declares ({error})")
         if self.asked is not None:
             self.messages.append(Message.of(self.asked))
+        elif self._expected is None or sent == len(self._expected):
+            return
         if self._expected is not None and self.messages[sent:] != self._expected[sent : sent + 1]:
             self.refuse_sizes(self._expected, "in the dry run")
 

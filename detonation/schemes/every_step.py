@@ -42,11 +42,9 @@ class EveryStep(Scheme):
 
     def combine_and_note(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
         """`combine`, with a note of what it dropped if a simulated run asks for one."""
-        backlog = None if shard.notes is None else self._backlog(shard, g)
-        signal = yield from self.combine(shard, g, step)
-        if shard.notes is not None and backlog is not None:
-            shard.notes.append((backlog, to_dense(signal, shard)))
-        return signal
+        if shard.notes is None or (backlog := self._backlog(shard, g)) is None:
+            return self.combine(shard, g, step)
+        return _noted(self.combine(shard, g, step), backlog, shard)
 
     def own_states(self, shard: Shard) -> Mapping[str, State]:
         """Those that `combine` needs."""
@@ -83,3 +81,10 @@ class EveryStep(Scheme):
     def _step(self, shard: Shard, step: int) -> Exchange[None]:
         average = yield from self.combine_and_note(shard, shard.gradient, step)
         yield from self._rule.descend(shard, average, "update")
+
+
+def _noted(exchange: Exchange[Signal], backlog: Tensor, shard: Shard) -> Exchange[Signal]:
+    signal = yield from exchange
+    if shard.notes is not None:
+        shard.notes.append((backlog, to_dense(signal, shard)))
+    return signal

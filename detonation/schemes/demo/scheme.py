@@ -10,7 +10,6 @@ from torch import Tensor
 
 from detonation.core.checks import flag, one_of, whole_number
 from detonation.core.exchange import Collective, Exchange
-from detonation.core.layout import slab_size
 from detonation.core.rule import RuleInput
 from detonation.core.scheme import Knob
 from detonation.core.shard import Shard
@@ -112,7 +111,7 @@ class DeMo(Compressor):
         return self.basis != "random"
 
     def _tiling(self, shard: Shard) -> Tiling:
-        return tile(shard.shape, self.chunk, self.topk, self.flat, slab_size(shard.device))
+        return tile(shard.shape, self.chunk, self.topk, self.flat, shard.slab)
 
     def _fused_kernels(self, like: Tensor) -> ModuleType | None:
         is_usual = self.basis == "dct" and self.chunk == SIDE and not self.flat
