@@ -1,6 +1,7 @@
 """A study's frontier: loss against bytes, and against simulated time."""
 
-from typing import TYPE_CHECKING
+from itertools import count
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 PANELS = {"bytes_per_step": ("Sent by a rank in a step", "B"), "seconds": ("Simulated time", "s")}
 MARKERS = "osD^vP<>X*"
 # Of the axes' size: about what a label covers.
-LABEL_WIDTH, LABEL_HEIGHT = 0.07, 0.05
+LABEL_WIDTH, LABEL_HEIGHT = 0.035, 0.035
 
 
 def plot_frontier(table: pd.DataFrame, title: str) -> "Figure":
@@ -77,21 +78,23 @@ def _draw(axes: "Axes", table: pd.DataFrame, column: str, name: str, unit: str) 
 
 
 def _number_points(axes: "Axes", table: pd.DataFrame, column: str) -> None:
-    """Each number stands to the right of its point, and further right if that place is taken."""
+    """Each number stands right of its point, or else in the nearest free place beside it."""
     axes.autoscale_view()
-    taken: list[np.ndarray] = []
     to_share = axes.transData + axes.transAxes.inverted()
-    for row in table.itertuples():
-        point = (getattr(row, column) or axes.get_xlim()[0], row.val_loss)
-        place = to_share.transform(point) + np.array([0.02, 0.005])
-        while any((abs(place - other) < (LABEL_WIDTH / 2, LABEL_HEIGHT)).all() for other in taken):
-            place[0] += LABEL_WIDTH / 2
-        taken.append(place)
-        axes.text(
-            place[0],
-            place[1],
-            str(row.number),
-            transform=axes.transAxes,
-            color=row.shade,
-            weight="bold",
+    costs = table[column].replace(0, axes.get_xlim()[0])
+    points = list(to_share.transform(np.column_stack([costs, table["val_loss"]])))
+    taken = list(points)
+    for row, point in zip(table.itertuples(), points, strict=True):
+        beside = (
+            point + np.array([side * n * LABEL_WIDTH, 0]) for n in count(1) for side in (1, -1)
         )
+        x, y = place = next(own for own in beside if own[0] > 0 and _is_free(own, taken))
+        taken.append(place)
+        style: Any = {"color": row.shade, "weight": "bold", "ha": "center", "va": "center"}
+        axes.text(x, y, str(row.number), transform=axes.transAxes, **style)
+
+
+def _is_free(place: np.ndarray, taken: list[np.ndarray]) -> bool:
+    return not any(
+        (abs(place - other) < (0.9 * LABEL_WIDTH, LABEL_HEIGHT)).all() for other in taken
+    )

@@ -21,13 +21,13 @@ from tests.benchmarks.links import Links
 SETTING = Experiment()
 TRAINING = SETTING.training()
 SEARCH_SEED, RACE_SEED = 0, 1
-LENGTHS = (240, 336, 480, 672)  # Whole periods, each about √2 times the one before.
+LENGTHS = (240, 336, 480, 672, 960)  # Whole periods, each about √2 times the one before.
 # The study's schemes, each with the least of those lengths at which it reached the first's loss.
 RUNNERS = {
     "full:wire=bf16": 240,
-    "demo:topk=128,wire=bf16": 240,
-    "random:wire=bf16": 240,
-    "diloco:period=16,wire=bf16": 240,
+    "demo:topk=128,wire=bf16": 480,
+    "random:wire=bf16": 672,
+    "diloco:period=16,wire=bf16": 672,
 }
 
 
