@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from reference import demo
-from reference.options import Decoupled, DeMo, Random, Striding, Wire
+from reference.options import Decoupled, DeMo, Matrices, Random, Striding, Wire
 from reference.randomness import random_elements
 from reference.wire import Array, arrives, wire_mean
 
@@ -26,12 +26,12 @@ def shared_elements(scheme: Decoupled, n: int, t: int, i: int) -> list[int]:
 
 
 def algorithm_1(
-    scheme: Decoupled, m: Array, g: Array, t: int, i: int, choose: demo.Choose
+    scheme: Decoupled, m: Array, g: Array, t: int, i: int, view: Matrices, choose: demo.Choose
 ) -> tuple[Array, Array]:
     """The new momentum, and the average Q of what the replicas selected."""
     m = scheme.beta * m + g
     if isinstance(scheme, DeMo):
-        q, Q = demo.exchange(scheme, m, t, choose)
+        q, Q = demo.exchange(scheme, m, t, view, choose)
     elif not isinstance(scheme.wire, str):
         q, Q = _on_authored_wire(scheme, scheme.wire, m, t, i)
     else:

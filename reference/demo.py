@@ -1,5 +1,6 @@
 """DeMo's selection and average, for one shard."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,14 +9,14 @@ from functools import lru_cache, singledispatch
 import numpy as np
 import scipy.fft
 
-from reference.options import Basis, DeMo, Wire, WireName
+from reference.options import Basis, DeMo, Matrices, Wire, WireName
 from reference.randomness import gaussian
 from reference.wire import Array, keeps_error, round_to
 
 
 @dataclass(frozen=True)
 class Block:
-    """Where a block lies in the shard's matrix, and the bases of its two axes."""
+    """Where a block lies in the shard's matrices, one below another, and its axes' bases."""
 
     rows: slice
     columns: slice
@@ -27,8 +28,15 @@ class Block:
 Choose = Callable[[Array, int, Block], Array]
 
 
-def as_matrix(shape: tuple[int, ...], flat: bool) -> tuple[int, int]:
-    return (1, math.prod(shape)) if flat or len(shape) < 2 else (shape[0], math.prod(shape[1:]))
+def as_cut(scheme: DeMo, view: Matrices) -> Matrices:
+    """The matrices that are cut into blocks."""
+    return (1, 1, math.prod(view)) if scheme.flat else view
+
+
+def one_below_another(X: Array, scheme: DeMo, view: Matrices) -> Array:
+    """Every replica's shard, in the shape that a `Block` indexes."""
+    count, a, b = as_cut(scheme, view)
+    return X.reshape(len(X), count * a, b)
 
 
 @lru_cache(maxsize=256)
@@ -41,14 +49,15 @@ def basis(kind: Basis, d: int, t: int) -> Array:
     return np.asarray(Q * np.sign(np.diag(R)))
 
 
-def blocks(scheme: DeMo, shape: tuple[int, ...], t: int) -> Iterator[Block]:
+def blocks(scheme: DeMo, view: Matrices, t: int) -> Iterator[Block]:
     """A shard's blocks, in the order of a message."""
-    (a, b), c = as_matrix(shape, scheme.flat), scheme.chunk
+    (count, a, b), c = as_cut(scheme, view), scheme.chunk
     corners = [(top, left) for top in range(0, a, c) for left in range(0, b, c)]
-    for top, left in sorted(corners, key=lambda at: (at[0] + c > a, at[1] + c > b)):
+    corners.sort(key=lambda at: (at[0] + c > a, at[1] + c > b))
+    for j, (top, left) in itertools.product(range(count), corners):
         h, w = min(c, a - top), min(c, b - left)
         B_h, B_w = basis(scheme.basis, h, t), basis(scheme.basis, w, t)
-        yield Block(slice(top, top + h), slice(left, left + w), B_h, B_w)
+        yield Block(slice(j * a + top, j * a + top + h), slice(left, left + w), B_h, B_w)
 
 
 @singledispatch
@@ -88,12 +97,13 @@ def _rounded(Cs: list[Array], choices: list[Array], wire: Wire | WireName) -> li
     return rounded
 
 
-def exchange(scheme: DeMo, momentum: Array, t: int, choose: Choose) -> tuple[Array, Array]:
+def exchange(
+    scheme: DeMo, momentum: Array, t: int, view: Matrices, choose: Choose
+) -> tuple[Array, Array]:
     """Each replica's selection q, and their average Q through the wire."""
-    R, shape = len(momentum), momentum.shape[1:]
-    M = momentum.reshape(R, *as_matrix(shape, scheme.flat))
+    R, M = len(momentum), one_below_another(momentum, scheme, view)
     q, Q = np.zeros_like(M), np.zeros_like(M)
-    cut = list(blocks(scheme, shape, t))
+    cut = list(blocks(scheme, view, t))
     Cs = [transform(M[:, block.rows, block.columns], block) for block in cut]
     choices = [choose(C, scheme.topk, block) for C, block in zip(Cs, cut, strict=True)]
     rounded = _rounded(Cs, choices, scheme.wire)

@@ -16,6 +16,7 @@ WireName = Literal["fp32", "bf16", "fp16", "sign"]
 Basis = Literal["dct", "identity", "random"]
 Average = Literal["senders", "all"]
 Order = Literal["before", "after"]
+Matrices = tuple[int, int, int]  # How many, and the rows and columns of each.
 Period = int | Literal["never", "reset", "half-life"]
 
 
@@ -262,6 +263,11 @@ class DiLoCo(Local):
         return "never", "never"
 
 
+def is_stack(shape: tuple[int, ...]) -> bool:
+    """Whether a whole tensor of this shape is a stack of matrices."""
+    return len(shape) == 3 and min(shape[1:]) >= 16 and shape[0] <= shape[2]
+
+
 @dataclass(frozen=True)
 class Tensor:
     """One trainable tensor and how it is trained."""
@@ -285,6 +291,19 @@ class Tensor:
 
     def shard_shapes(self, shards: int) -> list[tuple[int, ...]]:
         return [(rows.stop - rows.start, *self.shape[1:]) for rows in self.rows(shards)]
+
+    def matrices(self, rows: slice) -> Matrices:
+        """How the shard that holds these rows is viewed."""
+        N, rest = rows.stop - rows.start, math.prod(self.shape[1:])
+        if is_stack(self.shape):
+            return N, self.shape[1], self.shape[2]
+        return (1, N, rest) if len(self.shape) > 1 else (1, 1, N)
+
+    @property
+    def per_shard(self) -> tuple[str, ...]:
+        """The states that do not follow its rows. A stack has one factor for each row."""
+        follows_rows = isinstance(self.scheme, PowerSGD) and is_stack(self.shape)
+        return () if follows_rows else self.scheme.per_shard
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ state under the specification's names. Each array is (replicas, *shape): the sha
 with a scalar as a vector of one. A scheme's `per_shard` states are (replicas, shards, ...).
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -26,6 +25,7 @@ from reference.options import (
     Wire,
     WireName,
     is_authored,
+    is_stack,
 )
 from reference.powersgd import power_step, shrinks
 from reference.randomness import gaussian
@@ -55,8 +55,10 @@ def initial_state(setup: Setup, weights: Sequence[ArrayLike]) -> State:
                 own, zero = scheme.update.states("update", x), ["momentum"]
             case PowerSGD(rank=k):
                 own = scheme.update.states("update", x)
-                if any(shrinks(shape, k) for shape in tensor.shard_shapes(setup.shards)):
-                    factor = gaussian(math.prod(tensor.shape[1:]), k, "powersgd", i)
+                views = [tensor.matrices(rows) for rows in tensor.rows(setup.shards)]
+                if any(shrinks(matrices, k) for matrices in views):
+                    factor = gaussian(views[0][2], k, "powersgd", i)
+                    factor = np.stack([factor] * len(w)) if is_stack(w.shape) else factor
                     own["factor"], zero = np.stack([factor] * setup.replicas), ["error"]
             case Local():
                 own = {"anchor": x.copy()} | scheme.inner.states("inner", x)
@@ -65,7 +67,7 @@ def initial_state(setup: Setup, weights: Sequence[ArrayLike]) -> State:
                 zero += ["pending"] * (scheme.delay > 0)
             case _:
                 raise TypeError(f"{scheme!r} is not one of the oracle's schemes")
-        for name in own.keys() & scheme.per_shard:
+        for name in own.keys() & tensor.per_shard:
             own[name] = np.stack([own[name]] * setup.shards, axis=1)
         state.append({"x": x} | own | {name: np.zeros_like(x) for name in zero})
     return state
@@ -159,17 +161,20 @@ class TensorStep:
         m, Q = self.state["momentum"].copy(), np.zeros_like(g)
         for rows in self.shards:
             choose = self.chooser(self.i, rows)
-            m[:, rows], Q[:, rows] = algorithm_1(scheme, m[:, rows], g[:, rows], t, self.i, choose)
+            m[:, rows], Q[:, rows] = algorithm_1(
+                scheme, m[:, rows], g[:, rows], t, self.i, self.tensor.matrices(rows), choose
+            )
         self.state["momentum"] = m
         return Q
 
     def low_rank_mean(self, scheme: PowerSGD, g: Array) -> Array:
         Q = wire_mean(g, "fp32").copy()
         for s, rows in enumerate(self.shards):
-            if shrinks(g[0, rows].shape, scheme.rank):
+            if shrinks(self.tensor.matrices(rows), scheme.rank):
+                own = s if self.tensor.per_shard else rows
                 error, factor = self.state["error"].copy(), self.state["factor"].copy()
-                Q[:, rows], error[:, rows], factor[:, s] = power_step(
-                    g[:, rows], error[:, rows], factor[:, s]
+                Q[:, rows], error[:, rows], factor[:, own] = power_step(
+                    g[:, rows], error[:, rows], factor[:, own]
                 )
                 self.state.update(error=error, factor=factor)
         return Q

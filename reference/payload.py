@@ -6,11 +6,12 @@ from fractions import Fraction
 from typing import Any
 
 from reference.decoupled import stride
-from reference.demo import as_matrix
+from reference.demo import as_cut
 from reference.options import (
     DeMo,
     Full,
     Local,
+    Matrices,
     NoSync,
     PowerSGD,
     Random,
@@ -47,38 +48,38 @@ def wire_mean_bytes(k: int, wire: Any, R: int) -> int:
     return 8 * math.ceil(k / L)
 
 
-def demo_coefficients(scheme: DeMo, shape: tuple[int, ...]) -> int:
+def demo_coefficients(scheme: DeMo, view: Matrices) -> int:
     """How many coefficients DeMo keeps of a shard.
 
-    >>> demo_coefficients(DeMo(topk=8), (130, 65))  # Five blocks give 8; the corner has only 2.
+    >>> demo_coefficients(DeMo(topk=8), (1, 130, 65))  # Five blocks give 8, and the corner 2.
     42
     """
-    a, b = as_matrix(shape, scheme.flat)
+    count, a, b = as_cut(scheme, view)
     c = scheme.chunk
-    return sum(
+    return count * sum(
         down * across * min(scheme.topk, h * w)
         for down, h in [(a // c, c), (1, a % c)]
         for across, w in [(b // c, c), (1, b % c)]
     )
 
 
-def message_bytes(scheme: Scheme, shape: tuple[int, ...], R: int) -> int:
+def message_bytes(scheme: Scheme, view: Matrices, R: int) -> int:
     """What a scheme that sends at every step sends for one shard."""
-    n = math.prod(shape)
+    n, (count, a, b) = math.prod(view), view
     match scheme:
         case NoSync():
             return 0
         case Full():
             return wire_mean_bytes(n, scheme.wire, R)
         case PowerSGD(rank=k):
-            return 4 * k * (shape[0] + n // shape[0]) if shrinks(shape, k) else 4 * n
+            return 4 * count * k * (a + b) if shrinks(view, k) else 4 * n
         case Random():
             return wire_mean_bytes(random_count(n, scheme.fraction), scheme.wire, R)
         case Striding():
             return wire_mean_bytes(math.ceil(n / stride(scheme)), scheme.wire, R)
         case DeMo():
-            k = demo_coefficients(scheme, shape)
-            z = math.prod(min(scheme.chunk, side) for side in as_matrix(shape, scheme.flat))
+            k = demo_coefficients(scheme, view)
+            z = math.prod(min(scheme.chunk, side) for side in as_cut(scheme, view)[1:])
             return packed(k, (z - 1).bit_length()) + packed(k, BITS[scheme.wire])
     raise TypeError(f"{scheme!r} is not one of the oracle's schemes")
 
@@ -105,8 +106,8 @@ def _total(setup: Setup, t: int | None) -> list[Fraction]:
                 share = Fraction(1, K)
             else:
                 share = Fraction(schedule is None or schedule.is_due(schedule.clock(t), K))
-            for s, shape in enumerate(tensor.shard_shapes(setup.shards)):
-                total[s] += share * message_bytes(like, shape, setup.replicas)
+            for s, rows in enumerate(tensor.rows(setup.shards)):
+                total[s] += share * message_bytes(like, tensor.matrices(rows), setup.replicas)
     return total * setup.replicas
 
 

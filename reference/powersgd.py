@@ -1,17 +1,17 @@
 """PowerSGD (arXiv 1905.13727), for one shard."""
 
-import math
 from functools import singledispatch
 
 import numpy as np
 
+from reference.options import Matrices
 from reference.wire import Array, wire_mean
 
 
-def shrinks(shape: tuple[int, ...], k: int) -> bool:
+def shrinks(matrices: Matrices, k: int) -> bool:
     """Whether a shard is sent as factors of rank k. If not, it is averaged whole."""
-    a, b = shape[0], math.prod(shape[1:])
-    return len(shape) >= 2 and k * (a + b) < a * b
+    count, a, b = matrices
+    return count > 0 and k * (a + b) < a * b
 
 
 def norm(columns: Array) -> Array:
@@ -39,9 +39,8 @@ def orthonormalise(P: Array) -> Array:
 
 def power_step(g: Array, error: Array, factor: Array) -> tuple[Array, Array, Array]:
     """The low-rank mean P Qᵀ, the new error and the new factor."""
-    R, a = g.shape[:2]
-    M = (g + error).reshape(R, a, -1)
+    M = (g + error).reshape(*factor.shape[:-2], -1, factor.shape[-2])
     P = orthonormalise(wire_mean(M @ factor, "fp32"))
-    Q = wire_mean(M.swapaxes(1, 2) @ P, "fp32")
-    mean = P @ Q.swapaxes(1, 2)
+    Q = wire_mean(M.swapaxes(-1, -2) @ P, "fp32")
+    mean = P @ Q.swapaxes(-1, -2)
     return mean.reshape(g.shape), (M - mean).reshape(g.shape), normalise(Q, 0.0, factor)

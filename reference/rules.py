@@ -6,7 +6,7 @@ from functools import singledispatch
 
 import numpy as np
 
-from reference.options import SGD, AdamW, Adopt, Muon, Rule, Sign
+from reference.options import SGD, AdamW, Adopt, Muon, Rule, Sign, is_stack
 from reference.wire import Array, clamp
 
 NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
@@ -29,6 +29,8 @@ def newton_schulz(U: Array, steps: int) -> Array:
 
 def orthogonalise(tensor: Array, steps: int) -> Array:
     """Muon's direction for one replica's whole tensor."""
+    if is_stack(tensor.shape):
+        return np.stack([orthogonalise(tensor[j], steps) for j in range(len(tensor))])
     U = tensor.reshape(len(tensor) if tensor.ndim > 1 else 1, -1)
     rows, columns = U.shape
     X = newton_schulz(U.T, steps).T if rows > columns else newton_schulz(U, steps)

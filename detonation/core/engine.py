@@ -131,6 +131,8 @@ class Engine:
                     device=str(self.shards[0].device),
                     meta_from=_QUICKER_ON_META,
                 )
+                for caution in self._memo[replicas].cautions:
+                    warnings.warn(caution, RuntimeWarning, stacklevel=2)
             self._plans[replicas] = self._memo[replicas]
         return self._plans[replicas]
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 # On a CPU, few enough to stay in cache. On a GPU, enough to hide the cost of launching kernels.
 SLAB_SIZES = {"cpu": 2**18, "cuda": 2**23, "meta": 2**62}
+SHORTEST_STACKED_SIDE = 16
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,14 @@ class Layout:
     whole: tuple[int, ...]
     shard: int = 0
     shards: int = 1
+    may_stack: bool = True  # False for a convolution, which a shape cannot always tell.
 
     @classmethod
-    def of(cls, shape: tuple[int, ...], shard: int = 0, shards: int = 1) -> "Layout":
+    def of(
+        cls, shape: tuple[int, ...], shard: int = 0, shards: int = 1, may_stack: bool = True
+    ) -> "Layout":
         """As the constructor, but a scalar is a vector of one element that every rank holds."""
-        return cls(tuple(shape), shard, shards) if shape else cls((1,))
+        return cls(tuple(shape), shard, shards, may_stack) if shape else cls((1,))
 
     @cached_property
     def rows_per_shard(self) -> int:
@@ -46,11 +50,37 @@ class Layout:
         """The elements in the tensor's largest shard: a figure that every rank agrees on."""
         return self.rows_per_shard * math.prod(self.whole[1:])
 
+    @cached_property
+    def is_stack(self) -> bool:
+        """Whether each row is a matrix of its own, as a layer's experts are."""
+        if not self.may_stack or len(self.whole) != 3:
+            return False
+        count, rows, columns = self.whole
+        return min(rows, columns) >= SHORTEST_STACKED_SIDE and count <= columns
+
+    @cached_property
+    def matrices(self) -> tuple[int, ...]:
+        """The shard's shape as a matrix, or as a stack of them.
+
+        >>> [Layout(whole, 0, 2).matrices for whole in [(6,), (64, 32, 3), (8, 64, 32)]]
+        [(1, 3), (32, 96), (4, 64, 32)]
+        """
+        if self.is_stack:
+            return self.shape
+        rows, *rest = self.shape
+        return (rows, math.prod(rest)) if rest else (1, rows)
+
     def cut(self, whole: Tensor) -> Tensor:
         """This rank's rows of the whole tensor, as a view."""
         if self.shards > 1:
             return whole[self.rows]
         return whole if whole.dim() else whole[None]
+
+
+def convolution_weights(model: nn.Module) -> set[Tensor]:
+    """Those of three axes, which are no stacks whatever their shapes."""
+    layers = [m for m in model.modules() if isinstance(m, nn.Conv1d | nn.ConvTranspose1d)]
+    return {weight for layer in layers for weight in layer.parameters() if weight.dim() == 3}
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:

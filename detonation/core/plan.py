@@ -1,9 +1,9 @@
 """What one rank does, step after step. The engine carries it out, and the cost model prices it."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,10 @@ BUCKETS_WANTED = 4
 SMALLEST_BUCKET = 2**22
 LARGEST_DENSE_BUCKET = 2**26
 LARGEST_COMPRESSED_BUCKET = 2**30
+
+# A scheme's settings suggest what it sends for such a matrix. One as large should not be far off.
+USUAL_MATRIX = Layout((1024, 1024))
+FAR_MORE = 6
 
 
 class Bucket(NamedTuple):
@@ -50,6 +54,7 @@ class PlannedStage:
 class Plan:
     stages: list[PlannedStage]
     state_bytes: int
+    cautions: list[str]  # About large tensors that compress far less than one would expect.
 
     @cached_property
     def payload_bytes(self) -> float:
@@ -86,12 +91,14 @@ def make_plan(
     From `meta_from` elements on, a stand-in has no values unless its scheme needs them, and it may
     then have `most_values` on the `device`.
     """
-    devices = [device if layout.largest_size < meta_from else "meta" for layout in layouts]
-    stand_ins = list(map(cache(StandIn), schemes, layouts, dtypes, devices))
     traces: dict[Hashable, Trace] = {}
 
-    def trace(stage: Stage, index: int) -> Trace:
-        shard = stand_ins[index]
+    @cache
+    def stand_in(scheme: Scheme, layout: Layout, dtype: torch.dtype) -> StandIn:
+        return StandIn(scheme, layout, dtype, device if layout.largest_size < meta_from else "meta")
+
+    def trace(stage: Stage, index: int, layout: Layout) -> Trace:
+        shard = stand_in(schemes[index], layout, dtypes[index])
         if (key := (stage.run, stage.delay, shard)) not in traces:
             try:
                 traces[key] = rehearse(stage, shard, replicas)
@@ -102,6 +109,7 @@ def make_plan(
 
     ranks = {"replica": replicas, "shard": max((layout.shards for layout in layouts), default=1)}
     planned = []
+    cautions: dict[Scheme, str] = {}
     for scheme in dict.fromkeys(schemes):
         indices = [index for index, own in enumerate(schemes) if own is scheme or own == scheme]
         stages = scheme.stages([math.prod(layouts[index].whole) for index in indices])
@@ -111,13 +119,42 @@ def make_plan(
             members = indices if stage.members is None else [indices[n] for n in stage.members]
             buckets = []
             for tensors in _deal(members, layouts, stage.dense):
-                own = [trace(stage, index) for index in tensors]
+                own = [trace(stage, index, layouts[index]) for index in tensors]
                 buckets.append(Bucket(tensors, own, _fuse(own)))
             sent = [[m for m, _ in b.rounds if m.nbytes and ranks[m.axis] > 1] for b in buckets]
             elements = sum(math.prod(layouts[index].shape) for index in members)
             planned.append(PlannedStage(stage, scheme, buckets, sent, elements))
+            if replicas > 1 and (caution := _caution(members, layouts, partial(trace, stage))):
+                cautions.setdefault(scheme, f"{scheme} {caution}")
+    stand_ins = list(map(stand_in, schemes, layouts, dtypes))
     held = {shard: sum(state.nbytes for state in shard.held.values()) for shard in set(stand_ins)}
-    return Plan(planned, sum(held[shard] for shard in stand_ins))
+    return Plan(planned, sum(held[shard] for shard in stand_ins), list(cautions.values()))
+
+
+def _caution(
+    members: Sequence[int], layouts: Sequence[Layout], trace: Callable[[int, Layout], Trace]
+) -> str | None:
+    """Only the first shard is judged, since the last may be a remnant."""
+
+    @cache
+    def bytes_a_value(layout: Layout) -> float:
+        sent = [m.nbytes for m in trace(large[layout], layout).messages if m.axis == "replica"]
+        return sum(sent) / layout.largest_size
+
+    least = USUAL_MATRIX.largest_size
+    large = {layouts[i]: i for i in members if math.prod(layouts[i].whole) >= least}
+    if not large or any(layout.shard for layout in large):
+        return None
+    worst = max(large, key=bytes_a_value)
+    large.setdefault(USUAL_MATRIX, large[worst])
+    usual, actual = bytes_a_value(USUAL_MATRIX), bytes_a_value(worst)
+    if not 0 < FAR_MORE * usual < actual:
+        return None
+    return (
+        f"compresses tensors of shape {worst.whole} {actual / usual:.0f} times less than a matrix"
+        f" of {USUAL_MATRIX.whole}, as it views a shard as {worst.matrices}; reshape them, use"
+        " fewer shards, or give them another scheme in a parameter group"
+    )
 
 
 def _deal(indices: Sequence[int], layouts: Sequence[Layout], dense: bool) -> list[list[int]]:

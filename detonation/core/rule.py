@@ -80,7 +80,10 @@ class Rule(Options, ABC):
         """
 
     def on_whole_matrix(self, direction: Tensor) -> Tensor:
-        """Finish the direction of the whole tensor. Every shard calls this, and keeps its rows."""
+        """Finish the direction of the whole tensor. Every shard calls this, and keeps its rows.
+
+        For a stack of matrices it is called with each matrix, by the shard that holds it.
+        """
         return direction
 
     def flops(self, shape: tuple[int, ...]) -> float:
@@ -122,7 +125,10 @@ class Rule(Options, ABC):
         states = [shard.state[f"{role}.{name}"] for name in self.decays]
         rate = Rate(shard.lr if lr is None else lr, shard.weight_decay if x is None else 0.0)
         x, ages = shard.weight if x is None else x, ages or [shard.age] * len(states)
-        flops = self.flops(shard.layout.whole) if self.needs_whole_matrix else 0.0
+        layout, flops = shard.layout, 0.0
+        if self.needs_whole_matrix:
+            count, *shape = layout.shape if layout.is_stack else (1, *layout.whole)
+            flops = count * self.flops(tuple(shape))
         return shard.awaited(self._descend(shard, x, g, states, ages, rate), flops)
 
     def move(
@@ -148,18 +154,19 @@ class Rule(Options, ABC):
         rows = shard.compute(partial(self._direction, dense, states, ages), like=shard.shape)
         if rows is None:
             raise ValueError(f"{type(self).__name__}.direction must give the whole matrix's rows")
-        if layout.shards > 1:
+        if layout.shards > 1 and not layout.is_stack:
             padded = torch.cat([rows.reshape(-1), rows.new_zeros(layout.largest_size - x.numel())])
             rows = yield Collective("all_gather", padded, zero_copy=True, axis="shard")
             padded_rows = layout.shards * layout.rows_per_shard
             rows = rows.reshape(padded_rows, *layout.whole[1:])[: layout.whole[0]]
 
         def finish() -> None:
-            own = (
-                rows if self.elementwise else rows.clone()
-            )  # Virtual ranks share what they gather.
-            whole = self._shaped("on_whole_matrix", self.on_whole_matrix(own), own)
-            rate.decay(x).sub_(layout.cut(whole), alpha=rate.lr)
+            # Virtual ranks share what they gather.
+            given = rows if self.elementwise else rows.clone()
+            for part, matrix in zip(x, given, strict=True) if layout.is_stack else [(x, given)]:
+                whole = self._shaped("on_whole_matrix", self.on_whole_matrix(matrix), matrix)
+                own = whole if layout.is_stack else layout.cut(whole)
+                rate.decay(part).sub_(own, alpha=rate.lr)
 
         if x.numel():
             shard.compute(finish)

@@ -41,7 +41,7 @@ class Shard:
     __slots__ = (
         *("index", "layout", "shape", "dtype", "device", "owner", "declared", "held", "state"),
         *("lr", "weight_decay", "replica", "replicas", "age", "moment", "memo", "residual"),
-        *("own_weight", "own_gradient", "notes", "slab"),
+        *("own_weight", "own_gradient", "notes", "slab", "weight_dtype"),
     )
     lr: float
     weight_decay: float
@@ -58,7 +58,7 @@ class Shard:
             )
         self.index, self.layout, self.shape = index, layout, layout.shape
         self.dtype, self.device = working_dtype(weight.dtype), weight.device
-        self.slab = slab_size(self.device)
+        self.slab, self.weight_dtype = slab_size(self.device), weight.dtype
         self.owner = title(scheme)
         self.own_weight: Tensor | None = weight.to(self.dtype).contiguous()
         self.own_gradient: Tensor | None = None

@@ -18,7 +18,8 @@ class Muon(Rule):
     """Nesterov momentum, orthogonalised by `steps` Newton-Schulz iterations on the whole matrix.
 
     Unlike Keller Jordan's original it works in float32, and it treats a vector as a matrix of one
-    row. To give vectors AdamW instead, put them in a parameter group with their own scheme.
+    row. To give vectors AdamW instead, put them in a parameter group with their own scheme. Stacked
+    experts are orthogonalised one by one.
     """
 
     elementwise: ClassVar[bool] = True

@@ -40,24 +40,28 @@ class PowerSGD(EveryStep):
         self._check("rank", whole_number)
 
     def own_states(self, shard: Shard) -> Mapping[str, State]:
-        rows, columns = shard.shape[0], math.prod(shard.shape[1:])
-        if self.rank * (rows + columns) >= rows * columns:
+        *stack, rows, columns = shard.layout.matrices
+        if not math.prod(shard.shape) or self.rank * (rows + columns) >= rows * columns:
             return {}
-        start = partial(gaussian, f"powersgd,{shard.index}", columns, self.rank)
-        factor = State(shape=(columns, self.rank), start=start, agreed=True, reshard="copy")
+        factor = State(
+            shape=(*stack, columns, self.rank),
+            start=partial(gaussian, f"powersgd,{shard.index}", columns, self.rank),
+            agreed=True,
+            reshard="rows" if stack else "copy",
+        )
         return {"error": State(), "factor": factor}
 
     def combine(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
         mean = partial(self._wire.mean, shard, zero_copy=True)
         if "factor" not in shard.state:
             return (yield from mean(g))
-        factor, m = shard.state["factor"], shard.state["error"].add_(g).flatten(1)
+        factor, m = shard.state["factor"], shard.state["error"].add_(g).view(shard.layout.matrices)
         sketch = yield from mean(m @ factor)
         p = shard.compute(lambda: _orthonormalise(sketch), like=sketch.shape, once="p")
-        q = yield from mean(m.T @ p)
-        average = shard.compute(lambda: p @ q.T, like=m.shape, once="average")
+        q = yield from mean(m.mT @ p)
+        average = shard.compute(lambda: p @ q.mT, like=m.shape, once="average")
         m.sub_(average)
-        norms = q.double().norm(dim=0)
+        norms = q.double().norm(dim=-2, keepdim=True)
         factor.copy_(torch.where(norms > 0, q / norms, factor))
         return average.view(g.shape)
 
@@ -67,6 +71,8 @@ class PowerSGD(EveryStep):
 
 def _orthonormalise(matrix: Tensor) -> Tensor:
     """Gram-Schmidt that zeroes dependent columns, where QR would invent directions for them."""
+    if matrix.dim() > 2:
+        return torch.stack([_orthonormalise(own) for own in matrix])
     columns = matrix.T.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
     thresholds = DEPENDENT * columns.norm(dim=1)
     for number, column in enumerate(columns):

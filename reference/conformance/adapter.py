@@ -92,7 +92,7 @@ def place(setup: Setup, rank: int, i: int, name: str) -> tuple[int, int | slice]
     """Where a rank's shard lies in the oracle's array of that name."""
     r, s = divmod(rank, setup.shards)
     tensor = setup.tensors[i]
-    return r, s if name in tensor.scheme.per_shard else tensor.rows(setup.shards)[s]
+    return r, s if name in tensor.per_shard else tensor.rows(setup.shards)[s]
 
 
 def with_lrs(setup: Setup, lrs: Sequence[float]) -> Setup:

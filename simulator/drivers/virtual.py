@@ -1,6 +1,6 @@
 """Virtual ranks: every rank's engine in one process, in lockstep, with no threads or sockets."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ class VirtualRanks:
     """A replicas x shards mesh. `weights[r]` lists replica r's whole tensors, updated in place.
 
     With `share`, what replicas would compute alike, such as decoding, is computed once.
+    `convolutions` numbers the tensors that are no stacks, whatever their shapes.
 
     >>> from detonation import Full
     >>> weights = [[torch.zeros(2)], [torch.zeros(2)]]
@@ -35,11 +36,15 @@ class VirtualRanks:
         *,
         nonfinite: str = "zero",
         share: bool = True,
+        convolutions: Collection[int] = (),
     ) -> None:
         self.shards = shards
         self._schemes = _for_each(schemes, len(weights[0]))
         self._layouts = [
-            [Layout.of(weight.shape, shard, shards) for weight in weights[0]]
+            [
+                Layout.of(weight.shape, shard, shards, may_stack=index not in convolutions)
+                for index, weight in enumerate(weights[0])
+            ]
             for shard in range(shards)
         ]
         self._nonfinite = nonfinite

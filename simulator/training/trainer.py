@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from detonation.driver import convolution_weights
 from simulator.drivers.virtual import VirtualRanks
 from simulator.training.groups import Settings
 from simulator.training.replicas import Gradients, Replicas
@@ -29,7 +30,11 @@ class Trainer:
         self.sampler, self.groups, self.clip_norm = sampler, groups, clip_norm
         self.replicas = Replicas(model, count, sampler.shards)
         schemes = [group.scheme for group in groups]
-        self.ranks = VirtualRanks(self.replicas.weights, schemes, sampler.shards)
+        kernels = convolution_weights(model)
+        convolutions = [n for n, p in enumerate(self.replicas.parameters) if p in kernels]
+        self.ranks = VirtualRanks(
+            self.replicas.weights, schemes, sampler.shards, convolutions=convolutions
+        )
         self.device = self.replicas.parameters[0].device
         self._vmap = vmap
         self._objective = Objective(model, sampler.workload.loss)

@@ -84,6 +84,22 @@ def test_full_size_tiles(ours, scheme, values, kernel):
     assert tally.excused <= 0.02 * tally.compared
 
 
+@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("shape", [(3, 19, 16), (1, 16, 18)], ids=str)
+def test_stacks(ours, shape, shards, kernel):
+    schemes = [ref.DeMo(topk=4), ref.DeMo(topk=2, chunk=12, basis="random", update="sgd")]
+    schemes += [ref.DeMo(topk=2, flat=True), ref.PowerSGD(rank=2, update="sgd")]
+    schemes += [ref.Full(update=ref.Muon(steps=2)), ref.DiLoCo(period=2, compress=schemes[0])]
+    setup = Setup(tuple(Tensor(shape, scheme, lr=0.01) for scheme in schemes), 2, shards)
+    tally = replay(ours, "oracle", Case(setup, steps=2))
+    assert tally.excused <= 0.02 * tally.compared
+
+
+@pytest.mark.parametrize("shape", [(16, 16, 16), (17, 16, 16), (2, 15, 16), (2, 16, 15)], ids=str)
+def test_shapes_at_the_edge_of_being_a_stack(virtual, shape):
+    replay(virtual, "oracle", Case(Setup((Tensor(shape, ref.DeMo(topk=4)),), 2, 2), steps=1))
+
+
 @pytest.mark.parametrize("values", ["normal", "ones", "sparse", "spread"])
 @pytest.mark.parametrize("exponent", [-57, 57])
 def test_a_grid_of_full_size_tiles_at_extreme_scales(virtual, values, exponent, kernel):

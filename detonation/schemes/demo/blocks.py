@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -55,16 +56,16 @@ class Tiling(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def tile(shape: tuple[int, ...], chunk: int, topk: int, flat: bool, slab_size: int) -> Tiling:
-    """Full tiles come first, then the right edge, the bottom edge and the corner.
+    """`shape` is a matrix's or a stack's. In each matrix full tiles come first, then the right
+    edge, the bottom edge and the corner.
 
     >>> [(s.blocks, s.height, s.width) for s in tile((130, 70), 64, 32, False, 2**18).slabs]
     [(2, 64, 64), (2, 64, 6), (1, 2, 64), (1, 2, 6)]
     """
-    rows = 1 if flat or len(shape) < 2 else shape[0]
-    columns = math.prod(shape) // max(rows, 1)
+    count, rows, columns = (1, 1, math.prod(shape)) if flat else (1, *shape)[-3:]
     slabs: list[Slab] = []
     held = sent = 0
-    for top, all_down, height in _bands(rows, chunk):
+    for matrix, (top, all_down, height) in product(range(count), _bands(rows, chunk)):
         for left, all_across, width in _bands(columns, chunk):
             size, keep = height * width, min(topk, height * width)
             step_across = min(all_across, max(1, slab_size // size))
@@ -75,7 +76,7 @@ def tile(shape: tuple[int, ...], chunk: int, topk: int, flat: bool, slab_size: i
                         min(step_down, all_down - row),
                         min(step_across, all_across - column),
                     )
-                    corner = (top + row * height) * columns + left + column * width
+                    corner = (matrix * rows + top + row * height) * columns + left + column * width
                     own = slice(held, held := held + down * across * size)
                     kept = slice(sent, sent := sent + down * across * keep)
                     slabs.append(

@@ -111,7 +111,7 @@ class DeMo(Compressor):
         return self.basis != "random"
 
     def _tiling(self, shard: Shard) -> Tiling:
-        return tile(shard.shape, self.chunk, self.topk, self.flat, shard.slab)
+        return tile(shard.layout.matrices, self.chunk, self.topk, self.flat, shard.slab)
 
     def _fused_kernels(self, like: Tensor) -> ModuleType | None:
         is_usual = self.basis == "dct" and self.chunk == SIDE and not self.flat

@@ -29,7 +29,7 @@ class Coefficients:
         # The relative error in a momentum that is held as coefficients and reported as elements.
         self.error = 0.0
         if isinstance(self.scheme, DeMo) and self.scheme.basis != "identity":
-            a, b = demo.as_matrix(self.tensor.shape, self.scheme.flat)
+            _, a, b = demo.as_cut(self.scheme, self.tensor.matrices(self.tensor.rows(1)[0]))
             self.error = transform_error(min(a, self.scheme.chunk), min(b, self.scheme.chunk))
 
     def start(self) -> Bounds:
@@ -43,7 +43,7 @@ class Coefficients:
         if not isinstance(scheme, DeMo):
             return demo.largest
         left: Any = self.after["momentum"][:, rows]
-        left = left.reshape(len(left), *demo.as_matrix(left.shape[1:], scheme.flat))
+        left = demo.one_below_another(left, scheme, self.tensor.matrices(rows))
         # An inner step, or a sum of three gradients, may treat equal inputs unequally.
         twins_tie = scheme.basis == "identity" and scheme is outer and self.shards <= 2
         wire = getattr(outer, "wire", None) if scheme.wire == "fp32" else scheme.wire
@@ -77,11 +77,9 @@ class Coefficients:
         """At each element, the norm of its block."""
         norms = np.zeros_like(size)
         for rows in self.tensor.rows(self.shards):
-            shard = size[:, rows]
-            matrix = shard.reshape(
-                len(size), *demo.as_matrix(shard.shape[1:], self.scheme.flat)
-            ).copy()
-            for block in demo.blocks(self.scheme, shard.shape[1:], 0):
+            shard, view = size[:, rows], self.tensor.matrices(rows)
+            matrix = demo.one_below_another(shard, self.scheme, view).copy()
+            for block in demo.blocks(self.scheme, view, 0):
                 part = matrix[:, block.rows, block.columns]
                 part[...] = np.linalg.norm(part, axis=(1, 2), keepdims=True)
             norms[:, rows] = matrix.reshape(shard.shape)

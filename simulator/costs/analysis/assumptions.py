@@ -21,6 +21,7 @@ def assumptions(job: Job, plan: Plan, cluster: Cluster) -> Iterator[str]:
         f"{Count(job.tokens_per_step)} tokens a step"
     )
     yield from model.notes
+    yield from plan.cautions
     yield _compute(job)
     if job.optimizer_seconds is None:
         yield "the optimizer's own time is estimated from the memory that it touches"

@@ -68,9 +68,10 @@ def plan(
         dt.parse_scheme, as_list("schemes", CANDIDATES if schemes is None else schemes)
     )
     baseline, alone = (predict(architecture, s, cluster, **options) for s in (BASELINE, "nosync"))
-    rows = []
+    rows, cautions = [], []
     for scheme in dict.fromkeys(candidates):
         found = predict(architecture, scheme, cluster, **options)
+        cautions += find_demand(job, scheme).cautions
         rows.append(
             {"scheme": found.scheme, "speedup": baseline.step_seconds / found.step_seconds}
             | {name: getattr(found, name) for name in RESULTS if getattr(found, name) is not None}
@@ -78,7 +79,7 @@ def plan(
         )
     table = Table(sorted(rows, key=lambda row: (not row["fits"], row["step_seconds"])))
     table.attrs["unshown"] = [*RARELY_SHOWN, "payload_bytes", "fits"]
-    table.attrs["notes"] = _notes(alone, target, table["fits"].any())
+    table.attrs["notes"] = [*_notes(alone, target, table["fits"].any()), *cautions]
     return table
 
 

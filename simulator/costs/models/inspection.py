@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from detonation.driver import find_blocks, parameter_names, whole_number
+from detonation.driver import convolution_weights, find_blocks, parameter_names, whole_number
 from simulator.costs.models.architecture import Architecture, Shape
 from simulator.text_files import read_text
 from simulator.workloads.hugging_face import import_transformers
@@ -45,7 +45,12 @@ def _shape(index: int, shape: Any) -> Shape:
 def from_module(model: nn.Module, name: str | None = None) -> Architecture:
     if any(isinstance(p, nn.parameter.UninitializedParameter) for p in model.parameters()):
         raise ValueError("the model has lazy parameters with no shape yet; run one forward pass")
-    tensors = {key: tuple(p.shape) for key, p in model.named_parameters() if p.requires_grad}
+    kernels = convolution_weights(model)  # A fourth axis keeps them from passing for stacks.
+    tensors = {
+        key: (*p.shape, *[1] * (p in kernels))
+        for key, p in model.named_parameters()
+        if p.requires_grad
+    }
     if not sum(map(prod, tensors.values())):
         raise ValueError(f"the model ({type(model).__name__}) has no trainable parameters")
     config = getattr(model, "config", None)
