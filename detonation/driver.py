@@ -7,6 +7,7 @@ To run schemes on ranks of your own kind
     `Engine` is one rank's optimizer. Give each `step` a `StepInput` for each tensor, cut as its
     `Layout` says, and a `Transport`, whose `start` returns a `Handle` for a collective along an
     `Axis`. The engine counts its `Traffic`. A newcomer starts from `mean_of` the others.
+    `convolution_weights` finds the tensors whose layouts must not be stacks.
 To price schemes without running them
     `make_plan` gives the `Plan` that the engine would carry out: `PlannedStage`s, each with its
     `Timing` and `Message`s. `find_blocks` says what FSDP would gather at a time.
@@ -16,6 +17,7 @@ To read options as `prepare` does
     and `with_written` carries that over to a copy.
 To work beside the backend on real ranks
     `gather` and `require_agreement` span ranks, and `local_part` is a rank's shard of a tensor.
+    Inside `naming_lost_peers`, a dead or silent rank gives one plain error.
     `generations_in` lists a checkpoint's saves; without one, `load` raises `NoCheckpointError`.
 """
 
@@ -23,12 +25,13 @@ To work beside the backend on real ranks
 from detonation.backend.agreement import gather, require_agreement
 from detonation.backend.blocks import find_blocks
 from detonation.backend.placement import local_part
+from detonation.backend.transport import naming_lost_peers
 from detonation.checkpoint.folder import NoCheckpointError, generations_in
 from detonation.core.checks import flag, number, one_of, whole_number
 from detonation.core.engine import Engine, Handle, StepInput, Traffic, Transport
 from detonation.core.exchange import Axis, Message, Timing
 from detonation.core.groups import ParamGroups, parameter_names, read_groups
-from detonation.core.layout import Layout
+from detonation.core.layout import Layout, convolution_weights
 from detonation.core.options import Options, with_written, written
 from detonation.core.plan import Plan, PlannedStage, make_plan
 from detonation.core.state import mean_of

@@ -11,7 +11,14 @@ Value = TypeVar("Value")
 # The groups along the axes of a mesh. None stands for an axis of one rank.
 Axes: TypeAlias = Sequence[dist.ProcessGroup | None]
 _Failure: TypeAlias = tuple[type[Exception], str]
-_PORTABLE_ERRORS = (FileNotFoundError, OSError, ValueError, RuntimeError, Exception)
+_PORTABLE_ERRORS = (
+    FileNotFoundError,
+    FileExistsError,
+    OSError,
+    ValueError,
+    RuntimeError,
+    Exception,
+)
 
 
 def require_agreement(facts: Mapping[str, str], axes: Axes) -> None:

@@ -4,6 +4,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from dataclasses import asdict
 from typing import Any
 
@@ -15,7 +16,9 @@ from torch.optim.optimizer import ParamsT
 
 from detonation.backend.agreement import gather, real_axes, require_agreement
 from detonation.backend.consensus import mean_buffers, mean_weights
+from detonation.backend.ddp import forbid_ddp
 from detonation.backend.facts import optimizer_facts
+from detonation.backend.hazards import Roster, check_max_norm, is_time_to_compare, warn_if_parted
 from detonation.backend.placement import (
     groups_of,
     layout_of,
@@ -28,6 +31,7 @@ from detonation.backend.state_dicts import matching_states, stamp
 from detonation.backend.transport import GroupTransport, Pending
 from detonation.core.engine import Engine, Handle, StepInput, Traffic
 from detonation.core.groups import checked_settings
+from detonation.core.layout import convolution_weights
 from detonation.core.scheme import Scheme, parse_scheme
 from detonation.core.shard import Shard
 
@@ -40,9 +44,9 @@ class Optimizer(torch.optim.Optimizer):
     not be wrapped in DDP, which would average the whole gradient first. Weight decay is decoupled.
     A parameter group may carry its own `scheme`.
 
-    Given the `model`, tensors are numbered in its order whatever the groups, and `consensus` covers
-    its buffers and the weights that FSDP has gathered. A replicas x shards `mesh`, with axes named
-    "replica" and "shard", may take the place of `replicas`.
+    Given the `model`, tensors are numbered in its order whatever the groups, `consensus` covers its
+    buffers and the weights that FSDP has gathered, and a replaced parameter is noticed. A replicas
+    x shards `mesh`, with axes named "replica" and "shard", may take the place of `replicas`.
 
     >>> weight = torch.zeros(3, requires_grad=True)
     >>> opt = Optimizer([weight], "demo", lr=0.5)
@@ -77,11 +81,13 @@ class Optimizer(torch.optim.Optimizer):
         self._sharded = sharded_modules(self._model)
         self._reshard()
         self._positions = {p: position for position, p in enumerate(self._model.parameters())}
+        self._roster = Roster(self._model)
         self._lending_weights = False
         self._nonfinite = nonfinite
         self._trained: list[tuple[Tensor, Scheme]] = []
         self._engine = self._new_engine([])
         self._refresh()
+        forbid_ddp(self, self._axes)
         if mesh is None and not self.replicas_agree():
             warnings.warn(
                 "the replicas' weights differ, and most schemes never bring them together; seed"
@@ -106,18 +112,26 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(checked_settings(self.defaults | param_group))
 
+    # Under torch.compile it runs as it is. The public form of this is slow to import.
+    @torch._disable_dynamo
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         self._require_own_weights("step")
         groups = self._refresh()
+        self._roster.check(self.state)
         inputs = [
             StepInput(local_part(p), self._gradient(p), float(group["lr"]), group["weight_decay"])
             for (p, _), group in zip(self._trained, groups, strict=True)
         ]
+        before = self.traffic.collectives
         with torch.autocast(inputs[0].weight.device.type, enabled=False):
             self._drive(self._engine.step(inputs, self._transport))
+        if is_time_to_compare(before, self.traffic.collectives):
+            agreed = self._agreed_weights()
+            named = {f"tensor {s.index}": agreed[p] for p, s in self._shards.items() if p in agreed}
+            warn_if_parted(named, [self._replica_group], self.steps_taken)
         return loss
 
     @contextmanager
@@ -148,10 +162,8 @@ class Optimizer(torch.optim.Optimizer):
         compared: the anchor, under local steps. Every rank must call this, and gets one answer.
         """
         self._refresh()
-        shared = {}
-        for parameter, shard in self._shards.items():
-            copies = [n for n, s in shard.declared.items() if s.agreed and s.start == "weights"]
-            shared[str(shard.index)] = shard.held[copies[0]] if copies else local_part(parameter)
+        agreed = self._agreed_weights()
+        shared = {str(s.index): agreed.get(p, local_part(p)) for p, s in self._shards.items()}
         unequal = differing(shared, [self._replica_group])
         return not any(gather(bool(unequal), [self._shard_group]).values())
 
@@ -162,37 +174,53 @@ class Optimizer(torch.optim.Optimizer):
         saved = super().state_dict()
         saved["state"] = {n: own | {"step": self.steps_taken} for n, own in saved["state"].items()}
         # In the groups, because torch's state-dict helpers drop any other top-level entry.
-        counters = asdict(self.traffic) | {"nonfinite_gradients": self.nonfinite_gradients}
+        counters = {"step": self.steps_taken, "nonfinite_gradients": self.nonfinite_gradients}
         for group in saved["param_groups"]:
-            group |= {
-                "scheme": str(group["scheme"]),
-                **stamp(self._shard_group),
-                "counters": counters,
-            }
+            group |= {"scheme": str(group["scheme"]), "counters": counters | asdict(self.traffic)}
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch's, this keeps the state's type, and checks everything before any change."""
         self._refresh()
         states = matching_states(
-            state_dict, self.param_groups, self._shards, stamp(self._shard_group)
+            state_dict, self.param_groups, self._shards, stamp(self._transport)
         )
+        # Flattening drops the step from the states, and format 1 has it only there.
+        counters = dict(state_dict["param_groups"][0]["counters"])
+        step = next(iter(state_dict["state"].values())).get("step", counters.pop("step", None))
+        if step is None:
+            raise ValueError("the saved state does not say at which step it was saved")
         self._drive(self._engine.settle())
-        hidden = {*stamp(self._shard_group), "counters"}
         groups = [
-            {key: value for key, value in saved.items() if key not in hidden}
-            | {"scheme": live["scheme"]}
+            saved | self._bookkeeping | {"scheme": live["scheme"]}
             for saved, live in zip(state_dict["param_groups"], self.param_groups, strict=True)
         ]
         super().load_state_dict({"state": {}, "param_groups": groups})
         for parameter, shard in self._shards.items():
             self.state[parameter] = shard.held
-            self._engine.steps_taken = int(states[parameter]["step"])
             for name, held in shard.held.items():
                 held.copy_(states[parameter][name])
-        counters = dict(state_dict["param_groups"][0]["counters"])
+        self._engine.steps_taken = int(step)
         self._engine.nonfinite_gradients = counters.pop("nonfinite_gradients")
         self._engine.traffic = Traffic(**counters)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Optimizer":
+        """A copy that steps, on the same process groups. torch's would have no engine."""
+        self._drive(self._engine.settle())
+        memo |= {id(shared): shared for shared in (self.mesh, self._transport, *self._axes)}
+        own = dict(vars(self))
+        own.pop("step", None)  # A scheduler's wrapper, which is bound to this optimizer.
+        if self._sharded:  # FSDP cannot copy the model.
+            own |= {"_model": nn.Module(), "_sharded": [], "_roster": Roster(nn.Module())}
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(deepcopy(own, memo))
+        forbid_ddp(twin, self._axes)
+        return twin
+
+    @property
+    def _bookkeeping(self) -> dict[str, Any]:
+        """Live groups have these keys too, since only theirs come back from a flattened dict."""
+        return stamp(self._transport) | {"counters": None}
 
     @property
     def _axes(self) -> list[dist.ProcessGroup | None]:
@@ -202,18 +230,31 @@ class Optimizer(torch.optim.Optimizer):
     def _shards(self) -> dict[Tensor, Shard]:
         return {p: shard for (p, _), shard in zip(self._trained, self._engine.shards, strict=True)}
 
+    def _agreed_weights(self) -> dict[Tensor, Tensor]:
+        """By parameter, the weights or the copy of them that its scheme keeps equal, if any."""
+        agreed = {}
+        for (parameter, scheme), shard in zip(self._trained, self._engine.shards, strict=True):
+            copies = [n for n, s in shard.declared.items() if s.agreed and s.start == "weights"]
+            if copies or scheme.weights_are == "equal":
+                agreed[parameter] = shard.held[copies[0]] if copies else local_part(parameter)
+        return agreed
+
     def _reshard(self) -> None:
         """After a forward pass with no backward, FSDP would reuse weights that it has gathered."""
         for module in self._sharded:
             module.reshard()
 
     def _require_own_weights(self, action: str) -> None:
+        if "_engine" not in vars(self):
+            raise RuntimeError(f"an unpickled optimizer cannot {action}; store its state_dict()")
         if self._lending_weights:
             raise RuntimeError(f"cannot {action} inside consensus(), where weights are borrowed")
         self._reshard()
 
     def _refresh(self) -> list[dict[str, Any]]:
         """Follow frozen, thawed and added parameters, and return each trained one's group."""
+        for group in self.param_groups:
+            group |= self._bookkeeping
         members = [(p, g) for g in self.param_groups for p in g["params"] if p.requires_grad]
         if not members:
             raise ValueError("none of the optimizer's parameters requires a gradient")
@@ -238,6 +279,7 @@ class Optimizer(torch.optim.Optimizer):
             shard.held.update(kept.get((id(parameter), scheme), {}))
             self.state[parameter] = shard.held
         self._engine, self._trained = engine, trained
+        check_max_norm(self._model, self._agreed_weights() if replicated else ())
 
     def _average_weights_that_leave(self, trained: list[tuple[Tensor, Scheme]]) -> None:
         """A tensor that leaves its scheme between two meetings would otherwise stay apart."""
@@ -252,9 +294,10 @@ class Optimizer(torch.optim.Optimizer):
             average([leavers[name] for name in differing(leavers, axes)], axes, self.device)
 
     def _new_engine(self, trained: list[tuple[Tensor, Scheme]]) -> Engine:
+        kernels = convolution_weights(self._model)
         return Engine(
             [local_part(parameter) for parameter, _ in trained],
-            [layout_of(parameter) for parameter, _ in trained],
+            [layout_of(parameter, parameter not in kernels) for parameter, _ in trained],
             [scheme for _, scheme in trained],
             nonfinite=self._nonfinite,
         )

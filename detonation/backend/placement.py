@@ -34,11 +34,10 @@ def require_real(parameters: Iterable[Tensor]) -> None:
         raise ValueError("complex parameters are not supported; store torch.view_as_real of them")
 
 
-def layout_of(parameter: Tensor) -> Layout:
+def layout_of(parameter: Tensor, may_stack: bool = True) -> Layout:
     group = _sharding_group(parameter)
-    if group is None:
-        return Layout.of(parameter.shape)
-    return Layout.of(parameter.shape, group.rank(), group.size())
+    shard, shards = (0, 1) if group is None else (group.rank(), group.size())
+    return Layout.of(parameter.shape, shard, shards, may_stack)
 
 
 def groups_of(

@@ -12,13 +12,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from detonation.backend.agreement import require_agreement
 from detonation.backend.blocks import Blocks, find_blocks
+from detonation.backend.ddp import ADVICE
 from detonation.backend.facts import model_facts
 from detonation.backend.materialise import initialise, move, named_tensors
 from detonation.backend.mesh import as_duration, build_mesh, join
 from detonation.backend.optimizer import Optimizer
 from detonation.backend.placement import local_part, require_real
+from detonation.backend.precision import Precision, as_policy
 from detonation.backend.replication import take_from_first
-from detonation.backend.sharding import Precision, as_policy, describe_whole_gradients, shard
+from detonation.backend.sharding import describe_whole_gradients, shard
 from detonation.core.checks import one_of
 from detonation.core.engine import NONFINITE_POLICIES
 from detonation.core.groups import ParamGroups, checked_settings, parameter_names, read_groups
@@ -107,10 +109,11 @@ def prepare(
 def _check_model(model: nn.Module, init: object) -> None:
     if not isinstance(model, nn.Module):
         raise ValueError(f"model must be an nn.Module, not a {type(model).__name__}")
-    wrapped = (DistributedDataParallel, FSDPModule)
-    if any(isinstance(module, wrapped) for module in model.modules()):
+    if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+        raise ValueError(f"the model is already wrapped in DDP; {ADVICE}")
+    if any(isinstance(module, FSDPModule) for module in model.modules()):
         raise ValueError(
-            "the model is already wrapped in DDP or FSDP; give prepare a plain model, or use"
+            "the model is already wrapped in FSDP; give prepare a plain model, or use"
             " detonation.Optimizer on one that you shard yourself"
         )
     if not any(parameter.requires_grad for parameter in model.parameters()):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -13,22 +13,8 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.utils._pytree import tree_leaves
 
 from detonation.backend.blocks import self_contained, split_by_type
-
-PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-
-Precision = str | torch.dtype | MixedPrecisionPolicy
-
-
-def as_policy(precision: Precision | None) -> MixedPrecisionPolicy:
-    if precision is None or isinstance(precision, MixedPrecisionPolicy):
-        return precision or MixedPrecisionPolicy()
-    for name, dtype in PRECISIONS.items():
-        if precision in (name, dtype):
-            return MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
-    raise ValueError(
-        f"precision must be one of {', '.join(PRECISIONS)} or a MixedPrecisionPolicy,"
-        f" not {precision!r}"
-    )
+from detonation.backend.gathering import gather_wherever_used
+from detonation.backend.precision import accept_wider_inputs
 
 
 def shard(
@@ -39,15 +25,36 @@ def shard(
     norms: list[nn.Module] = [m for m in model.modules() if isinstance(m, _NormBase)]
     uncast = self_contained(model, norms) if policy.param_dtype else []
     others, whole = split_by_type(model, blocks + uncast)
-    units = {model, *blocks, *uncast, *others}
+    chosen = {model, *blocks, *uncast, *others}
+    units = [module for module in _innermost_first(model) if module in chosen]
     for parameter in model.parameters():
         parameter.data = parameter.data.contiguous()
-    for unit in _innermost_first(model):
-        if unit in units:
-            own_policy = MixedPrecisionPolicy() if unit in uncast else policy
-            fully_shard(unit, mesh=mesh, mp_policy=own_policy, ignored_params=whole)
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            module.sparse = False  # FSDP reduces only dense gradients.
+    for unit in units:
+        # The root too, or after a pass with no backward `model.parameters()` would give its copies.
+        fully_shard(
+            unit,
+            mesh=mesh,
+            reshard_after_forward=True,
+            mp_policy=MixedPrecisionPolicy() if unit in uncast else policy,
+            ignored_params=whole,
+        )
+        vars(unit)["__deepcopy__"] = _refuse_copy
     assert isinstance(model, FSDPModule)
     model.set_reduce_scatter_unused_params(True)
+    gather_wherever_used(model, units)
+    if policy.param_dtype and policy.param_dtype.itemsize == 2 and not policy.cast_forward_inputs:
+        accept_wider_inputs(model, chosen, policy.param_dtype, mesh.device_type)
+
+
+def _refuse_copy(memo: object) -> NoReturn:
+    raise RuntimeError(
+        "FSDP cannot copy a sharded model. For an EMA, build average = AveragedModel(model) before"
+        ' prepare, and shard it too: prepare(average.module, "nosync:update=sgd") with the same'
+        " shards and precision. For a snapshot, copy model.state_dict() and opt.state_dict()"
+    )
 
 
 def describe_whole_gradients(model: nn.Module, mesh: DeviceMesh) -> None:

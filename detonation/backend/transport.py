@@ -1,5 +1,6 @@
 """Carries out the engine's collectives on process groups."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from detonation.core.exchange import Axis, Collective
+
+_LOST = "lost contact with another"
+_GLOO = re.compile("gloo|wait timeout", re.IGNORECASE)  # It and its store raise plain errors.
 
 
 @dataclass(eq=False)
@@ -28,7 +32,7 @@ class Pending:
         _UNFINISHED.discard(self)
         while self.works:  # A second wait on a gloo transfer would hang.
             if work := self.works.pop():
-                with _naming_lost_peers(self.axis):
+                with naming_lost_peers(self.axis):
                     work.wait()
 
     def result(self) -> Tensor:
@@ -48,7 +52,7 @@ class GroupTransport:
         self.shard, self.shards = (shard.rank(), shard.size()) if shard else (0, 1)
 
     def start(self, collective: Collective) -> Pending:
-        with _naming_lost_peers(collective.axis):
+        with naming_lost_peers(collective.axis):
             return self._start(collective)
 
     def _start(self, collective: Collective) -> Pending:
@@ -72,15 +76,18 @@ class GroupTransport:
 
 
 @contextmanager
-def _naming_lost_peers(axis: Axis) -> Iterator[None]:
+def naming_lost_peers(peer: str) -> Iterator[None]:
+    """Turn torch's many errors for a dead or silent `peer` into one, whose first line says so."""
     try:
         yield
     except RuntimeError as error:
-        if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
+        is_lost = isinstance(error, dist.DistError) or _GLOO.search(str(error))
+        if not is_lost or _LOST in str(error):
             raise
+        rank = f"rank {dist.get_rank()}" if dist.is_initialized() else "a starting rank"
         raise dist.DistNetworkError(
-            f"rank {dist.get_rank()} lost contact with another {axis}, which has died or has not"
-            f" answered within the time-out\n{error}"
+            f"{rank} {_LOST} {peer}, which has died or has not answered within the time-out"
+            f"\n{error}"
         ) from error
 
 

@@ -29,6 +29,7 @@ class LiveRun:
     """A model and its optimizer on this rank, with tensors under the model's names."""
 
     def __init__(self, model: nn.Module, opt: Optimizer, action: str) -> None:
+        opt = getattr(opt, "optimizer", opt)  # Accelerate and Lightning wrap it.
         if not isinstance(model, nn.Module) or not isinstance(opt, Optimizer):
             raise ValueError(f"{action} takes a path, an nn.Module and a detonation.Optimizer")
         opt._require_own_weights(action)
@@ -56,7 +57,8 @@ class LiveRun:
         }
 
     def layouts(self) -> dict[str, Layout]:
-        return {name: layout_of(tensor) for name, tensor in self.tensors.items()}
+        trained = {parameter: shard.layout for parameter, shard in self.opt._shards.items()}
+        return {name: trained.get(t) or layout_of(t) for name, t in self.tensors.items()}
 
     def facts(self) -> dict[str, str]:
         """What a checkpoint must have in common with this run, the most telling first."""
@@ -87,7 +89,7 @@ class LiveRun:
 
     def restore(self, contents: Contents, step: int, is_newcomer: bool) -> None:
         objects = contents.objects
-        own = ("params", "param_names", "shard", "format")
+        own = ("params", "param_names", "shard", "replica", "format")
         groups = [
             saved | {key: live[key] for key in own if key in live}
             for saved, live in zip(objects["groups"], self._state_dict["param_groups"], strict=True)

@@ -1,15 +1,17 @@
 """Fits saved state to another mesh: rows are dealt anew, and newcomers take the mean."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from detonation.backend.state_dicts import as_saved
 from detonation.checkpoint.contents import Contents, LiveRun
 from detonation.checkpoint.folder import Manifest
 from detonation.checkpoint.parts import PartReader
+from detonation.core.inheritance import common_rows, copy_rows, inherited
 from detonation.core.layout import Layout
-from detonation.core.shard import Shard
 from detonation.core.state import RunningMean
 
 
@@ -76,12 +78,15 @@ def _sources(
     name: str, layout: Layout, manifest: Manifest, predecessor: int
 ) -> list[tuple[int, Layout]]:
     """The saved shards that a tensor is read from, each with its layout."""
+    layout = as_saved(layout, manifest.format)
     if name not in manifest.sharded:
-        return [(predecessor, Layout(layout.whole))]
+        return [(predecessor, replace(layout, shard=0, shards=1))]
     if layout.shards == manifest.shards:
         return [(layout.shard, layout)]
-    saved = [Layout(layout.whole, shard, manifest.shards) for shard in range(manifest.shards)]
-    return [(old.shard, old) for old in saved if _common_rows(old, layout)]
+    saved = [
+        replace(layout, shard=shard, shards=manifest.shards) for shard in range(manifest.shards)
+    ]
+    return [(old.shard, old) for old in saved if common_rows(old, layout)]
 
 
 def _reshard(
@@ -90,36 +95,12 @@ def _reshard(
     layout: Layout,
     run: LiveRun,
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """Each state moves as it is declared to. One that no old shard can give starts afresh."""
     value = torch.zeros(layout.shape, dtype=run.tensors[name].dtype, device="cpu")
     old = list(pieces)
     for old_layout, old_value, _ in old:
-        _copy_rows(value, layout, old_value, old_layout)
+        copy_rows(value, layout, old_value, old_layout)
     if name not in run.trained:
         return value, {}
 
     index, scheme = run.trained[name]
-    shard = Shard(index, layout, value, scheme)
-    declared = [Shard(index, piece[0], piece[1], scheme).declared for piece in old]
-    for entry, state in shard.declared.items():
-        values = state.export(shard.held[entry])
-        for (old_layout, _, saved), old_states in zip(old, declared, strict=True):
-            if entry not in saved:
-                continue
-            old_values = old_states[entry].export(saved[entry])
-            if state.reshard == "rows":
-                _copy_rows(values, layout, old_values, old_layout)
-            elif state.reshard == "copy" and old_values.shape == values.shape:
-                values.copy_(old_values)
-        state.restore(shard.held[entry], values)
-    return value, shard.held
-
-
-def _common_rows(one: Layout, other: Layout) -> range:
-    return range(max(one.rows.start, other.rows.start), min(one.rows.stop, other.rows.stop))
-
-
-def _copy_rows(target: Tensor, layout: Layout, source: Tensor, old: Layout) -> None:
-    if rows := _common_rows(old, layout):
-        moved = source.narrow(0, rows.start - old.rows.start, len(rows))
-        target.narrow(0, rows.start - layout.rows.start, len(rows)).copy_(moved)
+    return value, inherited(index, layout, value, scheme, old)

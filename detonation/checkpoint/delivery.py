@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from detonation.checkpoint.folder import Inventory
+from detonation.checkpoint.folder import Inventory, durably
 
 _PIECE_BYTES = 2**24
 
@@ -40,7 +40,7 @@ def send_part(folder: Path, inventory: Inventory, receiver: int, device: torch.d
 def receive_part(folder: Path, inventory: Inventory, sender: int, device: torch.device) -> None:
     folder.mkdir()
     for name, described in inventory.items():
-        with (folder / Path(name).name).open("wb") as file:
+        with durably(folder / Path(name).name) as file:
             for start in range(0, described["bytes"], _PIECE_BYTES):
                 size = min(_PIECE_BYTES, described["bytes"] - start)
                 piece = torch.empty(size, dtype=torch.uint8, device=device)

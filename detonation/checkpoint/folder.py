@@ -13,15 +13,16 @@ import os
 import re
 import secrets
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 # For each file of a part, its "bytes" and its "sha256".
 Inventory: TypeAlias = dict[str, dict[str, Any]]
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 _GENERATION = re.compile(r"save-(\d{6,})-step-\d+-[0-9a-f]{8}")
 
@@ -39,14 +40,14 @@ class Manifest:
     sharded: list[str]  # The tensors that are split by rows. Every shard has a copy of the others.
     parts: dict[str, Inventory]
     beside: list[str]  # The parts in this folder, which tells a deleted part from a lost node.
+    run: str  # Drawn when a run begins, and kept by those that go on from its saves.
+    format: int = FORMAT
 
     def write(self, generation: Path, writer: str) -> None:
-        body = {"format": FORMAT} | asdict(self)
+        body = asdict(self)
         draft = generation / f"{writer}.draft"
-        with draft.open("w", encoding="utf-8") as file:
-            json.dump(body | {"sha256": _digest(body)}, file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
+        with durably(draft) as file:
+            file.write(json.dumps(body | {"sha256": _digest(body)}, indent=1).encode())
         draft.replace(generation / MANIFEST)
         for changed in (generation, generation.parent):
             sync_folder(changed)
@@ -66,8 +67,8 @@ class Manifest:
             )
         if body.pop("sha256", None) != _digest(body):
             raise ValueError(f"{file} is corrupt: its checksum has changed")
-        del body["format"]
-        return cls(**body)
+        # Format 1 names no run. Its saves of one model and scheme count as one run's.
+        return cls(**{"run": _digest(body["facts"])} | body)
 
 
 def part_name(replica: int, shard: int) -> str:
@@ -93,12 +94,12 @@ def generations_in(path: Path) -> dict[str, bool]:
 def committed(views: list[dict[str, bool]]) -> list[str]:
     """The generations that count, given what every rank sees, oldest first."""
     names = {name for view in views for name, has_manifest in view.items() if has_manifest}
-    return sorted(names, key=lambda name: (_number(name), name))
+    return sorted(names, key=lambda name: (number_of(name), name))
 
 
 def next_generation(views: list[dict[str, bool]], step: int) -> str:
     """The random ending keeps apart saves of the same number by nodes that have not met since."""
-    number = 1 + max((_number(name) for view in views for name in view), default=0)
+    number = 1 + max((number_of(name) for view in views for name in view), default=0)
     return f"save-{number:06}-step-{step}-{secrets.token_hex(4)}"
 
 
@@ -107,6 +108,26 @@ def remove(generation: Path) -> None:
     with suppress(OSError):  # Ranks that share the folder all try.
         (generation / MANIFEST).unlink()
     shutil.rmtree(generation, ignore_errors=True)
+
+
+@contextmanager
+def durably(path: Path) -> Iterator[BinaryIO]:
+    """A file to write, which is on the disk afterwards. A failure names it."""
+    try:
+        with path.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+    except (OSError, RuntimeError) as error:
+        if not isinstance(reason := underlying(error), OSError):
+            raise
+        raise OSError(f"cannot write {path}: {reason}") from error
+
+
+def underlying(error: BaseException) -> BaseException:
+    """A full disk surfaces as the context of an obscure error from torch's zip writer."""
+    is_hidden = isinstance(error, RuntimeError) and isinstance(error.__context__, OSError)
+    return error.__context__ if is_hidden and error.__context__ else error
 
 
 def sync_folder(folder: Path) -> None:
@@ -119,7 +140,7 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def _number(generation: str) -> int:
+def number_of(generation: str) -> int:
     return int(generation.split("-")[1])
 
 

@@ -22,6 +22,7 @@ from detonation.checkpoint.conversion import (
 )
 from detonation.checkpoint.delivery import plan_transfers, receive_part, send_part
 from detonation.checkpoint.folder import Manifest, NoCheckpointError, part_name
+from detonation.checkpoint.ownership import history_of
 from detonation.checkpoint.parts import PartReader, verify_part
 
 
@@ -54,6 +55,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, opt: Optimizer) -> Any:
     if predecessor != run.replica or run.shard >= saved.manifest.shards:
         contents.objects["generators"] = {}  # Or two ranks would draw the same numbers.
     run.restore(contents, saved.manifest.step, is_newcomer=predecessor is None)
+    history_of(run.opt).record(saved.generation, saved.manifest.run)
     return contents.objects["extra"]
 
 

@@ -5,7 +5,6 @@ of tensors that have the same name.
 """
 
 import hashlib
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +18,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from detonation.checkpoint.contents import Contents
-from detonation.checkpoint.folder import Inventory, sync_folder
+from detonation.checkpoint.folder import Inventory, durably, sync_folder, underlying
 from detonation.core.engine import Traffic
 
 _OBJECTS = "objects.pt"
@@ -33,13 +32,11 @@ _MOVED = {
 def write_part(folder: Path, contents: Contents) -> Inventory:
     """Return once the files are on the disk."""
     folder.mkdir(parents=True)
-    with (folder / _OBJECTS).open("wb") as file:
+    with durably(folder / _OBJECTS) as file:
         try:
             torch.save(contents.objects, file)
         except (AttributeError, TypeError, PicklingError) as error:
             raise ValueError(f"extra cannot be pickled: {error}") from None
-        file.flush()
-        os.fsync(file.fileno())
     tensors = {f"model/{name}": value for name, value in contents.values.items()}
     for name, state in contents.states.items():
         tensors |= {f"optimizer/{name}/{entry}": value for entry, value in state.items()}
@@ -118,9 +115,7 @@ def _on_one_rank(complaint: str) -> Iterator[None]:
             cause = next(iter(failure.failures.values()))[0]
             if not isinstance(cause, Exception):
                 raise cause from None
-            # A full disk surfaces as the context of an obscure error from torch's zip writer.
-            reason = cause.__context__ if isinstance(cause.__context__, OSError) else cause
-            raise OSError(f"{complaint}: {reason}") from cause
+            raise OSError(f"{complaint}: {underlying(cause)}") from cause
 
 
 def _describe(file: Path) -> dict[str, Any]:

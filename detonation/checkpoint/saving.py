@@ -1,6 +1,7 @@
 """Saves in two phases: every rank writes its part, and only then does any write the manifest."""
 
 import os
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from detonation.backend.agreement import gather, require_agreement, together
 from detonation.backend.optimizer import Optimizer
 from detonation.checkpoint import folder
 from detonation.checkpoint.contents import LiveRun
+from detonation.checkpoint.ownership import history_of, sole_writer
 from detonation.checkpoint.parts import write_part
 
 
@@ -20,6 +22,9 @@ def save(path: str | os.PathLike[str], model: nn.Module, opt: Optimizer, extra: 
     is pickled. Nodes need not share a file system. The save is atomic: after a kill at any moment,
     `load` finds this one or the one before. Older ones are removed, and other files are left alone.
 
+    Raises:
+        FileExistsError: The folder holds another run's checkpoint, and nothing has been written.
+
     >>> import tempfile
     >>> from detonation import load
     >>> model = nn.Linear(2, 2)
@@ -29,13 +34,38 @@ def save(path: str | os.PathLike[str], model: nn.Module, opt: Optimizer, extra: 
     ...     load(path, model, opt)
     {'epoch': 3}
     """
-    root, run = Path(path).expanduser(), LiveRun(model, opt, "save")
-    axes, step, facts = run.axes, opt.steps_taken, run.facts()
-    require_agreement({"the step": str(step)} | facts, axes)
-    seen = together(lambda: folder.generations_in(root), axes)
-    views = list(gather(seen, axes).values())
-    generation = root / next(iter(gather(folder.next_generation(views, step), axes).values()))
-    part = folder.part_name(run.replica, run.shard)
+    _save(Path(path).expanduser(), LiveRun(model, opt, "save"), extra, replacing=False)
+
+
+def save_over(path: Path, model: nn.Module, opt: Optimizer, extra: Any = None) -> None:
+    """As `save`, but in place of whatever the folder holds, for a trainer that keeps its own."""
+    _save(path, LiveRun(model, opt, "save"), extra, replacing=True)
+
+
+def _save(root: Path, run: LiveRun, extra: Any, replacing: bool) -> None:
+    require_agreement({"the step": str(run.opt.steps_taken)} | run.facts(), run.axes)
+    with ExitStack() as stack:
+
+        def claim() -> None:
+            folder.generations_in(root)  # It refuses what is no checkpoint's folder.
+            if run.replica == run.shard == 0:
+                stack.enter_context(sole_writer(root))
+
+        together(claim, run.axes)
+        seen = together(lambda: folder.generations_in(root), run.axes)
+        if not replacing:
+            together(lambda: history_of(run.opt).require_own(root, seen), run.axes)
+        views = list(gather(seen, run.axes).values())
+        _write(root, run, extra, views)
+        spared = [] if replacing else folder.committed(views)[-1:]
+        together(lambda: [folder.remove(root / name) for name in seen.keys() - spared], run.axes)
+
+
+def _write(root: Path, run: LiveRun, extra: Any, views: list[dict[str, bool]]) -> None:
+    axes, step, history = run.axes, run.opt.steps_taken, history_of(run.opt)
+    proposals = gather((folder.next_generation(views, step), history.run), axes)
+    name, run_name = next(iter(proposals.values()))
+    generation, part = root / name, folder.part_name(run.replica, run.shard)
 
     try:
         inventory = together(lambda: write_part(generation / part, run.capture(extra)), axes)
@@ -46,15 +76,11 @@ def save(path: str | os.PathLike[str], model: nn.Module, opt: Optimizer, extra: 
         step=step,
         replicas=run.replicas,
         shards=run.shards,
-        facts=facts,
+        facts=run.facts(),
         sharded=[name for name, layout in run.layouts().items() if layout.shards > 1],
         parts=dict(gather((part, inventory), axes).values()),
         beside=folder.parts_in(generation),
+        run=run_name,
     )
+    history.record(generation, run_name)
     together(lambda: manifest.write(generation, part), axes)
-
-    def prune() -> None:
-        for name in seen.keys() - folder.committed(views)[-1:]:
-            folder.remove(root / name)
-
-    together(prune, axes)

@@ -17,8 +17,9 @@ _KEYS = ("params", "scheme", "lr", "weight_decay")
 _SYNONYMS = ("rate", "learning_rate", "wd", "decay")
 # torch's optimizers read these from a group. Here they would silently do nothing.
 _RULE_OPTIONS = ("betas", "eps", "momentum", "nesterov", "dampening", "amsgrad", "maximize")
-# Labels, and what torch's schedulers keep in a group.
-_BOOKKEEPING = ("name", "param_names", "initial_lr", "max_lr", "min_lr", "swa_lr")
+# Labels, and what torch's schedulers and our optimizer keep in a group.
+_BOOKKEEPING: tuple[str, ...] = ("name", "param_names", "initial_lr", "max_lr", "min_lr", "swa_lr")
+_BOOKKEEPING += ("format", "shard", "replica", "counters")
 
 
 def checked_settings(group: Mapping[str, Any]) -> dict[str, Any]:

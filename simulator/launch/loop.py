@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import detonation as dt
-from detonation.driver import NoCheckpointError, gather, require_agreement
+from detonation.driver import NoCheckpointError, gather, naming_lost_peers, require_agreement
+from simulator.costs.models.inspection import from_module
 from simulator.drivers.dry_run import dry_run
 from simulator.launch.request import Request
 from simulator.training.schedules import lr_factor
@@ -45,7 +46,7 @@ class Result:
 
 def train_rank(request: Request) -> Result:
     """Train as one rank of a process group, which is running already or described by torchrun."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), naming_lost_peers("rank"):
         # The workloads' logits are views, and are never changed in place.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
         return _Rank(request).run()
@@ -84,13 +85,19 @@ class _Rank:
             "--batch-size": str(self.sampler.batch_size),
             "--accumulate": str(request.accumulate),
         }
-        timetable = {
-            "--steps": str(request.steps),
+        # A resumed run may change these, and is told that it does.
+        self.settings = {
+            "--lr": str(request.lr),
+            "--weight-decay": str(request.weight_decay),
             "--schedule": request.schedule,
             "--clip-norm": str(request.clip_norm),
+            "--precision": request.precision or "fp32",
+        }
+        timetable = {
+            "--steps": str(request.steps),
             "--save-every": str(request.save_every) if request.checkpoint else "no --checkpoint",
         }
-        require_agreement(self.data_order | timetable, [dist.group.WORLD])
+        require_agreement(self.data_order | self.settings | timetable, [dist.group.WORLD])
         self.losses: list[float] = []
         self.own_losses: list[Tensor] = []
 
@@ -118,7 +125,7 @@ class _Rank:
         with opt.consensus():
             val_loss = self.workload.validation_loss(self.model, opt.device)
 
-        shapes = [tuple(p.shape) for p in self.model.parameters() if p.requires_grad]
+        shapes = from_module(self.model).shapes
         plan = dry_run(shapes, request.scheme, replicas=self.replicas, shards=self.shards)
         return Result(
             workload=self.workload.name,
@@ -166,7 +173,11 @@ class _Rank:
     def _save(self) -> None:
         if self.request.checkpoint is not None:
             self._pool_losses()
-            extra = {"data_order": self.data_order, "losses": self.losses}
+            extra = {
+                "data_order": self.data_order,
+                "settings": self.settings,
+                "losses": self.losses,
+            }
             dt.save(self.request.checkpoint, self.model, self.opt, extra)
 
     def _resume(self) -> None:
@@ -177,7 +188,7 @@ class _Rank:
             extra = dt.load(folder, self.model, self.opt)
         except NoCheckpointError:
             return
-        if not isinstance(extra, dict) or extra.keys() != {"data_order", "losses"}:
+        if not isinstance(extra, dict) or not extra.keys() >= {"data_order", "losses"}:
             raise ValueError(f"{folder} was not written by this command; choose another folder")
         for option, value in self.data_order.items():
             if (saved := extra["data_order"].get(option)) != value:
@@ -190,7 +201,23 @@ class _Rank:
                 f"the run in {folder} is at step {self.opt.steps_taken:,}; give at least as many"
                 " --steps, or choose another folder"
             )
+        self._report_changes(extra.get("settings", {}))
         self.losses = extra["losses"]
+
+    def _report_changes(self, saved: dict[str, str]) -> None:
+        now, step = self.settings, self.opt.steps_taken
+        changes = [
+            f"{name} {was}, not {now[name]}" for name, was in saved.items() if was != now[name]
+        ]
+        if not changes:
+            return
+        fault = f"the run in {self.request.checkpoint} has {' and '.join(changes)}"
+        if step == self.request.steps:
+            raise ValueError(
+                f"{fault}, and has taken all {step:,} steps; choose another folder, or more --steps"
+            )
+        if dist.get_rank() == 0:
+            warnings.warn(f"{fault}; the change holds from step {step:,} on", stacklevel=1)
 
 
 def _of_all_ranks(value: Any) -> list[Any]:

@@ -25,6 +25,7 @@ import torch
 import torch.distributed as dist
 
 import detonation as dt
+from detonation.driver import naming_lost_peers
 from simulator.costs.units import Size
 from simulator.training.footprint import BYTES_A_PROCESS, machine_memory
 
@@ -183,9 +184,10 @@ def _serve(
             return
         try:
             if served is None:
-                dist.init_process_group(
-                    backend, store.as_uri(), timedelta(seconds=timeout), size, rank
-                )
+                with naming_lost_peers("rank"):
+                    dist.init_process_group(
+                        backend, store.as_uri(), timedelta(seconds=timeout), size, rank
+                    )
                 served = factory()
             method, arguments = cloudpickle.loads(request)
             pipe.send((getattr(served, method)(*arguments), None, None))

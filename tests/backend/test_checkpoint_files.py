@@ -1,6 +1,7 @@
 """What is on the disk: refusals, tidiness, and the stored format."""
 
 import json
+import resource
 import shutil
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import detonation as dt
 from tests.backend.ranks import on_ranks
-from tests.backend.toys import Dot, Toy, assert_same, prepared, push, snapshot
+from tests.backend.toys import Dot, Toy, assert_same, prepared, push, snapshot, train
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 
@@ -62,8 +63,8 @@ def test_a_damaged_manifest_is_refused_by_name(generation, damage):
 
 
 def test_a_newer_format_is_refused_by_name(generation):
-    (generation / "manifest.json").write_text(json.dumps({"format": 2}))
-    assert_refused(generation.parent, "has format 2, and this release reads up to 1")
+    (generation / "manifest.json").write_text(json.dumps({"format": 3}))
+    assert_refused(generation.parent, "has format 3, and this release reads up to 2")
 
 
 def partly_frozen():
@@ -93,8 +94,9 @@ def test_another_scheme_or_model_is_refused_by_name(generation, scheme, build, m
 @pytest.mark.parametrize("damage", [lambda part: truncate(part / "objects.pt"), shutil.rmtree])
 @on_ranks(4)
 def test_damage_to_one_ranks_part_stops_every_rank(damage, tmp_path):
+    model, opt = prepared("demo")
     for _ in range(2):
-        dt.save(tmp_path, *prepared("demo"))
+        dt.save(tmp_path, model, opt)
     if dist.get_rank() == 0:
         damage(max(tmp_path.iterdir()) / "replica-1-shard-1")
     dist.barrier()
@@ -122,6 +124,71 @@ def test_two_saves_are_kept_and_other_files_are_left_alone(tmp_path):
     assert dt.load(tmp_path, model, opt) == 3
     shutil.rmtree(next(tmp_path.glob("save-000004*")))
     assert dt.load(tmp_path, model, opt) == 2
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("scheme", ["demo", "diloco"])
+@on_ranks(4)
+def test_a_second_run_is_refused_before_it_writes(scheme, tmp_path):
+    first = prepared("demo")
+    train(*first, 2)
+    dt.save(tmp_path, *first)
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match="holds a checkpoint of another run, at step 2"):
+        dt.save(tmp_path, *prepared(scheme))
+    assert contents(tmp_path) == before
+    dist.barrier()
+    dt.save(tmp_path, *first)
+
+
+def test_a_resumed_run_keeps_its_folders_until_another_overtakes_it(tmp_path):
+    latest, best, (first, second, third) = tmp_path / "a", tmp_path / "b", [alone() for _ in "123"]
+    for folder in (best, latest):
+        dt.save(folder, *first)
+    for resumed in (second, third):
+        dt.load(latest, *resumed)
+    for folder in (best, latest):
+        dt.save(folder, *second)
+    for overtaken in (first, third):
+        with pytest.raises(FileExistsError, match="another run"):
+            dt.save(latest, *overtaken)
+
+
+def test_a_run_that_was_killed_in_its_first_save_starts_afresh(generation):
+    (generation / "manifest.json").unlink()
+    dt.save(generation.parent, *alone(), extra="afresh")
+    assert dt.load(generation.parent, *alone()) == "afresh"
+
+
+def test_of_two_runs_that_begin_together_one_saves(tmp_path):
+    class Interrupting:
+        def __reduce__(self):
+            with pytest.raises(FileExistsError, match="another run is saving into"):
+                dt.save(tmp_path, *alone())
+            return str, ("first",)
+
+    dt.save(tmp_path, *alone(), extra=Interrupting())
+    assert dt.load(tmp_path, *alone()) == "first"
+
+
+@pytest.mark.parametrize(
+    ("width", "extra", "name"), [(2, 400_000, "objects.pt"), (200, 0, "shard-0")]
+)
+@on_ranks(1)
+def test_a_full_disk_is_named_and_leaves_the_last_save(width, extra, name, tmp_path):
+    model, opt = alone(model=Toy(width=width))
+    dt.save(tmp_path, model, opt, extra="first")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=f"cannot write .*{name}: .*File too large"):
+            dt.save(tmp_path, model, opt, bytes(extra))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert dt.load(tmp_path, model, opt) == "first"
 
 
 def test_wrong_paths_and_arguments(generation):

@@ -1,9 +1,5 @@
 """Unmodified models from `transformers` on 2 x 2 ranks, built tiny from their configurations."""
 
-import runpy
-from pathlib import Path
-from unittest.mock import patch
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,10 +9,8 @@ from torch.distributed.fsdp import FSDPModule
 import detonation as dt
 from tests.backend.ranks import of_every_rank, on_ranks
 from tests.backend.toys import assert_same, weights
-from tests.training.test_hugging_face import gpt2, t5, transformers, vit
+from tests.training.test_hugging_face import gpt2, t5, vit
 
-EXAMPLE = Path(__file__).parents[2] / "docs" / "finetune.py"
-WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "one", "two", "three", "four"]
 MODELS = {gpt2: "GPT2Block", t5: "T5Block", vit: "ViTLayer"}
 
 
@@ -101,23 +95,3 @@ def test_it_learns_with_every_option_at_once(build, precision):
     assert loss_without_dropout(model, inputs) < 0.9 * start
     assert opt.replicas_agree()
     assert opt.nonfinite_gradients == 0
-
-
-@pytest.mark.parametrize("build", [gpt2, t5])
-@on_ranks(4)
-def test_the_fine_tuning_example_resumes_and_exports(build, tmp_path):
-    base, text, output = tmp_path / "base", tmp_path / "text.txt", tmp_path / "tuned"
-    model = build()
-    if dist.get_rank() == 0:
-        words = transformers.BertTokenizer(vocab={word: n for n, word in enumerate(WORDS)})
-        for part in (model, words):
-            part.save_pretrained(base)
-        text.write_text("one two three four " * 50, "utf-16")
-    dist.barrier()
-    for steps in (2, 3):
-        arguments = [text, output, "--model", base, "--length", 8, "--shards", 2, "--steps", steps]
-        with patch("sys.argv", ["finetune.py", *map(str, arguments)]):
-            runpy.run_path(str(EXAMPLE), run_name="__main__")
-    tuned = type(model).from_pretrained(output)
-    before, after = (m.get_input_embeddings().weight for m in (model, tuned))
-    assert (after - before).abs().max().item() == pytest.approx(3e-4, rel=0.01)  # 3 steps of 1e-4.

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
@@ -222,9 +223,11 @@ def test_torchs_schedulers_set_the_rate():
     assert whole(model.weights[0]).tolist() == [-1.75] * 2
 
 
+@pytest.mark.parametrize("flatten", [False, True])
 @pytest.mark.parametrize("scheme", ["nosync:update=sgd", "demo", "desloc:period=2,delay=1"])
 @on_ranks(4)
-def test_torchs_state_dict_helpers_send_nothing_and_change_nothing(scheme):
+def test_torchs_state_dict_helpers_send_nothing_and_change_nothing(scheme, flatten):
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
     expected, plain = prepared(scheme)
     train(expected, plain, 5)
     model, opt = prepared(scheme)
@@ -233,7 +236,8 @@ def test_torchs_state_dict_helpers_send_nothing_and_change_nothing(scheme):
     train(model, opt, 3)
     other, fresh = prepared(scheme, seed=1)
     other.load_state_dict(model.state_dict())
-    set_optimizer_state_dict(other, fresh, get_optimizer_state_dict(model, opt))
+    saved = get_optimizer_state_dict(model, opt, options=options)
+    set_optimizer_state_dict(other, fresh, saved, options=options)
     train(other, fresh, 5)
     assert_same(snapshot(other, fresh), snapshot(expected, plain))
 

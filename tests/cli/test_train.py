@@ -1,9 +1,11 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
+import warnings
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -67,6 +69,19 @@ def test_a_run_resumes_on_more_nodes_but_not_on_other_data(text, tmp_path):
     assert "is at step 4; give at least as many" in run_on(2, refusal, first)[0]
     assert "has --seed 0, not 1" in run_on(2, refusal, replace(first, seed=1))[0]
     assert "--nodes is 3, but 2 ranks" in run_on(2, refusal, replace(first, nodes=3))[0]
+    assert re.search(
+        "has --lr .*, not 0.5, and has taken all",
+        run_on(2, refusal, replace(first, lr=0.5, steps=4))[0],
+    )
+
+    def warnings_of(changed):
+        with warnings.catch_warnings(record=True) as caught:
+            train_rank(changed)
+        return [str(warning.message) for warning in caught]
+
+    (said,), others = run_on(2, warnings_of, replace(first, steps=5, clip_norm=1.0))
+    assert "has --clip-norm None, not 1.0; the change holds from step 4 on" in said
+    assert others == []
     text.write_text(text.read_text().upper())
     assert "has --data examples with checksum" in run_on(2, refusal, first)[0]
 
@@ -126,6 +141,26 @@ def test_a_ranks_error_is_one_line():
         (line,) = process.communicate()[1].splitlines()
     assert process.returncode == 2
     assert line.startswith("error: ") and "absent.txt" in line
+
+
+@pytest.mark.parametrize(
+    "hanging",
+    ["dist.init_process_group", "dist.new_subgroups_by_enumeration", "torch.Tensor.backward"],
+)
+def test_a_rank_that_hangs_in_a_node_is_one_line(hanging, text):
+    script = (
+        "import os, time, torch, torch.distributed as dist, simulator.cli\n"
+        f"usual = {hanging}\n"
+        "def hang(*args, **kwargs):\n"
+        "    return time.sleep(600) if os.environ['LOCAL_RANK'] == '1' else usual(*args, **kwargs)\n"
+        f"{hanging} = hang\n"
+        "simulator.cli.main()"
+    )
+    options = ["--data", text, "--nodes", 1, "--shards", 2, "--timeout", 3, "-s", "random"]
+    with running("-c", script, "train", *options) as process:
+        (line,) = process.communicate()[1].splitlines()
+    assert process.returncode == 2
+    assert line.startswith("error: ") and "lost contact with another rank" in line
 
 
 @needs_proc

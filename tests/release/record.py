@@ -145,11 +145,34 @@ def _record_on_rank(rank, scratch):
     dist.destroy_process_group()
 
 
+def stacks_run():
+    """Two stacks of experts. With alpha 0, DeMo's momentum after one step is the gradient."""
+    model = torch.nn.ParameterList(torch.zeros(2, 16, 16) for _ in range(2))
+    schemes = ["demo:alpha=0", "powersgd:rank=1,update=sgd"]
+    groups = [{"params": [p], "scheme": s} for p, s in zip(model, schemes, strict=True)]
+    return model, dt.Optimizer(groups, "full")
+
+
+STACK_GRADIENT = (torch.arange(512.0) % 7).view(2, 16, 16)
+
+
+def record_stacks(folder):
+    model, opt = stacks_run()
+    for weight in model:
+        weight.grad = STACK_GRADIENT
+    opt.step()
+    with tempfile.TemporaryDirectory() as scratch:
+        dt.save(Path(scratch, "stacks"), model, opt)
+        torch.save(opt.state_dict(), Path(scratch, "stacks.pt"))
+        shutil.make_archive(folder / "stacks", "xztar", scratch)
+
+
 def record(folder):
     folder.mkdir()
     lines = [f"{json.dumps(name)}: {json.dumps(given)}" for name, given in interface().items()]
     (folder / "interface.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     cluster().save(folder / "cluster.toml")
+    record_stacks(folder)
     with tempfile.TemporaryDirectory() as scratch:
         torch.multiprocessing.spawn(_record_on_rank, (Path(scratch),), nprocs=4)
         shutil.make_archive(folder / "files", "xztar", Path(scratch, "files"))

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import detonation as dt
 import simulator as sim
+from simulator.verification.rank import export
 from tests.backend.ranks import on_ranks
 from tests.release import record
 
@@ -23,7 +24,8 @@ def release(request):
 
 @pytest.fixture
 def files(release, tmp_path):
-    shutil.unpack_archive(release / "files.tar.xz", tmp_path)
+    for archive in release.glob("*.tar.xz"):
+        shutil.unpack_archive(archive, tmp_path)
     return tmp_path
 
 
@@ -84,6 +86,32 @@ def test_a_state_dict_goes_on_as_it_would_have(files):
     torch._foreach_copy_(record.local_weights(model), weights)
     opt.load_state_dict(state)
     assert_ends_as_in_the_release(model, opt, files)
+
+
+@pytest.mark.parametrize("from_folder", [False, True])
+def test_the_state_of_stacks_keeps_its_values(files, from_folder):
+    model, opt = record.stacks_run()
+    saved = torch.load(files / "stacks.pt")
+    dt.load(files / "stacks", model, opt) if from_folder else opt.load_state_dict(saved)
+    demo, powersgd = export(opt._engine, list(model))
+    assert opt.steps_taken == 1
+    assert demo["momentum"] == pytest.approx(record.STACK_GRADIENT.numpy(), abs=1e-5)
+    assert powersgd["error"].tolist() == saved["state"][1]["error"].tolist()
+    assert powersgd["factor"].shape == (2, 16, 1)
+
+
+@on_ranks(4)
+def test_only_the_run_that_goes_on_from_a_checkpoint_saves_into_its_folders(files):
+    if dist.get_rank() == 0:
+        shutil.copytree(files / "run", files / "best")
+    dist.barrier()
+    model, opt = record.new_run(shards=2)
+    with pytest.raises(FileExistsError, match="another run"):
+        dt.save(files / "run", model, opt)
+    dt.load(files / "run", model, opt)
+    for folder in ("run", "best"):
+        dt.save(files / folder, model, opt)
+        assert len(list((files / folder).iterdir())) == 2
 
 
 @on_ranks(3)

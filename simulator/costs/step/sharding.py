@@ -18,27 +18,26 @@ class Sharding(NamedTuple):
 
 def fsdp_cost(job: Job, network: Network) -> Sharding:
     """In each micro-batch a block is gathered for each pass, and its gradient reduce-scattered.
-
-    What is outside the blocks is gathered once, and stays.
-    """
+    So is what lies outside the blocks."""
     if job.shards == 1:
         return Sharding(Cost(0.0, 0.0), 0.0)
     model = job.architecture
     trainable = model.trainable / model.parameters
 
-    def unit(parameters: int, gathers: int) -> np.ndarray:
+    def unit(parameters: int) -> np.ndarray:
         weights, gradients = VALUE_BYTES[job.precision] * parameters, GRADIENT_BYTES * parameters
         gather = collective_cost("all_gather", weights, job.shard_group, network)
         scatter = collective_cost("reduce_scatter", gradients * trainable, job.shard_group, network)
         pairs = zip(gather, scatter, strict=True)
-        return job.accumulate * np.array(np.broadcast_arrays(*(gathers * g + s for g, s in pairs)))
+        return job.accumulate * np.array(np.broadcast_arrays(*(2 * g + s for g, s in pairs)))
 
-    root = unit(model.outside_blocks, gathers=1)
-    blocks = sum((n * unit(size, gathers=2) for size, n in Counter(model.blocks).items()), 0 * root)
+    root = unit(model.outside_blocks)
+    blocks = sum((n * unit(size) for size, n in Counter(model.blocks).items()), 0 * root)
     total = Cost(*(root + blocks))
     if job.compute_seconds is not None and job.shard_group.nodes == 1:
         return Sharding(total, 0.0)  # the measurement holds it already
     if network.backend == "gloo":
         return Sharding(total, total.seconds)  # a CPU has no second stream to overlap with
-    # Blocks are fetched ahead, but nothing can hide the first gather and the last reduction.
+    # Blocks are fetched ahead, but nothing hides the gathers that begin each pass, or the last
+    # reduction.
     return Sharding(total, root[0] + np.maximum(blocks[0] - job.passes_seconds(), 0))

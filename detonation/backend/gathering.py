@@ -1,0 +1,94 @@
+"""Makes a sharded model act as a plain one does, however it is called.
+
+FSDP gathers a *unit's* weights when that very module is called, and again when a gradient reaches
+its output. These hooks do so for every module inside it. They are our only use of FSDP's internals.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp._common_utils import collect_grad_tensors
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+from torch.distributed.tensor import DTensor
+
+
+def gather_wherever_used(model: Any, units: Sequence[Any]) -> None:
+    """`units` are the modules that were given to `fully_shard`, innermost first."""
+    owners: dict[Tensor, Any] = {}
+    for unit in units:
+        owners = {p: unit for p in unit.parameters() if isinstance(p, DTensor)} | owners
+        _guard(unit, model)
+    for module in model.modules():
+        needed = {owners[p] for p in module.parameters() if p in owners} - set(module.modules())
+        if needed:
+            _gather_when_called(module, [u for u in reversed(units) if u in needed], model)
+        for unit in dict.fromkeys(owners[p] for p in module.parameters(False) if p in owners):
+            _gather_in_backward(module, unit._get_fsdp_state())
+
+
+def _guard(unit: Any, root: Any) -> None:
+    state = unit._get_fsdp_state()
+
+    @_eager
+    def after(module: nn.Module, args: Any, output: Any) -> None:
+        if state._training_state is TrainingState.FORWARD:  # It raised, and is still gathered.
+            state._post_forward(module, args, None)
+
+    unit.register_forward_pre_hook(_eager(lambda *_: _make_ready(unit, root)), prepend=True)
+    unit.register_forward_hook(after, always_call=True)
+
+
+def _make_ready(unit: Any, root: Any) -> None:
+    root._get_fsdp_state()._lazy_init()  # Or the first unit to be called would pass for the root.
+    for group in unit._get_fsdp_state()._fsdp_param_groups:
+        if group._orig_dtype is None:  # It was all frozen when FSDP chose its gradients' type.
+            group._init_mp_dtypes()
+    if torch.is_inference_mode_enabled():
+        # FSDP keeps the tensors that it first gathers into, and those must be able to train.
+        with torch.inference_mode(False), torch.no_grad():
+            unit.unshard()
+
+
+def _gather_when_called(module: nn.Module, units: Sequence[Any], root: Any) -> None:
+    """For a module that is called by itself, as `generate` calls an encoder."""
+    states = [unit._get_fsdp_state() for unit in units]
+    entered: list[Any] = []
+
+    def before(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        for unit, state in zip(units, states, strict=True):
+            if state._training_state is TrainingState.IDLE:
+                _make_ready(unit, root)
+                entered.append(state)
+                args, kwargs = state._pre_forward(module, args, kwargs)
+        return args, kwargs
+
+    def after(module: nn.Module, args: Any, output: Any) -> Any:
+        while entered:
+            output = entered.pop()._post_forward(module, args, output)
+        return output
+
+    module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
+    module.register_forward_hook(after, always_call=True)
+
+
+def _gather_in_backward(module: nn.Module, state: Any) -> None:
+    """For a gradient that does not come through the unit's output: that of a loss on a hidden
+    state, or of a view that was changed in place, which drops the view's own hooks."""
+
+    def gather(gradients: Any) -> None:
+        state._pre_backward(None)
+
+    def after(module: nn.Module, args: Any, output: Any) -> None:
+        if torch.compiler.is_compiling() or state._training_state is not TrainingState.FORWARD:
+            return
+        for tensor in collect_grad_tensors(output):
+            if node := (tensor if tensor._base is None else tensor._base).grad_fn:
+                node.register_prehook(gather)
+
+    module.register_forward_hook(after, prepend=True)
+
+
+def _eager(hook: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compiler.disable(hook)

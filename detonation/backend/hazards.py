@@ -1,0 +1,73 @@
+"""Notices what would otherwise spoil a run in silence."""
+
+import warnings
+from collections.abc import Collection, Mapping
+
+from torch import Tensor, nn
+
+from detonation.backend.agreement import Axes, gather
+from detonation.backend.placement import is_distributed
+from detonation.backend.replication import checksum, differing
+
+
+class Roster:
+    """The parameters that a model had when its optimizer was built."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._names = {parameter: name for name, parameter in model.named_parameters()}
+        self._expected = {parameter for parameter in self._names if parameter.requires_grad}
+
+    def check(self, trained: Collection[Tensor]) -> None:
+        """Refuse parameters that have been replaced, and warn of new ones that nothing trains."""
+        now = {parameter: name for name, parameter in self._model.named_parameters()}
+        strays = [
+            p for p in now if p.requires_grad and p not in self._expected and p not in trained
+        ]
+        if not strays:
+            return
+        if gone := [name for p, name in self._names.items() if p in trained and p not in now]:
+            raise RuntimeError(
+                f"the model's {gone[0]} has been replaced since the optimizer was built, as by"
+                " load_state_dict(assign=True), so it would never train; load in place, or change"
+                " the model before detonation.prepare"
+            )
+        self._expected.update(strays)
+        warnings.warn(
+            f"{now[strays[0]]} now requires a gradient, but is in none of the optimizer's parameter"
+            " groups; add it with add_param_group",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def check_max_norm(model: nn.Module, kept_equal: Collection[Tensor]) -> None:
+    """Such an embedding rescales the rows that it looks up, in place, in the forward pass."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            fault = f"the embedding {name} has a max_norm, which rescales the rows that it looks up"
+            advice = "leave max_norm out, and rescale every row after each step"
+            if is_distributed(module.weight):
+                message = f"{fault} only in FSDP's gathered copy; to keep that, {advice}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+            elif module.weight in kept_equal:
+                raise ValueError(f"{fault} on one replica alone, and so parts them; {advice}")
+
+
+def is_time_to_compare(before: int, after: int) -> bool:
+    """At the 1st collective, the 10th, the 100th and so on: seldom, since a checksum reads every
+    weight, and only when the replicas meet anyway."""
+    return any(before < 10**power <= after for power in range(len(str(after))))
+
+
+def warn_if_parted(weights: Mapping[str, Tensor], axes: Axes, step: int) -> None:
+    """For weights that their schemes keep equal. While they are, one number travels."""
+    total = int(sum(checksum(weight) for weight in weights.values()))
+    if len(set(gather(total, axes).values())) > 1:
+        warnings.warn(
+            f"after step {step} the replicas differ in {differing(weights, axes)[0]}, and its"
+            " scheme will not bring them together; look for a forward pass or a loop that changes"
+            " weights in place, rates that differ between ranks, or unlike hardware",
+            RuntimeWarning,
+            stacklevel=2,
+        )
