@@ -1,0 +1,129 @@
+"""A scheme in a loop that is written with Hugging Face Accelerate."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator, DistributedType
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import nn
+
+from detonation.backend import preparation
+from detonation.backend.optimizer import Optimizer
+from detonation.checkpoint.loading import load
+from detonation.checkpoint.saving import save_over
+from detonation.core.scheme import Scheme
+from detonation.integrations.common import (
+    NO_LOSS_SCALING,
+    mean_state_dict,
+    require_same_ranks,
+    traffic_logs,
+)
+
+__all__ = ["prepare"]
+
+STATE_FOLDER = "detonation"
+
+
+def prepare(
+    accelerator: Accelerator, model: nn.Module, scheme: Scheme | str, *others: Any, **options: Any
+) -> tuple[Any, ...]:
+    """In place of `accelerator.prepare`: returns the model, its optimizer, and then the `others`.
+
+    `options` are those of `detonation.prepare`, such as `lr` and `shards`. Afterwards the
+    accelerator's `save_state` and `load_state` keep each rank's own state, `get_state_dict` and
+    `save_model` give the replicas' mean, and `log` adds `payload_bytes` and `wait_seconds`. Every
+    rank must call the first four. Evaluate inside `with opt.consensus():`.
+
+    >>> import torch
+    >>> from torch.utils.data import DataLoader
+    >>> accelerator, loader = Accelerator(), DataLoader(torch.ones(4, 8), batch_size=2)
+    >>> model, opt, loader = prepare(accelerator, nn.Linear(8, 1), "demo", loader, lr=1e-3)
+    >>> for batch in loader:
+    ...     accelerator.backward(model(batch).sum())
+    ...     opt.step()
+    ...     opt.zero_grad()
+    >>> opt.steps_taken
+    2
+    >>> accelerator.end_training()
+    """
+    if any(isinstance(other, nn.Module) or hasattr(other, "param_groups") for other in others):
+        raise ValueError("prepare takes one model and makes its optimizer; pass only data loaders")
+    if any(isinstance(opt, _Unsaved) for opt in accelerator._optimizers):
+        raise ValueError("this accelerator has a prepared model already; use one for each")
+    require_plain(accelerator)
+    wrapped, opt = adopt(accelerator, model, scheme, **options)
+    # Accelerate would save rank 0's weights and state, and load them into every replica.
+    accelerator._models.remove(model)
+    accelerator._optimizers.append(_Unsaved(opt.optimizer, device_placement=False))
+    accelerator.register_save_state_pre_hook(
+        lambda models, weights, folder: save_over(Path(folder, STATE_FOLDER), model, opt)
+    )
+    accelerator.register_load_state_pre_hook(
+        lambda models, folder: load(Path(folder, STATE_FOLDER), model, opt)
+    )
+    _show_mean_and_traffic(accelerator, (model, wrapped), opt.optimizer)
+    return wrapped, opt, *map(accelerator.prepare, others)
+
+
+def require_plain(accelerator: Accelerator) -> None:
+    """Refuse what cannot work, and let each rank read a stream, which rank 0 would broadcast."""
+    kind = accelerator.distributed_type
+    if kind != DistributedType.NO and not kind.value.startswith("MULTI_"):
+        raise ValueError(f"detonation shards the model itself; turn {kind.value.lower()} off")
+    if accelerator.parallelism_config is not None:
+        raise ValueError("detonation arranges the ranks itself; leave parallelism_config out")
+    if accelerator.mixed_precision not in ("no", "bf16"):
+        raise ValueError(f"{accelerator.mixed_precision} cannot be used: {NO_LOSS_SCALING}")
+    if accelerator.dataloader_config.dispatch_batches is None:
+        accelerator.dataloader_config.dispatch_batches = False
+
+
+def adopt(
+    accelerator: Accelerator, model: nn.Module, scheme: Scheme | str, **options: Any
+) -> tuple[nn.Module, "_Accelerated"]:
+    """The model with Accelerate's autocast and compilation but without DDP, and its optimizer."""
+    model, opt = preparation.prepare(model, scheme, **options)
+    require_same_ranks(opt, accelerator.num_processes, accelerator.device)
+    wrapped = accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
+    return wrapped, _Accelerated(opt, device_placement=False)
+
+
+class _Accelerated(AcceleratedOptimizer):
+    """It skips `step` while gradients accumulate, and has our optimizer's attributes."""
+
+    _is_accelerate_prepared = True
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "optimizer" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+
+class _Unsaved(AcceleratedOptimizer):
+    """Stands for the optimizer in the accelerator's own list, where schedulers look for it."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The hook has loaded it."""
+
+
+def _show_mean_and_traffic(
+    accelerator: Accelerator, ours: tuple[nn.Module, nn.Module], opt: Optimizer
+) -> None:
+    usual_state_dict: Callable[..., Any] = accelerator.get_state_dict
+    usual_log: Callable[..., Any] = accelerator.log
+
+    def get_state_dict(model: nn.Module, unwrap: bool = True) -> Any:
+        if model not in ours:
+            return usual_state_dict(model, unwrap)
+        keep = accelerator.is_local_main_process or not opt._sharded  # As under Accelerate's FSDP.
+        state = mean_state_dict(ours[0], opt, keep)
+        return state if keep else {}
+
+    def log(values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        usual_log(values | traffic_logs(opt), *args, **kwargs)
+
+    accelerator.get_state_dict, accelerator.log = get_state_dict, log

@@ -1,0 +1,224 @@
+"""A scheme as a strategy of PyTorch Lightning."""
+
+import shutil
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+from torch.distributed.tensor import distribute_tensor
+
+from detonation.backend.optimizer import Optimizer
+from detonation.backend.placement import is_distributed, sharded_modules
+from detonation.backend.preparation import prepare
+from detonation.checkpoint.loading import load
+from detonation.checkpoint.saving import save_over
+from detonation.core.scheme import Scheme, parse_scheme
+from detonation.integrations.common import (
+    NO_LOSS_SCALING,
+    mean_state_dict,
+    require_same_ranks,
+    take_mean,
+    traffic_logs,
+)
+from detonation.integrations.takeover import groups_of, rebind
+
+__all__ = ["Strategy"]
+
+
+class Strategy(DDPStrategy):
+    """Runs `scheme` between the replicas, in place of DDP and of the module's optimizer.
+
+    That optimizer gives the parameter groups, rates and weight decays, and its schedulers go on
+    working. Validation, testing and a checkpoint's weights are the replicas' mean. The logs gain
+    `payload_bytes` and `wait_seconds`.
+
+    Args:
+        shards: Ranks in a replica. The default is the trainer's `devices`.
+        blocks, precision: As for `detonation.prepare`.
+        timeout, cluster_environment, ...: As for Lightning's `DDPStrategy`.
+
+    >>> import lightning
+    >>> trainer = lightning.Trainer(strategy=Strategy("diloco:period=30"))
+    """
+
+    def __init__(
+        self,
+        scheme: Scheme | str,
+        *,
+        shards: int | None = None,
+        blocks: Any = None,
+        precision: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        unused = [*self._ddp_kwargs, *(n for n in kwargs if n.startswith(("ddp_", "model_aver")))]
+        if unused or self._start_method != "popen":
+            name = (*unused, "start_method")[0]
+            raise ValueError(f"{name} is an option of DDP, and this strategy does not take it")
+        self._scheme, self._shards = parse_scheme(scheme), shards
+        self._options = {"blocks": blocks, "precision": precision, "timeout": self._timeout}
+        self._consensus, self._is_evaluating = ExitStack(), False
+
+    def setup(self, trainer: Any) -> None:
+        module = self.lightning_module
+        if trainer.state.fn != "fit" and not self._opt:
+            super().setup(trainer)
+            return
+        self.accelerator.setup(trainer)
+        if trainer.state.fn == "fit":
+            _check_trainer(trainer)
+            self.precision_plugin.convert_module(module)
+            self.setup_optimizers(trainer)
+            module.to(self.root_device)  # For Lightning's own record of the device.
+        # A step must run inside a call of the module to find its weights gathered. One that calls
+        # `backward` itself cannot, and has each layer's gathered as it calls that layer.
+        is_manual = trainer.state.fn == "fit" and not module.automatic_optimization
+        if sharded_modules(module) and not is_manual:
+            self.model = _Calling(module)
+        self.setup_precision_plugin()
+
+    def setup_optimizers(self, trainer: Any) -> None:
+        super().setup_optimizers(trainer)
+        module, count = self.lightning_module, len(self.optimizers)
+        if count != 1 or not self.optimizers[0].param_groups:
+            raise ValueError("configure_optimizers must return one optimizer")
+        groups = groups_of(self.optimizers[0], self._scheme)
+        if self._opt:  # An earlier fit has sharded it, and may have left the replicas apart.
+            take_mean(module, self._opt)
+            opt = Optimizer(groups, self._scheme, model=module, mesh=self._opt.mesh)
+        else:
+            shards = self.num_processes if self._shards is None else self._shards
+            _, opt = prepare(
+                module, self._scheme, param_groups=groups, shards=shards, **self._options
+            )
+            del opt.param_groups[len(groups) :]  # What the module's optimizer leaves out.
+        require_same_ranks(opt, self.world_size, self.root_device)
+        opt._step_supports_amp_scaling = False  # Or Lightning would refuse to clip under bf16.
+        self.optimizers, module._detonation_optimizer = [opt], opt
+        for config in self.lr_scheduler_configs:
+            rebind(config.scheduler, opt)
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().optimizer_step(*args, **kwargs)
+        if not self.lightning_module.trainer.barebones:
+            logs = {name: float(total) for name, total in traffic_logs(self._opt).items()}
+            self.lightning_module.log_dict(logs, on_step=True, on_epoch=False)
+        return result
+
+    def _begin_evaluation(self) -> None:
+        if self._opt:
+            self._consensus.enter_context(self._opt.consensus())
+            self._is_evaluating = True
+
+    def _end_evaluation(self) -> None:
+        self._consensus.close()
+        self._is_evaluating = False
+
+    on_validation_start = on_test_start = on_predict_start = _begin_evaluation
+    on_validation_end = on_test_end = on_predict_end = _end_evaluation
+
+    def teardown(self) -> None:
+        """The model stays on its device, where the optimizer holds its shards."""
+        self._end_evaluation()
+        self.model = self.lightning_module
+        for part in (
+            self.precision_plugin,
+            self.accelerator,
+            self.checkpoint_io,
+            self.cluster_environment,
+        ):
+            part.teardown()
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        if not self._opt:
+            return super().lightning_module_state_dict()
+        return mean_state_dict(self.lightning_module, self._opt, keep=self.is_global_zero)
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        """It is each rank's own, and goes into the folder beside the file."""
+        return {}
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        """The file serves `load_from_checkpoint`. The folder is all that resuming needs."""
+        folder = _folder_beside(self.broadcast(filepath))
+        if self._opt and "optimizer_states" in checkpoint:
+            was_evaluating = self._is_evaluating  # Callbacks save before evaluation is over.
+            self._end_evaluation()
+            save_over(folder, self.lightning_module, self._opt, checkpoint | {"state_dict": {}})
+            if was_evaluating:
+                self._begin_evaluation()
+        else:
+            self._remove(folder)
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        self._remove(_folder_beside(filepath))
+        super().remove_checkpoint(filepath)
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        return True
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
+        if not self._is_fitting:
+            return super().load_checkpoint(checkpoint_path, weights_only)
+        folder = _folder_beside(Path(checkpoint_path).resolve())  # last.ckpt may be a link.
+        return load(folder, self.lightning_module, self._opt)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if self._is_fitting:
+            return  # `load_checkpoint` has loaded this rank's own weights.
+        state, live = dict(checkpoint["state_dict"]), self.lightning_module.state_dict()
+        for name in state.keys() & live.keys():
+            if is_distributed(own := live[name]):
+                state[name] = distribute_tensor(
+                    state[name], own.device_mesh, own.placements, src_data_rank=None
+                )
+        super().load_model_state_dict({"state_dict": state}, strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        """`load_checkpoint` has loaded it."""
+
+    @property
+    def _opt(self) -> Any:
+        """It is kept on the module, which another trainer may go on with."""
+        return getattr(self.lightning_module, "_detonation_optimizer", None)
+
+    @property
+    def _is_fitting(self) -> bool:
+        return self.lightning_module.trainer.state.fn == "fit"
+
+    def _remove(self, folder: Path) -> None:
+        if self.local_rank == 0:  # Nodes need not share a disk.
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+class _Calling(nn.Module):
+    """Given any wrapper, Lightning runs a step in place of the module's `forward`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+
+def _check_trainer(trainer: Any) -> None:
+    if trainer.precision == "16-mixed":
+        raise ValueError(f'precision="16-mixed" cannot be used: {NO_LOSS_SCALING}-mixed')
+    if trainer.strategy._layer_sync:
+        raise ValueError("sync_batchnorm cannot be used: it crosses the slow link at every layer")
+    for callback in trainer.checkpoint_callbacks:
+        _folder_beside(getattr(callback, "dirpath", None) or "")
+
+
+def _folder_beside(checkpoint: Any) -> Path:
+    if "://" in str(checkpoint):
+        raise ValueError(f"checkpoints must be on a mounted disk, not at {checkpoint}")
+    return Path(f"{checkpoint}.detonation")

@@ -1,0 +1,151 @@
+"""A loop that is written with Accelerate, on real ranks."""
+
+import os
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from accelerate.tracking import GeneralTracker
+from safetensors.torch import load_model
+from torch.utils.data import DataLoader
+
+import detonation as dt
+from detonation.integrations.accelerate import prepare
+from tests.backend.ranks import on_ranks
+from tests.backend.toys import assert_same, snapshot, weights
+from tests.integrations import harness
+from tests.integrations.harness import (
+    ACCUMULATE,
+    SAVED_AT,
+    STEPS,
+    each_mesh,
+    each_scheme,
+    gpt2,
+    on_two_replicas,
+    plain_loop,
+)
+
+
+class Notebook(GeneralTracker):
+    name, requires_logging_directory, tracker = "notebook", False, None
+
+    def log(self, values, step=None):
+        self.last = values
+
+
+class Run:
+    def __init__(self, scheme, model=None, **options):
+        harness.forget_accelerator()
+        model, self.notebook = model or gpt2(), Notebook()
+        self.accelerator = Accelerator(
+            cpu=True,
+            gradient_accumulation_steps=ACCUMULATE,
+            step_scheduler_with_optimizer=False,
+            log_with=self.notebook,
+            **options,
+        )
+        self.accelerator.init_trackers("test")
+        self.model, self.opt, self.loader = prepare(
+            self.accelerator,
+            model,
+            scheme,
+            DataLoader(harness.EXAMPLES),
+            lr=harness.LR,
+            param_groups=harness.decay_groups(model),
+        )
+        self.scheduler = self.accelerator.prepare(harness.schedule(self.opt))
+
+    def train(self, until):
+        accelerator, done = self.accelerator, self.opt.steps_taken
+        with torch.random.fork_rng():  # Starting a loader draws a number.
+            batches = list(self.loader)[ACCUMULATE * done : ACCUMULATE * until]
+        for batch in batches:
+            with accelerator.accumulate(self.model):
+                accelerator.backward(loss := self.model(**batch).loss)
+                if accelerator.sync_gradients:
+                    accelerator.clip_grad_norm_(self.model.parameters(), harness.CLIP)
+                self.opt.step()
+                self.opt.zero_grad()
+                if accelerator.sync_gradients:
+                    self.scheduler.step()
+                    accelerator.log({"loss": loss.item()})
+        return self
+
+
+@each_scheme
+@each_mesh
+@on_two_replicas
+def test_it_trains_as_a_plain_loop_and_exports_the_mean(scheme, shards, tmp_path):
+    model, opt = plain_loop(scheme, shards)
+    run = Run(scheme).train(STEPS)
+    assert_same(weights(run.model), weights(model))
+    if dist.get_rank() == 0:
+        assert run.notebook.last["payload_bytes"] == opt.traffic.payload_bytes
+        assert run.notebook.last["wait_seconds"] == run.opt.traffic.wait_seconds
+
+    state = run.accelerator.get_state_dict(run.model)
+    run.accelerator.save_model(run.model, tmp_path / "weights")
+    if run.accelerator.is_main_process:
+        run.accelerator.unwrap_model(run.model).save_pretrained(tmp_path, state_dict=state)
+    dist.barrier()
+    mean, _ = harness.mean_weights_and_loss(model, opt)
+    exported = type(gpt2()).from_pretrained(tmp_path)
+    assert_same(weights(exported), mean)
+    load_model(bare := gpt2(), tmp_path / "weights" / "model.safetensors")
+    assert_same(weights(bare), mean)
+
+
+@each_scheme
+@each_mesh
+@on_two_replicas
+def test_a_resumed_run_ends_bit_for_bit(scheme, shards, tmp_path):
+    unbroken = Run(scheme, gpt2(dropout=0.1)).train(SAVED_AT)
+    unbroken.accelerator.save_state(tmp_path)
+    dist.barrier()
+    unbroken.train(STEPS)
+    resumed = Run(scheme, gpt2(dropout=0.1, seed=1))
+    resumed.accelerator.load_state(tmp_path)
+    resumed.train(STEPS)
+    assert_same(*(snapshot(run.model, run.opt) for run in (resumed, unbroken)))
+
+
+@harness.needs_proc
+@each_scheme
+@each_mesh
+@on_two_replicas
+def test_the_sockets_carry_what_the_optimizer_counts(scheme, shards):
+    run = Run(scheme)
+    meter = [harness.bytes_from_other_replicas(shards)]
+    run.train(STEPS)
+    meter.append(harness.bytes_from_other_replicas(shards))
+    harness.assert_sockets_carry_the_payload(meter, run.opt, shards)
+
+
+@each_mesh
+@on_two_replicas
+def test_bf16_and_our_own_checkpoints(shards, tmp_path):
+    run = Run("diloco:period=3", mixed_precision="bf16").train(STEPS)
+    dt.save(tmp_path, run.model, run.opt)
+    expected, opt = plain_loop("diloco:period=3", shards, bf16=True)
+    assert_same(weights(run.model), weights(expected))
+    dt.load(tmp_path, expected, opt)
+
+
+@on_ranks(2)
+def test_what_cannot_work_is_refused_by_name():
+    with harness.as_under_torchrun(1):
+        model = gpt2()
+        with pytest.raises(ValueError, match="makes its optimizer"):
+            prepare(Accelerator(cpu=True), model, "demo", torch.optim.SGD(model.parameters()))
+        with pytest.raises(ValueError, match="fp16 cannot be used"):
+            Run("demo", mixed_precision="fp16")
+    # Outside torchrun, Accelerate takes each of the two ranks to be alone.
+    with (
+        patch.dict(os.environ),
+        pytest.raises(ValueError, match=r"runs 1 ranks on cpu, and detonation finds 2"),
+    ):
+        del os.environ["LOCAL_RANK"]
+        Run("demo")
+    harness.forget_accelerator()

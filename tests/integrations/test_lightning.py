@@ -1,0 +1,234 @@
+"""Lightning's `Trainer` on real ranks."""
+
+from functools import partial
+
+import lightning
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader
+
+import detonation as dt
+from detonation.integrations.lightning import Strategy
+from tests.backend.ranks import on_ranks
+from tests.backend.toys import assert_same, snapshot, weights
+from tests.integrations import harness
+from tests.integrations.harness import (
+    ACCUMULATE,
+    EXAMPLES,
+    STEPS,
+    each_mesh,
+    each_scheme,
+    gpt2,
+    on_two_replicas,
+)
+
+plain_loop = partial(harness.plain_loop, clips_by_group=True)
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, dropout=0.0, seed=0):
+        super().__init__()
+        self.net = gpt2(dropout, seed)
+
+    def training_step(self, batch):
+        return self.net(**batch).loss
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.net(**batch).loss, sync_dist=True, batch_size=1)
+
+    test_step = validation_step
+
+    def configure_optimizers(self):
+        opt = torch.optim.AdamW(harness.decay_groups(self), harness.LR)
+        return [opt], [{"scheduler": harness.schedule(opt), "interval": "step"}]
+
+
+def trainer_for(scheme, shards, callbacks=(), **changes):
+    usual = {"max_steps": STEPS, "accumulate_grad_batches": ACCUMULATE}
+    usual |= {"gradient_clip_val": harness.CLIP, "logger": False, "enable_progress_bar": False}
+    usual |= {"enable_checkpointing": any(isinstance(c, ModelCheckpoint) for c in callbacks)}
+    usual |= {"accelerator": "cpu", "devices": shards, "num_nodes": 2}
+    usual |= {"strategy": scheme and Strategy(scheme), "enable_model_summary": False}
+    return lightning.Trainer(callbacks=list(callbacks), **usual | changes)
+
+
+def loader(count):
+    sampler = torch.utils.data.DistributedSampler(EXAMPLES[:count], shuffle=False)
+    return DataLoader(EXAMPLES, sampler=sampler)
+
+
+@each_scheme
+@each_mesh
+@on_two_replicas
+def test_it_trains_as_a_plain_loop_and_validates_and_exports_the_mean(scheme, shards, tmp_path):
+    model, opt = plain_loop(scheme, shards)
+    module, trainer = Module(), trainer_for(scheme, shards, val_check_interval=4)
+    trainer.fit(module, loader(64), loader(8))
+    assert_same(weights(module.net), weights(model))
+    assert trainer.optimizers[0].mesh.shape == (2, shards)
+    assert trainer.logged_metrics["payload_bytes"] == opt.traffic.payload_bytes
+    assert trainer.logged_metrics["wait_seconds"] > 0
+
+    mean, loss = harness.mean_weights_and_loss(model, opt)
+    for evaluate in (trainer.validate, trainer_for(scheme, shards).test):
+        (result,) = evaluate(module, loader(8), verbose=False)
+        assert result["val_loss"] == pytest.approx(loss, rel=1e-6)
+    assert_same(weights(module.net), weights(model))
+    trainer.save_checkpoint(tmp_path / "tuned.ckpt", weights_only=True)
+    assert [file.name for file in tmp_path.iterdir()] == ["tuned.ckpt"]
+    assert_same(weights(Module.load_from_checkpoint(tmp_path / "tuned.ckpt").net), mean)
+
+
+@each_scheme
+@each_mesh
+@on_two_replicas
+def test_a_resumed_run_ends_bit_for_bit(scheme, shards, tmp_path):
+    """Lightning finds its place in the data again only between epochs, under `max_epochs`."""
+    runs = []
+    for seed, checkpoint in enumerate([None, tmp_path / "0" / "epoch=0-step=4.ckpt"]):
+        module, saving = Module(0.1, seed), ModelCheckpoint(tmp_path / str(seed), save_top_k=-1)
+        trainer = trainer_for(scheme, shards, [saving], max_steps=-1, max_epochs=2)
+        rows = loader(harness.SAVED_AT * ACCUMULATE * 2 * shards)
+        trainer.fit(module, rows, ckpt_path=checkpoint)
+        runs.append(snapshot(module, trainer.optimizers[0]))
+    assert_same(*runs)
+
+
+@harness.needs_proc
+@each_scheme
+@each_mesh
+@on_two_replicas
+def test_the_sockets_carry_what_the_optimizer_counts(scheme, shards):
+    meter = []
+
+    def read(*arguments):
+        meter.append(harness.bytes_from_other_replicas(shards))
+
+    trainer = trainer_for(scheme, shards, [LambdaCallback(on_train_start=read, on_train_end=read)])
+    trainer.fit(Module(), loader(64))
+    harness.assert_sockets_carry_the_payload(meter, trainer.optimizers[0], shards)
+
+
+@each_mesh
+@on_two_replicas
+def test_the_best_checkpoint_is_kept_tested_and_changes_nothing(shards, tmp_path):
+    # The highest loss counts as the best, so that it is an early one.
+    saving = ModelCheckpoint(tmp_path, "{step}", monitor="val_loss", mode="max", save_last=True)
+    module = Module()
+    trainer = trainer_for("diloco:period=3", shards, [saving], val_check_interval=4)
+    trainer.fit(module, loader(64), loader(8))
+    assert_same(weights(module.net), weights(plain_loop("diloco:period=3", shards)[0]))
+    dist.barrier()
+    best = saving.best_model_path.rpartition("/")[2]
+    kept = {name + ending for name in (best, "last.ckpt") for ending in ("", ".detonation")}
+    assert {file.name for file in tmp_path.iterdir()} == kept
+    (result,) = trainer.test(module, loader(8), ckpt_path="best", verbose=False)
+    assert result["val_loss"] == saving.best_model_score
+
+
+@each_mesh
+@on_two_replicas
+def test_bf16_mixed_and_a_second_fit(shards):
+    module = Module()
+    trainer_for("diloco:period=3", shards, precision="bf16-mixed").fit(module, loader(64))
+    assert_same(weights(module.net), weights(plain_loop("diloco:period=3", shards, bf16=True)[0]))
+    again = trainer_for("diloco:period=3", shards)
+    again.fit(module, loader(64))
+    assert again.optimizers[0].replicas_agree()
+
+
+class Manual(Module):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.manual_backward(self.net(**batch).loss / ACCUMULATE)
+        if index % ACCUMULATE == ACCUMULATE - 1:
+            self.clip_gradients(self.optimizers(), harness.CLIP)
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+            self.lr_schedulers().step()
+
+    def configure_optimizers(self):
+        opt = dt.Optimizer(harness.decay_groups(self), "demo", harness.LR)
+        return [opt], [harness.schedule(opt)]
+
+
+@each_mesh
+@on_two_replicas
+def test_manual_optimization_with_our_own_optimizer(shards):
+    module = Manual()
+    trainer = trainer_for("demo", shards, gradient_clip_val=None, accumulate_grad_batches=1)
+    trainer.fit(module, loader(64))
+    assert_same(weights(module.net), weights(plain_loop("demo", shards)[0]))
+
+
+class TwoWeights(lightning.LightningModule):
+    """Its steps use its own parameters, and its optimizer leaves one out."""
+
+    def __init__(self):
+        super().__init__()
+        self.trained, self.left_out = (torch.nn.Parameter(torch.zeros(2)) for _ in range(2))
+
+    def training_step(self, batch):
+        return (self.trained + self.left_out).dot(torch.ones(2))
+
+    def configure_optimizers(self):
+        opt = torch.optim.SGD([self.trained], lr=1.0)
+        parts = [lr_scheduler.ConstantLR(opt, 0.25), lr_scheduler.ExponentialLR(opt, 0.5)]
+        return [opt], [
+            {"scheduler": lr_scheduler.SequentialLR(opt, parts, [1]), "interval": "step"}
+        ]
+
+
+@each_mesh
+@on_two_replicas
+def test_only_the_optimizers_parameters_train_at_its_schedulers_rates(shards):
+    module = TwoWeights()
+    trainer = trainer_for("full:update=sgd", shards, max_steps=3, gradient_clip_val=None)
+    trainer.fit(module, loader(64))
+    moved = {name: values.tolist() for name, values in weights(module).items()}
+    assert moved == {"trained": [-(0.25 + 1 + 0.5)] * 2, "left_out": [0, 0]}
+
+
+def one_cycle(parameters):
+    opt = torch.optim.AdamW(parameters)
+    return [opt], [lr_scheduler.OneCycleLR(opt, 0.1, total_steps=9)]
+
+
+@pytest.mark.parametrize(
+    ("configure", "changes", "message"),
+    [
+        (lambda p: torch.optim.AdamW(p, betas=(0.9, 0.95)), {}, "AdamW sets betas to"),
+        (lambda p: torch.optim.SGD(p, momentum=0.9), {}, "SGD sets momentum to 0.9"),
+        (lambda p: torch.optim.Adam(p, weight_decay=0.1), {}, "Adam adds its weight_decay"),
+        (lambda p: dt.Optimizer(p, "full"), {}, "has the scheme full, and the trainer diloco"),
+        (one_cycle, {}, "cycle_momentum=False"),
+        (lambda p: None, {}, "must return one optimizer"),
+        (torch.optim.AdamW, {"sync_batchnorm": True}, "sync_batchnorm cannot be used"),
+    ],
+)
+@on_ranks(2)
+def test_what_cannot_work_is_refused_by_name(configure, changes, message):
+    module = Module()
+    module.configure_optimizers = lambda: configure(module.parameters())
+    with harness.as_under_torchrun(1), pytest.raises(ValueError, match=message):
+        trainer_for("diloco", 1, **changes).fit(module, loader(64))
+
+
+def test_an_option_of_ddp_is_refused_by_name():
+    with pytest.raises(ValueError, match="find_unused_parameters is an option of DDP"):
+        Strategy("demo", find_unused_parameters=True)
+
+
+@on_ranks(2)
+def test_the_usual_strategy_refuses_our_optimizer_and_points_here():
+    with harness.as_under_torchrun(1), pytest.raises(RuntimeError, match=r"DDP.*\.lightning"):
+        changes = {"gradient_clip_val": None, "accumulate_grad_batches": 1}
+        module = Module()
+        module.configure_optimizers = lambda: dt.Optimizer(module.parameters(), "demo")
+        trainer_for(None, 1, strategy="ddp", **changes).fit(module, loader(64))
