@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from detonation.backend.agreement import Axes, gather
 from detonation.backend.placement import is_distributed
 from detonation.backend.replication import checksum, differing
+from detonation.core.plan import Plan
 
 
 class Roster:
@@ -54,10 +55,11 @@ def check_max_norm(model: nn.Module, kept_equal: Collection[Tensor]) -> None:
                 raise ValueError(f"{fault} on one replica alone, and so parts them; {advice}")
 
 
-def is_time_to_compare(before: int, after: int) -> bool:
+def is_time_to_compare(plan: Plan, before: int, after: int) -> bool:
     """At the 1st collective, the 10th, the 100th and so on: seldom, since a checksum reads every
-    weight, and only when the replicas meet anyway."""
-    return any(before < 10**power <= after for power in range(len(str(after))))
+    weight, and only when the replicas meet anyway. Under a delay they never wait to."""
+    is_due = any(before < 10**power <= after for power in range(len(str(after))))
+    return is_due and not any(stage.timing.delay for stage in plan.stages)
 
 
 def warn_if_parted(weights: Mapping[str, Tensor], axes: Axes, step: int) -> None:

@@ -128,7 +128,8 @@ class Optimizer(torch.optim.Optimizer):
         before = self.traffic.collectives
         with torch.autocast(inputs[0].weight.device.type, enabled=False):
             self._drive(self._engine.step(inputs, self._transport))
-        if is_time_to_compare(before, self.traffic.collectives):
+        plan = self._engine.plan(self._transport.replicas)
+        if is_time_to_compare(plan, before, self.traffic.collectives):
             agreed = self._agreed_weights()
             named = {f"tensor {s.index}": agreed[p] for p, s in self._shards.items() if p in agreed}
             warn_if_parted(named, [self._replica_group], self.steps_taken)

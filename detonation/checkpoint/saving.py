@@ -58,7 +58,12 @@ def _save(root: Path, run: LiveRun, extra: Any, replacing: bool) -> None:
         views = list(gather(seen, run.axes).values())
         _write(root, run, extra, views)
         spared = [] if replacing else folder.committed(views)[-1:]
-        together(lambda: [folder.remove(root / name) for name in seen.keys() - spared], run.axes)
+
+        def tidy() -> None:
+            for name in seen.keys() - spared:
+                folder.remove(root / name)
+
+        together(tidy, run.axes)
 
 
 def _write(root: Path, run: LiveRun, extra: Any, views: list[dict[str, bool]]) -> None:

@@ -92,7 +92,7 @@ class Engine:
         self._in_flight: dict[int, list[_Flight]] = {}  # By the step at which they are due.
 
     def step(self, inputs: Sequence[StepInput], transport: Transport) -> Iterator[Handle]:
-        step, plan = self.steps_taken, self._plan(transport.replicas)
+        step, plan = self.steps_taken, self.plan(transport.replicas)
         self._bind(inputs, transport)
         for flight in self._in_flight.pop(step, ()):
             yield from self._finish(flight)
@@ -119,7 +119,7 @@ class Engine:
             for flight in self._in_flight.pop(due):
                 yield from self._finish(flight)
 
-    def _plan(self, replicas: int) -> Plan:
+    def plan(self, replicas: int) -> Plan:
         if replicas not in self._plans:
             if replicas not in self._memo:
                 layouts, dtypes = [s.layout for s in self.shards], [s.dtype for s in self.shards]

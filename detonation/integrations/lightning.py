@@ -44,6 +44,8 @@ class Strategy(DDPStrategy):
     >>> trainer = lightning.Trainer(strategy=Strategy("diloco:period=30"))
     """
 
+    optimizers: list[Any]
+
     def __init__(
         self,
         scheme: Scheme | str,

@@ -57,6 +57,8 @@ class Trainer(transformers.Trainer):
     >>> class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer): ...
     """
 
+    optimizer: Any
+
     def __init__(
         self,
         *args: Any,

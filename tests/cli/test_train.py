@@ -151,8 +151,8 @@ def test_a_rank_that_hangs_in_a_node_is_one_line(hanging, text):
     script = (
         "import os, time, torch, torch.distributed as dist, simulator.cli\n"
         f"usual = {hanging}\n"
-        "def hang(*args, **kwargs):\n"
-        "    return time.sleep(600) if os.environ['LOCAL_RANK'] == '1' else usual(*args, **kwargs)\n"
+        "def hang(*args, **kw):\n"
+        "    return time.sleep(600) if os.environ['LOCAL_RANK'] == '1' else usual(*args, **kw)\n"
         f"{hanging} = hang\n"
         "simulator.cli.main()"
     )

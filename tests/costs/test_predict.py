@@ -69,8 +69,8 @@ def test_shards_that_span_nodes_put_fsdp_on_the_slow_link():
     cluster = sim.Cluster(nodes=2, gpus_per_node=4, latency=0)
     found = sim.predict(MATRIX, "demo", cluster, shards=8, accumulate=3)
     assert found.payload_bytes == 0
-    # For each micro-batch, one gather in bf16 and one reduce-scatter in float32.
-    assert found.inter_node_bytes == pytest.approx(3 * 7 / 8 * 6e6 * FRAMING, rel=1e-3)
+    # For each micro-batch, two gathers in bf16 and one reduce-scatter in float32.
+    assert found.inter_node_bytes == pytest.approx(3 * 7 / 8 * 8e6 * FRAMING, rel=1e-3)
     assert found.bottleneck == "bandwidth"
 
 

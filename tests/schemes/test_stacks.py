@@ -51,7 +51,9 @@ def test_the_simulator_and_the_cost_model_know_a_convolution_too():
         return nn.Conv1d(16, 4, 16, bias=False)
 
     data = torch.utils.data.TensorDataset(torch.ones(8, 16, 16))
-    workload = sim.Workload(build, data, loss=lambda model, batch: model(batch[0]).sum())
+    workload = sim.Workload(
+        model=build, train=data, validation=data, loss=lambda model, batch: model(batch[0]).sum()
+    )
     cluster, tiles = sim.Cluster(nodes=2), 4
     run = sim.train(workload, "demo:topk=2", cluster, steps=1, batch_size=2)
     # Its matrix is 4 x 256, and a tile of 4 x 64 has indices of a byte.
