@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments
+from transformers import AutoModelForCausalLM, AutoTokenizer, DefaultDataCollator, TrainingArguments
 
 from detonation.integrations.transformers import Trainer
 
@@ -49,11 +49,14 @@ args = TrainingArguments(
     save_total_limit=2,
     use_cpu=not torch.cuda.is_available(),
 )
+model = AutoModelForCausalLM.from_pretrained(options.model)
+model.loss_type = "ForCausalLM"  # Or GPT-2's loss is divided by one token too many in each row.
 trainer = Trainer(
-    model=AutoModelForCausalLM.from_pretrained(options.model),
+    model=model,
     args=args,
     train_dataset=rows[:-HELD_OUT],
     eval_dataset=rows[-HELD_OUT:],
+    data_collator=DefaultDataCollator(),  # Rows are of one length, and GPT-2 has no padding token.
     processing_class=tokenizer,
     scheme=options.scheme,
     shards=options.shards,

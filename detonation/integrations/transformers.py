@@ -151,6 +151,8 @@ class Trainer(transformers.Trainer):
         if self._opt and state_dict is None:
             state_dict = mean_state_dict(self.model, self._opt, keep=self.args.should_save)
         super()._save(output_dir, state_dict)
+        if self._opt:
+            self.accelerator.wait_for_everyone()  # So that any rank may read it at once.
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         extra = {"scheduler": self.lr_scheduler.state_dict()}

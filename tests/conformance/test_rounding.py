@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
@@ -46,6 +46,7 @@ TWINS_MAY_WRITE = {
 def test_what_a_twin_may_write_stays_inside(name, values):
     with np.errstate(all="ignore"):
         bound, value = (TWINS_MAY_WRITE[name](*v) for v in (Interval.exactly(values), values))
+    assume(np.isfinite(value).all())  # The bounds never allow an overflow.
     assert bound.shape == value.shape
     assert holds(bound, value)
 

@@ -262,6 +262,7 @@ def test_the_fine_tuning_example_resumes_and_exports(shards, tmp_path):
     base, text, output = tmp_path / "base", tmp_path / "text.txt", tmp_path / "tuned"
     if dist.get_rank() == 0:
         words = transformers.BertTokenizer(vocab={word: n for n, word in enumerate(WORDS)})
+        words.pad_token = None  # As GPT-2 has none.
         for part in (gpt2(), words):
             part.save_pretrained(base)
         text.write_text("one two three four " * 50, "utf-8-sig")

@@ -58,7 +58,7 @@ def test_the_simulator_and_the_cost_model_know_a_convolution_too():
     run = sim.train(workload, "demo:topk=2", cluster, steps=1, batch_size=2)
     # Its matrix is 4 x 256, and a tile of 4 x 64 has indices of a byte.
     assert sim.predict(build(), "demo:topk=2", cluster).payload_bytes == tiles * 2 * 5
-    assert run.history.payload_bytes.iloc[-1] == tiles * 2 * 5
+    assert run.history["bytes"].iloc[-1] == tiles * 2 * 5
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
