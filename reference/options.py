@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Literal, get_args
 import numpy as np
 
 WireName = Literal["fp32", "bf16", "fp16", "sign"]
+Dtype = Literal["fp32", "bf16", "fp16"]
 Basis = Literal["dct", "identity", "random"]
 Average = Literal["senders", "all"]
 Order = Literal["before", "after"]
@@ -308,11 +309,12 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Setup:
-    """A model's tensors on a mesh of `replicas` x `shards` ranks."""
+    """A model's tensors on a mesh of `replicas` x `shards` ranks, which store them in `dtype`."""
 
     tensors: tuple[Tensor, ...]
     replicas: int = 1
     shards: int = 1
+    dtype: Dtype = "fp32"
 
     @property
     def ranks(self) -> int:

@@ -39,38 +39,41 @@ Gradients = Sequence[Sequence[Array | None]]
 
 def initial_state(setup: Setup, weights: Sequence[ArrayLike]) -> State:
     """The state before step 0, with every replica at `weights`."""
-    state = []
-    for i, (tensor, w) in enumerate(zip(setup.tensors, weights, strict=True)):
-        w = np.asarray(w, dtype=np.float64).reshape(tensor.shape or (1,))
-        x = np.stack([w] * setup.replicas)
-        zero: list[str] = []
-        match scheme := tensor.scheme:
-            case _ if is_authored(scheme):
-                own = scheme.initial_state(x.copy())
-            case NoSync():
-                own = scheme.update.states("update", x)
-            case Full():
-                own, zero = scheme.update.states("update", x), ["error"] * keeps_error(scheme.wire)
-            case Decoupled():
-                own, zero = scheme.update.states("update", x), ["momentum"]
-            case PowerSGD(rank=k):
-                own = scheme.update.states("update", x)
-                views = [tensor.matrices(rows) for rows in tensor.rows(setup.shards)]
-                if any(shrinks(matrices, k) for matrices in views):
-                    factor = gaussian(views[0][2], k, "powersgd", i)
-                    factor = np.stack([factor] * len(w)) if is_stack(w.shape) else factor
-                    own["factor"], zero = np.stack([factor] * setup.replicas), ["error"]
-            case Local():
-                own = {"anchor": x.copy()} | scheme.inner.states("inner", x)
-                own |= scheme.outer.states("outer", x)
-                zero = ["momentum"] if scheme.compress else ["error"] * keeps_error(scheme.wire)
-                zero += ["pending"] * (scheme.delay > 0)
-            case _:
-                raise TypeError(f"{scheme!r} is not one of the oracle's schemes")
-        for name in own.keys() & tensor.per_shard:
-            own[name] = np.stack([own[name]] * setup.shards, axis=1)
-        state.append({"x": x} | own | {name: np.zeros_like(x) for name in zero})
-    return state
+    pairs = zip(range(len(setup.tensors)), weights, strict=True)
+    return [started(setup, i, w) for i, w in pairs]
+
+
+def started(setup: Setup, i: int, w: ArrayLike) -> dict[str, Array]:
+    tensor = setup.tensors[i]
+    w = np.asarray(w, dtype=np.float64).reshape(tensor.shape or (1,))
+    x = np.stack([w] * setup.replicas)
+    zero: list[str] = []
+    match scheme := tensor.scheme:
+        case _ if is_authored(scheme):
+            own = scheme.initial_state(x.copy())
+        case NoSync():
+            own = scheme.update.states("update", x)
+        case Full():
+            own, zero = scheme.update.states("update", x), ["error"] * keeps_error(scheme.wire)
+        case Decoupled():
+            own, zero = scheme.update.states("update", x), ["momentum"]
+        case PowerSGD(rank=k):
+            own = scheme.update.states("update", x)
+            views = [tensor.matrices(rows) for rows in tensor.rows(setup.shards)]
+            if any(shrinks(matrices, k) for matrices in views):
+                factor = gaussian(views[0][2], k, "powersgd", i)
+                factor = np.stack([factor] * len(w)) if is_stack(w.shape) else factor
+                own["factor"], zero = np.stack([factor] * setup.replicas), ["error"]
+        case Local():
+            own = {"anchor": x.copy()} | scheme.inner.states("inner", x)
+            own |= scheme.outer.states("outer", x)
+            zero = ["momentum"] if scheme.compress else ["error"] * keeps_error(scheme.wire)
+            zero += ["pending"] * (scheme.delay > 0)
+        case _:
+            raise TypeError(f"{scheme!r} is not one of the oracle's schemes")
+    for name in own.keys() & tensor.per_shard:
+        own[name] = np.stack([own[name]] * setup.shards, axis=1)
+    return {"x": x} | own | {name: np.zeros_like(x) for name in zero}
 
 
 @dataclass

@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from types import MappingProxyType
+from typing import Any, Self, get_args
 
 import numpy as np
 from hypothesis.strategies import SearchStrategy
@@ -12,9 +13,9 @@ from reference import oracle
 from reference.conformance import strategies
 from reference.conformance.cases import Fault
 from reference.conformance.promises import Promises, promises_of
-from reference.options import Setup
+from reference.options import Dtype, Setup
 from reference.payload import mean_payload_bytes, payload_bytes
-from reference.wire import Array
+from reference.wire import Array, nearest
 
 # For each rank and tensor: the shard's weights as "x", and its state by the specification's names.
 Shards = Sequence[Sequence[Mapping[str, Array]]]
@@ -23,12 +24,15 @@ Shards = Sequence[Sequence[Mapping[str, Array]]]
 class Adapter(ABC):
     """Subclass this, and write `start`, `step` and `state`.
 
-    The three attributes say what to generate. Each optional method turns on more checks.
+    The attributes say what to generate. Each optional method turns on more checks.
     """
 
     schemes: Mapping[str, SearchStrategy[Any]] = strategies.SCHEMES
     meshes: Sequence[strategies.Mesh] = strategies.MESHES
     faults: Sequence[Fault] = strategies.FAULTS
+    dtypes: Sequence[Dtype] = ("fp32",)  # In which it can store weights.
+    constant_lr: bool = False  # Whether a tensor's rate must stay the same throughout a run.
+    leaves_out: Mapping[str, str] = MappingProxyType({})  # Checks not to run, each with the reason.
 
     @abstractmethod
     def start(self, setup: Setup, weights: Sequence[Array]) -> None:
@@ -42,7 +46,8 @@ class Adapter(ABC):
     def state(self) -> Shards:
         """`[rank][i]` maps "x" and each state's name to that rank's shard of it.
 
-        A state that is left out counts as still having its initial value.
+        A state that is left out counts as still having its initial value. With 16-bit weights,
+        "x" includes what they round away, and "x.stored" is what the model holds.
         """
 
     @property
@@ -68,6 +73,10 @@ class Adapter(ABC):
 
     def reload(self) -> None:
         """Optional: save a checkpoint, build everything anew, and load it."""
+        raise NotImplementedError
+
+    def resize(self, replicas: int) -> None:
+        """Optional: go on with so many replicas. The last ones leave, or new ones join."""
         raise NotImplementedError
 
     def close(self) -> None:  # noqa: B027
@@ -100,8 +109,17 @@ def with_lrs(setup: Setup, lrs: Sequence[float]) -> Setup:
     return replace(setup, tensors=tuple(replace(tensor, lr=lr) for tensor, lr in pairs))
 
 
+def resized(state: oracle.State, replicas: int) -> oracle.State:
+    """Without the last replicas, or with newcomers."""
+    for _ in range(replicas - max(len(own.get("x", ())) for own in state)):
+        state = oracle.join(state)
+    return [{name: values[:replicas] for name, values in own.items()} for own in state]
+
+
 class Oracle(Adapter):
     """The oracle itself as an implementation: an adapter to read, and one to try the kit on."""
+
+    dtypes = get_args(Dtype)
 
     def start(self, setup: Setup, weights: Sequence[Array]) -> None:
         self.setup, self.t = setup, 0
@@ -113,11 +131,18 @@ class Oracle(Adapter):
         self.sent += payload_bytes(self.setup, self.t)
         self.t += 1
 
+    def resize(self, replicas: int) -> None:
+        self.setup, self.held = replace(self.setup, replicas=replicas), resized(self.held, replicas)
+        self.sent = np.resize(self.sent, self.setup.ranks)
+
     def state(self) -> Shards:
+        held, dtype = self.held, self.setup.dtype
+        if dtype != "fp32":
+            held = [own | {"x.stored": nearest(own["x"], dtype)} for own in held]
         return [
             [
                 {name: array[place(self.setup, rank, i, name)] for name, array in own.items()}
-                for i, own in enumerate(self.held)
+                for i, own in enumerate(held)
             ]
             for rank in range(self.setup.ranks)
         ]

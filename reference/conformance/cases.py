@@ -14,18 +14,22 @@ from reference.options import Setup
 from reference.randomness import gaussian
 from reference.wire import Array, nearest
 
-Values = Literal["normal", "integers", "ones", "zeros", "sparse", "spread", "rank-one", "positive"]
+Values = Literal[
+    "normal", "integers", "ones", "zeros", "sparse", "spread", "rank-one", "positive", "halfway"
+]
 Replicas = Literal["differ", "same", "opposite"]
 Fault = Literal["missing", "nan", "inf"]
 
 SMALLEST, LARGEST = 2.0**-59, 2.0**59  # Just inside the specification's range for gradients.
+# The gradient of a tensor above the first size repeats a run of the second, which is a prime.
+LARGEST_DRAWN, REPEATED = 2**20, 65_521
 
 
 def _draw(values: Values, shape: tuple[int, ...], *key: object) -> Array:
+    if values == "normal":
+        return gaussian(1, math.prod(shape), *key).reshape(shape)
     a, b = gaussian(2, math.prod(shape), *key).reshape(2, *shape)
     match values:
-        case "normal":
-            return a
         case "integers":  # Full of exact ties and exact zeros.
             return np.rint(1.5 * a)
         case "ones":
@@ -40,6 +44,9 @@ def _draw(values: Values, shape: tuple[int, ...], *key: object) -> Array:
             return a[:1] * b[..., :1] if len(shape) > 1 else a
         case "positive":
             return 1.5 + np.tanh(a) / 2
+        case "halfway":  # Between two neighbours in bfloat16, or in float16.
+            levels = np.where(b > 0, 2.0**7, 2.0**10)
+            return np.sign(a) * (np.floor(levels * (1 + abs(a) % 1)) + 0.5) / (4 * levels)
 
 
 @dataclass(frozen=True)
@@ -47,7 +54,7 @@ class Step:
     """What happens in one step. Gradients are `values` times 2 ** `exponent`.
 
     Each of `faults` is (kind, rank, tensor), the last two modulo their counts. `reload` saves and
-    loads before the step.
+    loads before the step, and `resize` is the number of replicas that then join, or leave.
     """
 
     values: Values = "normal"
@@ -56,6 +63,7 @@ class Step:
     faults: tuple[tuple[Fault, int, int], ...] = ()
     lr_factor: float = 1.0
     reload: bool = False
+    resize: int = 0
 
 
 @dataclass(frozen=True)
@@ -73,7 +81,7 @@ class Case:
 
     def weights(self) -> list[Array]:
         return [
-            np.asarray(nearest(_draw(self.start, tensor.shape, "weights", self.seed, i), "fp32"))
+            self._filled(tensor.shape, self.start, 0, "weights", self.seed, i)
             for i, tensor in enumerate(self.setup.tensors)
         ]
 
@@ -81,7 +89,7 @@ class Case:
         return [tensor.lr * self.step(t).lr_factor for tensor in self.setup.tensors]
 
     def gradients(self, t: int) -> list[list[Array | None]]:
-        """Each rank's gradient of each whole tensor. All are float32 numbers."""
+        """Each rank's gradient of each whole tensor. All are numbers of the setup's type."""
         tensors, ranks = range(len(self.setup.tensors)), range(self.setup.ranks)
         gradients: list[list[Array | None]] = [
             [self._gradient(t, rank, i) for i in tensors] for rank in ranks
@@ -97,11 +105,17 @@ class Case:
     def _gradient(self, t: int, rank: int, i: int) -> Array:
         step = self.step(t)
         source = rank if step.replicas == "differ" else 0
-        g = _draw(step.values, self.setup.tensors[i].shape, "gradient", self.seed, t, source, i)
-        if step.replicas == "opposite" and rank // self.setup.shards % 2:
-            g = -g
-        size = np.clip(abs(g) * 2.0**step.exponent, SMALLEST, LARGEST)
-        return np.array(np.sign(g) * nearest(size, "fp32"))
+        key = "gradient", self.seed, t, source, i
+        g = self._filled(self.setup.tensors[i].shape, step.values, step.exponent, *key)
+        is_opposite = step.replicas == "opposite" and rank // self.setup.shards % 2
+        return np.array(-g) if is_opposite else g
+
+    def _filled(self, shape: tuple[int, ...], values: Values, exponent: int, *key: object) -> Array:
+        if math.prod(shape) > LARGEST_DRAWN:
+            return np.resize(self._filled((REPEATED,), values, exponent, *key), shape)
+        drawn = _draw(values, shape, *key)
+        size = np.clip(abs(drawn) * 2.0**exponent, SMALLEST, LARGEST)
+        return np.array(np.sign(drawn) * nearest(size, self.setup.dtype))
 
     def __repr__(self) -> str:
         return source_code(self)

@@ -1,5 +1,6 @@
 """Search for a case that breaks a check, and shrink it."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -11,12 +12,13 @@ from hypothesis import strategies as st
 from hypothesis.errors import Flaky, Unsatisfiable
 from hypothesis.stateful import run_state_machine_as_test
 
-from reference.conformance import laws, strategies
+from reference.conformance import laws, real_sizes, strategies
 from reference.conformance.adapter import Adapter, all_promises
 from reference.conformance.cases import Case
 from reference.conformance.comparison import matches_oracle
 from reference.conformance.machine import follows_history, machine
 from reference.conformance.run import ConformanceError, NotApplicable, Tally
+from reference.conformance.shrinking import shrink
 from reference.options import Setup
 
 CHECKS: dict[str, Callable[[Adapter, Case, Tally], None]] = {
@@ -29,22 +31,12 @@ CHECKS: dict[str, Callable[[Adapter, Case, Tally], None]] = {
     "reach": laws.reaches_every_coordinate,
     "zero": laws.zero_in_zero_out,
     "machine": follows_history,
+    **dict.fromkeys(real_sizes.EXAMPLES, real_sizes.holds),
 }
-# Examples for each scheme: against the oracle, and for every other check.
+# Examples for each scheme: against the oracle, and for every other check that generates them.
 PROFILES = {"quick": (20, 4), "thorough": (800, 25)}
 # Shrinking stops at whichever limit comes first. An example that hangs costs a whole time-out.
 SHRINK_ATTEMPTS, SHRINK_SECONDS = 300, 60
-
-_SETTINGS = hypothesis.settings(
-    stateful_step_count=8,
-    deadline=None,
-    database=None,
-    derandomize=False,
-    phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
-    suppress_health_check=list(hypothesis.HealthCheck),
-    report_multiple_bugs=False,
-    verbosity=hypothesis.Verbosity.quiet,
-)
 
 
 def choose(kind: str, name: str, choices: Iterable[str]) -> str:
@@ -55,13 +47,17 @@ def choose(kind: str, name: str, choices: Iterable[str]) -> str:
 
 @dataclass
 class Result:
-    """The outcome of one check. With no examples and no failure, the check did not apply."""
+    """The outcome of one check. With no examples and no failure, the check did not apply.
+
+    `left_out` gives the reasons for that, or for leaving out some of its examples.
+    """
 
     check: str
     examples: int = 0
     tally: Tally = field(default_factory=Tally)
     case: Case | None = None
     error: Exception | None = None
+    left_out: list[str] = field(default_factory=list)
 
     @property
     def failure(self) -> str | None:
@@ -79,11 +75,35 @@ class Result:
 
 
 class _Search:
-    """Runs Hypothesis's examples, and remembers the last one that failed: the most shrunk."""
+    """Runs examples, and remembers the last one that failed: the most shrunk."""
 
-    def __init__(self, result: Result, shrink_attempts: int) -> None:
-        self.result, self.attempts_left = result, shrink_attempts
+    def __init__(self, adapter: Adapter, result: Result, shrink_attempts: int) -> None:
+        self.adapter, self.result, self.attempts_left = adapter, result, shrink_attempts
         self.deadline = math.inf
+
+    def run(self, case: Case) -> None:
+        law = CHECKS[self.result.check]
+        self.attempt(case, lambda: law(self.adapter, case, self.result.tally), completes=True)
+
+    def run_and_shrink(self, case: Case) -> None:
+        """For a case that Hypothesis did not generate."""
+        if self._fails(case):
+            shrink(case, lambda smaller: self._takes(smaller) and self._fails(smaller))
+            raise _Failed
+
+    def _takes(self, case: Case) -> bool:
+        adapter, setup = self.adapter, case.setup
+        sizes = itertools.accumulate((step.resize for step in case.pattern), initial=setup.replicas)
+        meshes = {(replicas, setup.shards) for replicas in sizes}
+        fits = real_sizes.takes_any_mesh(adapter) or meshes <= set(map(tuple, adapter.meshes))
+        return fits and adapter.supports(setup)
+
+    def _fails(self, case: Case) -> bool:
+        try:
+            self.run(case)
+        except _Failed:
+            return True
+        return False
 
     def attempt(self, case: Case, work: Callable[[], Any], completes: bool = False) -> bool:
         """Do part of an example, or with `completes` its last part. False if it does not apply."""
@@ -95,7 +115,8 @@ class _Search:
                 raise _Enough
         try:
             work()
-        except NotApplicable:
+        except NotApplicable as reason:
+            result.left_out.append(str(reason))
             return False
         except Exception as error:
             result.case, result.error = case, error
@@ -124,52 +145,63 @@ def search(
     shrink_attempts: int = SHRINK_ATTEMPTS,
 ) -> Result:
     """Like `check`, but a failure is returned and not raised."""
-    law = CHECKS[choose("check", check, CHECKS)]
+    for name in (check, *adapter.leaves_out):
+        choose("check", name, CHECKS)
     usual = PROFILES[choose("profile", profile, PROFILES)][check != "oracle"]
-    examples = usual if examples is None else examples
+    limit, examples = examples, usual if examples is None else examples
     if examples < 1:
         raise ValueError(f"examples is {examples}; it must be at least 1")
     if isinstance(scheme, str):
         scheme = adapter.schemes[choose("scheme", scheme, adapter.schemes)]
     schemes = scheme if isinstance(scheme, st.SearchStrategy) else st.just(scheme)
-    several = [mesh for mesh in adapter.meshes if mesh[0] > 1]
-    meshes = several if several and check in ("agree", "bytes") else adapter.meshes
-    setups = strategies.setups(schemes, meshes).filter(adapter.supports)
     result = Result(check)
-    attempt = _Search(result, shrink_attempts).attempt
-    tried: list[Case] = []
-
-    def run(case: Case) -> None:
-        tried.append(case)
-        attempt(case, lambda: law(adapter, case, result.tally), completes=True)
-
-    def has_calendar(setup: Setup) -> bool:
-        return any(own.cycle > 1 or own.warm_up for own in all_promises(adapter, setup))
-
-    def generate(count: int) -> None:
-        settings = hypothesis.settings(_SETTINGS, max_examples=count)
-        if check == "machine":
-            training = machine(adapter, setups, result.tally, attempt)
-            run_state_machine_as_test(hypothesis.seed(seed)(training), settings=settings)
-        else:
-            cases = strategies.cases(setups, adapter.faults, has_calendar)
-            test = hypothesis.given(cases)(run)
-            hypothesis.seed(seed)(settings(test))()
-
+    searching = _Search(adapter, result, shrink_attempts)
     try:
-        generate(examples if check == "machine" else max(1, examples - 1))
-        ordinary = _ordinary(adapter, tried[-1], meshes) if tried and examples > 1 else None
-        if ordinary and adapter.supports(ordinary.setup):
-            try:
-                run(ordinary)
-            except _Failed:
-                generate(50)  # For a case that can be shrunk. If none fails, this one stands.
+        if reason := adapter.leaves_out.get(check):
+            raise NotApplicable(reason)
+        if cases := real_sizes.EXAMPLES.get(check):
+            given = real_sizes.Examples(adapter, schemes, profile != "quick", seed, result.left_out)
+            for case in itertools.islice(cases(given), limit):
+                searching.run_and_shrink(case)
+        else:
+            _generate(searching, schemes, examples, seed)
+            result.left_out *= not result.examples  # Some generated cases never apply.
+    except NotApplicable as reason:
+        result.left_out.append(str(reason))
     except Unsatisfiable:
         raise ValueError("supports() refuses every setup; narrow `schemes` and `meshes`") from None
     except (_Failed, _Enough, Flaky):
         if result.error is None:
             raise
+    result.left_out = [] if result.error else list(dict.fromkeys(result.left_out))
     return result
+
+
+def _generate(searching: _Search, schemes: Any, examples: int, seed: int) -> None:
+    adapter, result = searching.adapter, searching.result
+    several = [mesh for mesh in adapter.meshes if mesh[0] > 1]
+    meshes = several if several and result.check in ("agree", "bytes") else adapter.meshes
+    setups = strategies.setups(schemes, meshes).filter(adapter.supports)
+    if result.check == "machine":
+        training = machine(adapter, setups, result.tally, searching.attempt)
+        settings = hypothesis.settings(strategies.SETTINGS, max_examples=examples)
+        run_state_machine_as_test(hypothesis.seed(seed)(training), settings=settings)
+        return
+    tried: list[Case] = []
+
+    def run(case: Case) -> None:
+        tried.append(case)
+        searching.run(case)
+
+    def has_calendar(setup: Setup) -> bool:
+        return any(own.cycle > 1 or own.warm_up for own in all_promises(adapter, setup))
+
+    cases = strategies.cases(setups, adapter.faults, has_calendar, adapter.constant_lr)
+    settings = hypothesis.settings(strategies.SETTINGS, max_examples=max(1, examples - 1))
+    hypothesis.seed(seed)(settings(hypothesis.given(cases)(run)))()
+    ordinary = _ordinary(adapter, tried[-1], meshes)
+    if examples > 1 and adapter.supports(ordinary.setup):
+        searching.run_and_shrink(ordinary)
 
 
 def _ordinary(adapter: Adapter, case: Case, meshes: Sequence[strategies.Mesh]) -> Case:
@@ -186,7 +218,7 @@ def _ordinary(adapter: Adapter, case: Case, meshes: Sequence[strategies.Mesh]) -
 
 
 def check(adapter: Adapter, name: str, scheme: Any, **options: Any) -> Result:
-    """Run one of `CHECKS` on generated cases, and raise `ConformanceError` if one fails.
+    """Run one of `CHECKS` on its cases, and raise `ConformanceError` if one fails.
 
     `scheme` is a name in `adapter.schemes`, a scheme, or a strategy for schemes. The options are
     `profile` ("quick" or "thorough"), `seed`, `examples` in place of the profile's number, and
@@ -208,6 +240,6 @@ def replay(adapter: Adapter, name: str, case: Case) -> Tally:
     tally = Tally()
     try:
         CHECKS[choose("check", name, CHECKS)](adapter, case, tally)
-    except NotApplicable:
-        raise ValueError(f"the check {name!r} does not apply to this adapter and case") from None
+    except NotApplicable as reason:
+        raise ValueError(f"the check {name!r} does not apply: {reason}") from None
     return tally

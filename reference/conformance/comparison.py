@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 
 from reference import oracle
-from reference.conformance.adapter import Adapter, offers, place, with_lrs
+from reference.conformance.adapter import Adapter, offers, place, resized, with_lrs
 from reference.conformance.cases import Case
 from reference.conformance.rounding import SLACK, Coefficients, Interval, Undecided, Unsupported
 from reference.conformance.rounding.interval import lift
 from reference.conformance.run import ConformanceError, NotApplicable, Run, Tally
-from reference.options import Rule, Scheme, Setup, Wire
+from reference.options import Rule, Scheme, Setup, Wire, is_authored
 from reference.payload import has_closed_form, payload_bytes
 
 # An element counts as excused if it may stray by more than this share of its array's scale.
 EXCUSED_ABOVE = 2.0**-10
 
-Bounds = list[dict[str, Interval]]
+Bounds = dict[int, dict[str, Interval]]  # By the tensor's number.
 
 
 def is_specified(setup: Setup) -> bool:
@@ -32,37 +32,96 @@ def is_specified(setup: Setup) -> bool:
     return all(isinstance(t.scheme, Scheme) and is_known(t.scheme) for t in setup.tensors)
 
 
-class Comparison:
-    """Takes a run's steps, and raises at the first element that rounding cannot explain."""
+def step_bounds(
+    setup: Setup,
+    t: int,
+    i: int,
+    gradients: oracle.Gradients,
+    before: dict[str, Interval],
+    after: dict[str, Interval] | None = None,
+) -> dict[str, Interval]:
+    """Where tensor i's weights and state may lie after step t. `after` is what an implementation
+    ended with, which settles near ties."""
+    held = Coefficients(setup, i, before, after)
+    # One interval among the ranks makes their mean an interval.
+    zero = np.zeros(setup.tensors[i].shape)
+    given: Any = [{i: Interval.exactly(zero if g[i] is None else g[i])} for g in gradients]
+    state: Any = held.start()
+    with np.errstate(all="ignore"):
+        oracle.TensorStep(setup, t, i, state, lambda _, rows: held.chooser(rows)).run(given)
+        return held.end({name: lift(bound) for name, bound in state.items()})
 
-    def __init__(self, run: Run, tally: Tally) -> None:
-        self.run, self.setup, self.tally = run, run.setup, tally
-        self.initial = oracle.initial_state(run.setup, run.case.weights())
-        self.seen, self.sent = self._reported(), self._sent()
-        self._expect([{k: Interval.exactly(v) for k, v in own.items()} for own in self.initial])
+
+def allowed(bound: Interval) -> Interval:
+    """With room for the rounding of a state as it is reported."""
+    return bound.widened(SLACK * bound.magnitude)
+
+
+class Comparison:
+    """Takes a run's steps, and raises at the first element that rounding cannot explain.
+
+    The run may take other steps by itself. Tensors of over `most` elements are left alone.
+    """
+
+    def __init__(self, run: Run, tally: Tally, most: float = np.inf) -> None:
+        self.run, self.tally = run, tally
+        self.weights = {i: w for i, w in enumerate(run.case.weights()) if w.size <= most}
+        self._begin()
+        if len(self.weights) == len(self.setup.tensors):  # Or reading the state takes long.
+            self._look()
+            self._expect({i: _exactly(own) for i, own in self.initial.items()})
+
+    @property
+    def setup(self) -> Setup:
+        return self.run.setup
 
     def step(self) -> None:
-        run, t = self.run, self.run.steps
-        before, sent = self.seen, self.sent
+        run, t, before = self.run, self.run.steps, self._look()
         gradients = run.step()
-        self.seen, self.sent = self._reported(), self._sent()
+        after, setup = self._look(), with_lrs(self.setup, run.case.lrs(t))
         try:
-            with np.errstate(all="ignore"):
-                bounds = self._bounds(t, before, self.seen, gradients)
+            bounds = {i: step_bounds(setup, t, i, gradients, before[i], after[i]) for i in before}
         except Undecided:
-            raise NotApplicable from None
+            raise NotApplicable("rounding could send the twin down either of two paths") from None
         except Unsupported as error:
             raise ConformanceError(f"a twin cannot be run on intervals: {error}") from error
         self._expect(bounds)
         self._count(before, bounds, gradients)
-        if sent is not None:
-            counted = self.sent - sent
-            for rank, expected in enumerate(payload_bytes(self.setup, t)):
-                if counted[rank] != expected:
-                    raise ConformanceError(
-                        f"{run.where(rank)}, payload bytes: "
-                        f"expected {expected}, actual {counted[rank]}"
-                    )
+        self._expect_bytes()
+
+    def resize(self, change: int) -> None:
+        """Those who stay keep what they hold, and a newcomer starts from their mean."""
+        before = self._look()
+        self.run.resize(change)
+        self._begin()
+        bounds, after = {}, self._look()
+        for i, own in before.items():
+            if change < 0 or not is_authored(self.setup.tensors[i].scheme):  # It may start afresh.
+                expected: Any = resized([own], self.setup.replicas)[0]  # type: ignore[list-item]
+                bounds[i] = Coefficients(self.setup, i, expected, after[i]).end(expected)
+        self._expect(bounds)
+
+    def _begin(self) -> None:
+        self.initial = {i: oracle.started(self.setup, i, w) for i, w in self.weights.items()}
+        self.sent, self.counted_at, self.seen_at = self._sent(), self.run.steps, -1
+
+    def _look(self) -> Bounds:
+        if self.seen_at != self.run.steps:
+            self.seen, self.seen_at = self._reported(), self.run.steps
+        return self.seen
+
+    def _expect_bytes(self) -> None:
+        before, steps = self.sent, range(self.counted_at, self.run.steps)
+        self.sent, self.counted_at = self._sent(), self.run.steps
+        if before is None:
+            return
+        since = f" since step {steps[0]}" if len(steps) > 1 else ""
+        expected = np.sum([payload_bytes(self.setup, t) for t in steps], axis=0)
+        for rank in np.flatnonzero(self.sent - before != expected).tolist():
+            raise ConformanceError(
+                f"{self.run.where(rank)}, payload bytes{since}: "
+                f"expected {expected[rank]}, actual {self.sent[rank] - before[rank]}"
+            )
 
     def _sent(self) -> Any:
         adapter = self.run.adapter
@@ -75,9 +134,8 @@ class Comparison:
 
     def _reported(self) -> Bounds:
         """The implementation's state in the oracle's layout. A scalar spans its shards' copies."""
-        state: Bounds = []
-        for i, own in enumerate(self.initial):
-            state.append({})
+        state: Bounds = {i: {} for i in self.initial}
+        for i, own in self.initial.items():
             for name, initial in own.items():
                 lo, hi = np.full_like(initial, np.inf), np.full_like(initial, -np.inf)
                 for rank, shards in enumerate(self.run.state):
@@ -90,37 +148,23 @@ class Comparison:
                 state[i][name] = Interval(lo, hi)
         return state
 
-    def _bounds(self, t: int, before: Bounds, after: Bounds, gradients: oracle.Gradients) -> Bounds:
-        held = [Coefficients(self.setup, i, before[i], after[i]) for i in range(len(before))]
-        given: Any = [[g if g is None else Interval.exactly(g) for g in rank] for rank in gradients]
-        for i, tensor in enumerate(self.setup.tensors):
-            if given[0][i] is None:  # One interval among the ranks makes their mean an interval.
-                given[0][i] = Interval.exactly(np.zeros(tensor.shape))
-
-        setup = with_lrs(self.setup, self.run.case.lrs(t))
-        start: Any = [own.start() for own in held]
-        bounds: Any = oracle.step(setup, t, start, given, lambda i, rows: held[i].chooser(rows))
-        lifted = ({name: lift(bound) for name, bound in own.items()} for own in bounds)
-        return [own.end(found) for own, found in zip(held, lifted, strict=True)]
-
     def _expect(self, bounds: Bounds) -> None:
-        for i, own in enumerate(bounds):
+        for i, own in bounds.items():
             for name in sorted(own, key=lambda name: name == "x"):  # Causes before their effect.
-                allowed = own[name].widened(SLACK * own[name].magnitude)
-                seen = self.seen[i][name]
-                if not ((allowed.lo <= seen.lo) & (seen.hi <= allowed.hi)).all():
-                    self._blame(i, name, allowed)
+                room, seen = allowed(own[name]), self.seen[i][name]
+                if not ((room.lo <= seen.lo) & (seen.hi <= room.hi)).all():
+                    self._blame(i, name, room)
 
-    def _blame(self, i: int, name: str, allowed: Interval) -> None:
+    def _blame(self, i: int, name: str, room: Interval) -> None:
         for rank in range(self.setup.ranks):
             at = place(self.setup, rank, i, name)
-            shard, initial = allowed[at], self.initial[i][name][at]
+            shard, initial = room[at], self.initial[i][name][at]
             untouched = Interval.exactly(initial).overlaps(shard).all()
             if name in self.run.state[rank][i] or not untouched:
                 self.run.expect("differ from the oracle", rank, i, name, shard.middle, shard.radius)
 
     def _count(self, before: Bounds, bounds: Bounds, gradients: oracle.Gradients) -> None:
-        for i, own in enumerate(bounds):
+        for i, own in bounds.items():
             finite = [
                 np.nan_to_num(g, posinf=0) for rank in gradients if (g := rank[i]) is not None
             ]
@@ -133,10 +177,14 @@ class Comparison:
                 self.tally.excused += int((bound.radius > EXCUSED_ABOVE * scale).sum())
 
 
+def _exactly(state: dict[str, Any]) -> dict[str, Interval]:
+    return {name: Interval.exactly(values) for name, values in state.items()}
+
+
 def matches_oracle(adapter: Adapter, case: Case, tally: Tally) -> None:
     """Weights, state and counted bytes are the oracle's, at every step."""
     if not is_specified(case.setup):
-        raise NotApplicable
+        raise NotApplicable("the scheme has a part that is not specified and has no twin")
     comparison = Comparison(Run(adapter, case), tally)
     for _ in range(case.steps):
         comparison.step()

@@ -34,7 +34,7 @@ def _with_schemes(adapter: Adapter, case: Case, schemes: Sequence[Any], **rates:
     setup = replace(case.setup, tensors=new)
     same_schemes = [t.scheme for t in new] == [t.scheme for t in old]
     if not (same_schemes or adapter.takes_any_options) or not adapter.supports(setup):
-        raise NotApplicable
+        raise NotApplicable("it needs options that the adapter rules out")
     return setup
 
 
@@ -45,7 +45,7 @@ def conserves_momentum(adapter: Adapter, case: Case, tally: Tally) -> None:
     """
     ledgers: list[Any] = [own.ledger for own in all_promises(adapter, case.setup)]
     if None in ledgers:
-        raise NotApplicable
+        raise NotApplicable("the scheme has no momentum or wire error that it sends part of")
     setup = _with_schemes(adapter, case, [ledger.scheme for ledger in ledgers], lr=1.0)
     pattern = tuple(Step(step.values, step.exponent, "same") for step in case.pattern)
     run = Run(adapter, replace(case, setup=setup, pattern=pattern, start="zeros"))
@@ -81,8 +81,10 @@ def expect_agreement(run: Run) -> None:
 def replicas_agree(adapter: Adapter, case: Case, tally: Tally) -> None:
     """Replicas that should agree are bit-identical."""
     setup = case.setup
-    if setup.replicas == 1 or not any(own.agreed for own in all_promises(adapter, setup)):
-        raise NotApplicable
+    if setup.replicas == 1:
+        raise NotApplicable("there is only one replica")
+    if not any(own.agreed for own in all_promises(adapter, setup)):
+        raise NotApplicable("the scheme keeps nothing equal between replicas")
     run = Run(adapter, case)
     for _ in run:
         expect_agreement(run)
@@ -98,7 +100,7 @@ def repeats(adapter: Adapter, case: Case, tally: Tally) -> None:
 def survives_reload(adapter: Adapter, case: Case, tally: Tally) -> None:
     """Saving and loading before every step changes nothing, then or later."""
     if not offers(adapter, "reload"):
-        raise NotApplicable
+        raise NotApplicable("the adapter has no reload()")
     unbroken = Run(adapter, case)
     history = [unbroken.state, *(unbroken.state for _ in unbroken)]
     run = Run(adapter, case)
@@ -114,12 +116,12 @@ def survives_reload(adapter: Adapter, case: Case, tally: Tally) -> None:
 def bytes_as_predicted(adapter: Adapter, case: Case, tally: Tally) -> None:
     """Over a whole cycle, the busiest rank sends exactly the bytes predicted."""
     if not (offers(adapter, "payload_bytes") and offers(adapter, "predicted_bytes")):
-        raise NotApplicable
+        raise NotApplicable("the adapter lacks payload_bytes() or predicted_bytes()")
     setup, promises = case.setup, all_promises(adapter, case.setup)
     specified = all(has_closed_form(tensor.scheme) for tensor in setup.tensors)
     cycle = math.lcm(*(own.cycle for own in promises))
     if cycle > LONGEST_CYCLE and not specified:
-        raise NotApplicable
+        raise NotApplicable(f"the scheme's messages take over {LONGEST_CYCLE:,} steps to repeat")
     run = Run(adapter, case)
     totals = {name: mean * cycle for name, mean in adapter.predicted_bytes().items()}
     if specified:

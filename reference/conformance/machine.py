@@ -79,6 +79,7 @@ def machine(
         def lose_gradients(self, step: Step) -> None:
             self.take_steps(step=step, times=1)
 
+        @precondition(lambda self: not adapter.constant_lr)
         @rule(factor=st.sampled_from([1.0, 0.3, 0.0, 2.0]))
         def change_the_rate(self, factor: float) -> None:
             self.lr_factor = factor

@@ -1,19 +1,23 @@
 """Every check on every scheme, as a table."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from reference.conformance.adapter import Adapter
 from reference.conformance.checks import CHECKS, Result, choose, search
+from reference.conformance.real_sizes import EXAMPLES, takes_any_mesh
+from reference.conformance.strategies import FAULTS
 
 
 @dataclass(frozen=True)
 class Report:
-    """`results[scheme][check]`. It prints as a table of examples passed, then the failures."""
+    """`results[scheme][check]`. It prints as a table of examples passed, then what was left out,
+    then the failures. `limits` is what the adapter rules out of every check."""
 
     results: dict[str, dict[str, Result]]
+    limits: tuple[str, ...] = ()
 
     @property
     def failures(self) -> dict[tuple[str, str], str]:
@@ -45,20 +49,37 @@ class Report:
         return [result for row in self.results.values() for result in row.values()]
 
     def table(self) -> str:
-        rows = [["scheme", *next(iter(self.results.values()), {})]]
-        for scheme, row in self.results.items():
-            cells = ["FAIL" if r.error else str(r.examples or "-") for r in row.values()]
-            rows.append([scheme, *cells])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-            for name, *cells in rows
-        ]
+        checks = list(next(iter(self.results.values()), {}))
+        halves = ([c for c in checks if (c in EXAMPLES) == large] for large in (False, True))
+        lines = ["\n\n".join(self._grid(half) for half in halves if half)]
         summary = f"Examples passed: {self.examples:,}. Checks failed: {len(self.failures)}."
         if self.compared:
             share = self.excused / self.compared
             summary += f" Of {self.compared:,} elements compared, rounding excused {share:.2%}."
-        return "\n".join([*lines, summary])
+        notes = [f"  {note}" for note in (*self._reasons(), *self.limits)]
+        return "\n".join([*lines, summary, *["Left out:"] * bool(notes), *notes])
+
+    def _grid(self, checks: list[str]) -> str:
+        rows = [["scheme", *checks]]
+        for scheme, row in self.results.items():
+            cells = ["FAIL" if row[c].error else str(row[c].examples or "-") for c in checks]
+            rows.append([scheme, *cells])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join(
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+            for name, *cells in rows
+        )
+
+    def _reasons(self) -> Iterator[str]:
+        schemes: dict[tuple[str, str], list[str]] = {}
+        for scheme, row in self.results.items():
+            for check, result in row.items():
+                what = f"part of {check}" if result.examples else check
+                for reason in result.left_out:
+                    schemes.setdefault((what, reason), []).append(scheme)
+        for (what, reason), names in schemes.items():
+            whom = "" if len(names) == len(self.results) else f" for {', '.join(names)}"
+            yield f"{what}{whom}: {reason}"
 
     def __repr__(self) -> str:
         failures = [f"{scheme}, {check}: {text}" for (scheme, check), text in self.failures.items()]
@@ -82,4 +103,15 @@ def verify(
     results: dict[str, dict[str, Result]] = {scheme: {} for scheme in schemes}
     for scheme, check in progress(list(itertools.product(schemes, checks))):
         results[scheme][check] = search(adapter, check, scheme, **options)
-    return Report(results)
+    return Report(results, tuple(_limits(adapter)))
+
+
+def _limits(adapter: Adapter) -> Iterator[str]:
+    if not takes_any_mesh(adapter):
+        yield f"meshes other than {', '.join(f'{R}x{S}' for R, S in adapter.meshes)}"
+    if not adapter.takes_any_options:
+        yield "options that the adapter's schemes do not offer"
+    if faults := [fault for fault in FAULTS if fault not in adapter.faults]:
+        yield f"gradients that are {' or '.join(faults)}"
+    if adapter.constant_lr:
+        yield "changes of the learning rate"

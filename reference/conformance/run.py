@@ -1,12 +1,12 @@
 """An implementation running one case, and the words in which it fails."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from reference.conformance.adapter import Adapter, Shards, all_promises
-from reference.conformance.cases import Case
+from reference.conformance.cases import LARGEST_DRAWN, Case
 from reference.oracle import Gradients
 from reference.wire import Array
 
@@ -16,7 +16,7 @@ class ConformanceError(AssertionError):
 
 
 class NotApplicable(Exception):
-    """A check has nothing to say about this scheme or this adapter."""
+    """A check has nothing to say about this scheme or this adapter. The text says why."""
 
 
 @dataclass
@@ -64,6 +64,12 @@ class Run:
         self.adapter.reload()
         self._state = None
 
+    def resize(self, change: int) -> None:
+        self.setup = replace(self.setup, replicas=self.setup.replicas + change)
+        self.case = replace(self.case, setup=self.setup)
+        self.adapter.resize(self.setup.replicas)
+        self._state = None
+
     def __iter__(self) -> Iterator[int]:
         """Take the case's remaining steps, yielding the number of each when it is done."""
         while self.steps < self.case.steps:
@@ -96,6 +102,8 @@ class Run:
                 f"{self.where(rank, i)}, {name}: expected shape {value.shape}, actual {found}"
             )
         actual = actual.reshape(value.shape)
+        if np.array_equal(actual, value) and np.isfinite(actual).all():  # Many times as quick.
+            return
         wrong = ~(np.abs(actual - value) <= radius)
         if wrong.any():
             at = tuple(np.argwhere(wrong)[0].tolist())
@@ -114,4 +122,5 @@ class Run:
 
 
 def _copy(array: Array) -> Array:
-    return np.atleast_1d(np.asarray(array).astype(np.float64))
+    array = np.atleast_1d(array)
+    return array.astype(array.dtype if array.size > LARGEST_DRAWN else np.float64)

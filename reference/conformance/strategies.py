@@ -8,7 +8,9 @@ The simplest choice comes first everywhere, because that is where a failure shri
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, get_args
+from weakref import WeakKeyDictionary
 
+import hypothesis
 from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 
@@ -19,21 +21,49 @@ from reference.options import Setup, Tensor
 Mesh = tuple[int, int]
 MESHES: tuple[Mesh, ...] = ((1, 1), (2, 1), (1, 2), (2, 2), (3, 1))
 FAULTS: tuple[Fault, ...] = get_args(Fault)
+SETTINGS = hypothesis.settings(
+    stateful_step_count=8,
+    deadline=None,
+    database=None,
+    derandomize=False,
+    phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+    suppress_health_check=list(hypothesis.HealthCheck),
+    report_multiple_bugs=False,
+    verbosity=hypothesis.Verbosity.quiet,
+)
 
 
 def _of(*choices: Any) -> SearchStrategy[Any]:
     return st.sampled_from(choices)
 
 
+_WITH_DEFAULTS: WeakKeyDictionary[Any, Callable[..., SearchStrategy[Any]]] = WeakKeyDictionary()
+
+
 def _options(record: Callable[..., Any], **usual: Any) -> Callable[..., SearchStrategy[Any]]:
-    def strategy(**given: Any) -> SearchStrategy[Any]:
+    def records(settings: dict[str, Any]) -> SearchStrategy[Any]:
         drawn = {
             name: value if isinstance(value, SearchStrategy) else st.just(value)
-            for name, value in (usual | given).items()
+            for name, value in settings.items()
         }
         return st.fixed_dictionaries(drawn).map(lambda chosen: record(**chosen))
 
+    def strategy(**given: Any) -> SearchStrategy[Any]:
+        made = records(usual | given)
+        _WITH_DEFAULTS[made] = lambda wanted: records(
+            {name: value for name, value in wanted.items() if name in usual} | given
+        )
+        return made
+
     return strategy
+
+
+def with_defaults(schemes: SearchStrategy[Any], wanted: dict[str, Any]) -> SearchStrategy[Any]:
+    """The options that its keywords left free take the `wanted` values, or their defaults.
+
+    A strategy that was not made here stays as it is.
+    """
+    return _WITH_DEFAULTS[schemes](wanted) if schemes in _WITH_DEFAULTS else schemes
 
 
 _BETAS = _of((0.9, 0.999), (0.5, 0.75), (0.0, 0.9), (0.8, 0.95))
@@ -126,6 +156,9 @@ SCHEMES: dict[str, SearchStrategy[Any]] = {
 }
 # A tuple of schemes is dealt out to the tensors, as parameter groups with their own rates.
 SCHEMES["groups"] = st.tuples(*[st.one_of(list(SCHEMES.values()))] * 2)
+_WITH_DEFAULTS[SCHEMES["groups"]] = lambda wanted: st.tuples(
+    *(with_defaults(SCHEMES[name], wanted) for name in ("random", "diloco"))
+)
 
 _MATRICES = st.tuples(st.integers(1, 12), st.integers(1, 8))
 shapes: SearchStrategy[tuple[int, ...]] = st.one_of(
@@ -169,6 +202,7 @@ def cases(
     setups: SearchStrategy[Setup],
     kinds: Sequence[Fault] = FAULTS,
     has_calendar: Callable[[Setup], bool] = lambda setup: True,
+    constant_lr: bool = False,
 ) -> SearchStrategy[Case]:
     """Runs of up to 13 steps, with zeros, ties, extreme scales and the `kinds` of fault.
 
@@ -179,11 +213,12 @@ def cases(
         return Case(setup, steps if has_calendar(setup) else min(steps, 4), **rest)
 
     sometimes = _of(False, False, False, True).flatmap(lambda on: faults(kinds if on else ()))
+    step = steps(faults=sometimes, **({"lr_factor": 1.0} if constant_lr else {}))
     return st.builds(
         trimmed,
         setup=setups,
         steps=_of(1, 2, 3, 4, 5, 5, 7, 7, 9, 13),
-        pattern=st.lists(steps(faults=sometimes), min_size=1, max_size=3).map(tuple),
+        pattern=st.lists(step, min_size=1, max_size=3).map(tuple),
         start=starts,
         seed=st.integers(0, 99),
     )

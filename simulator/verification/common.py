@@ -18,6 +18,7 @@ from reference.options import is_authored
 from reference.wire import Array
 from simulator.costs import Cluster, predict
 from simulator.drivers.dry_run import dry_run
+from simulator.verification.rank import DTYPES
 from simulator.verification.twins import Twins, checked_twins, translate
 
 
@@ -28,6 +29,7 @@ class OurAdapter(Adapter):
     """
 
     takes_any_options = True
+    dtypes = tuple(DTYPES)
 
     def __init__(
         self,

@@ -14,16 +14,26 @@ from torch import Tensor, nn
 import detonation as dt
 from detonation.driver import Engine, local_part
 from reference import Setup
+from reference.options import Dtype
 from reference.wire import Array
+
+DTYPES: dict[Dtype, torch.dtype] = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+}
 
 
 def export(engine: Engine, weights: Sequence[Tensor]) -> list[dict[str, Array]]:
     """A rank's weights and state in the specification's form."""
-    return [
-        {name: state.export(shard.held[name]).numpy() for name, state in shard.declared.items()}
-        | {"x": x.detach().numpy()}
-        for shard, x in zip(engine.shards, weights, strict=True)
-    ]
+    exported = []
+    for shard, weight in zip(engine.shards, weights, strict=True):
+        own = {name: state.export(shard.held[name]) for name, state in shard.declared.items()}
+        own["x"] = stored = weight.detach().float()
+        if shard.residual:
+            own |= {"x.stored": stored, "x": stored + own.pop(shard.residual)}
+        exported.append({name: values.numpy() for name, values in own.items()})
+    return exported
 
 
 class _Linear(nn.Module):
@@ -63,7 +73,7 @@ class Rank:
         self._prepare(weights)
 
     def _prepare(self, weights: Sequence[Array]) -> None:
-        model = _Linear(weights)
+        model = _Linear(weights).to(DTYPES[self.setup.dtype])
         parameters = list(model.parameters())
         groups: list[dict[str, Any]] = [
             {"params": [parameters[i] for i in members], "scheme": s, "lr": lr, "weight_decay": wd}
@@ -101,8 +111,10 @@ class Rank:
         torch._foreach_copy_(self._local_weights(), weights)
         self.opt.load_state_dict(state)
 
-    def reload_files(self, folder: Path) -> None:
+    def save(self, folder: Path) -> None:
         dt.save(folder, self.model, self.opt)
+
+    def load(self, folder: Path) -> None:
         self._forget()
         dt.load(folder, self.model, self.opt)
 

@@ -3,7 +3,10 @@
 import os
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 import detonation as dt
 from reference import Setup
@@ -43,6 +46,9 @@ class OnRealRanks(OurAdapter):
         self.files, self.timeout_seconds = files, timeout_seconds
         self._teams: dict[int, Team] = {}
 
+    def supports(self, setup: Setup) -> bool:
+        return setup.ranks <= MAX_RANKS
+
     def start(self, setup: Setup, weights: Sequence[Array]) -> None:
         super().start(setup, weights)
         if setup.ranks not in self._teams or not self._teams[setup.ranks].is_alive:
@@ -63,9 +69,17 @@ class OnRealRanks(OurAdapter):
     def reload(self) -> None:
         if not self.files:
             self._team.call("reload_state_dict")
-            return
+        else:
+            self.resize(self.setup.replicas)
+
+    def resize(self, replicas: int) -> None:
+        """As a run does that restarts from its checkpoint on other nodes."""
         with tempfile.TemporaryDirectory() as folder:
-            self._team.call("reload_files", Path(folder) / "checkpoint")
+            self._team.call("save", Path(folder))
+            if replicas != self.setup.replicas:
+                zeros = [np.zeros(tensor.shape) for tensor in self.setup.tensors]
+                self.start(replace(self.setup, replicas=replicas), zeros)
+            self._team.call("load", Path(folder))
 
     def close(self) -> None:
         while self._teams:

@@ -2,9 +2,11 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
+from detonation.driver import mean_of
 from reference import Setup
 from reference.conformance.adapter import Shards
 from reference.oracle import Gradients
@@ -12,7 +14,7 @@ from reference.payload import has_closed_form
 from reference.wire import Array
 from simulator.drivers.virtual import VirtualRanks
 from simulator.verification.common import OurAdapter
-from simulator.verification.rank import export
+from simulator.verification.rank import DTYPES, export
 
 
 class OnVirtualRanks(OurAdapter):
@@ -21,7 +23,8 @@ class OnVirtualRanks(OurAdapter):
     def start(self, setup: Setup, weights: Sequence[Array]) -> None:
         super().start(setup, weights)
         self.weights = [
-            [torch.tensor(w, dtype=torch.float32) for w in weights] for _ in range(setup.replicas)
+            [torch.tensor(w, dtype=DTYPES[setup.dtype]) for w in weights]
+            for _ in range(setup.replicas)
         ]
         # Sharing work between replicas would hide a selector that wrongly says it is `shared`.
         share = all(has_closed_form(tensor.scheme) for tensor in setup.tensors)
@@ -55,4 +58,11 @@ class OnVirtualRanks(OurAdapter):
 
     def reload(self) -> None:
         """Virtual ranks write no checkpoints. A resize likewise rebuilds them from state alone."""
+        self.ranks.resize(self.weights)
+
+    def resize(self, replicas: int) -> None:
+        joining = range(replicas - len(self.weights))
+        means = [list(map(mean_of, zip(*self.weights, strict=True))) for _ in joining]
+        self.setup = replace(self.setup, replicas=replicas)
+        self.weights = (self.weights + means)[:replicas]
         self.ranks.resize(self.weights)

@@ -15,9 +15,9 @@ Bounds = dict[str, Interval]
 
 
 class Coefficients:
-    """For tensor i, given what the implementation held before a step and after it."""
+    """For tensor i, given what the implementation held before a step and after it if known."""
 
-    def __init__(self, setup: Setup, i: int, before: Bounds, after: Bounds) -> None:
+    def __init__(self, setup: Setup, i: int, before: Bounds, after: Bounds | None) -> None:
         self.tensor, self.shards, self.before, self.after = (
             setup.tensors[i],
             setup.shards,
@@ -42,19 +42,21 @@ class Coefficients:
         scheme, outer = self.scheme, self.tensor.scheme
         if not isinstance(scheme, DeMo):
             return demo.largest
-        left: Any = self.after["momentum"][:, rows]
+        left: Any = (self.after or self.before)["momentum"][:, rows]
         left = demo.one_below_another(left, scheme, self.tensor.matrices(rows))
         # An inner step, or a sum of three gradients, may treat equal inputs unequally.
         twins_tie = scheme.basis == "identity" and scheme is outer and self.shards <= 2
         wire = getattr(outer, "wire", None) if scheme.wire == "fp32" else scheme.wire
 
         def choose(C: Interval, topk: int, block: demo.Block) -> Interval | Array:
-            if isinstance(wire, str):
+            if isinstance(wire, str) and self.after:
                 seen: Any = demo.transform(left[:, block.rows, block.columns], block)
                 return admissible(C, topk, seen, scheme.alpha, twins_tie)
-            # An author's wire sees the whole message, so one doubtful choice puts all in doubt.
             anything = Interval.around(np.zeros(C.shape), np.inf)
             kept = admissible(C, topk, anything, scheme.alpha, twins_tie)
+            if isinstance(wire, str):
+                return kept
+            # An author's wire sees the whole message, so one doubtful choice puts all in doubt.
             if kept.radius.any():
                 raise Undecided
             return kept.lo
@@ -65,9 +67,12 @@ class Coefficients:
         """Converting coefficients errs in a block's norm, so its elements share one budget."""
         if not self.error:
             return bounds
-        bound, seen = bounds["momentum"], self.after["momentum"]
+        bound = bounds["momentum"]
         size = self.before["momentum"].magnitude + bound.magnitude
         budget = 3 * self.error * self._block_norms(size)
+        if not self.after:
+            return bounds | {"momentum": bound.widened(budget)}
+        seen = self.after["momentum"]
         excess = np.maximum(bound.lo - seen.lo, seen.hi - bound.hi).clip(min=0)
         excess = np.nan_to_num(excess, posinf=0)
         spent = np.maximum(self._block_norms(excess), budget)

@@ -24,16 +24,17 @@ def admissible(C: Interval, topk: int, left: Interval, alpha: float, twins_tie: 
     weakest = np.where(kept.lo, size.lo, np.inf).min(axis=1)
     strongest_rival = np.where(kept.lo, -np.inf, size.hi).max(axis=1)
     for r in np.flatnonzero(weakest <= strongest_rival):
-        looks_kept = left[r].overlaps(C[r] - alpha * C[r]).ravel()
-        looks_dropped = left[r].overlaps(C[r]).ravel()
+        rivals = np.flatnonzero(size.hi[r] >= weakest[r])  # The others cannot be kept.
+        own, seen = C[r].reshape(-1)[rivals], left[r].reshape(-1)[rivals]
+        looks_kept, looks_dropped = seen.overlaps(own - alpha * own), seen.overlaps(own)
         choice = _follow(
-            _beats(size[r], twins_tie),
+            _beats(size[r, rivals], twins_tie),
             topk,
             looks_kept & ~looks_dropped,
             looks_dropped & ~looks_kept,
         )
         if choice is not None:  # Otherwise the oracle's own choice stands, and will not match.
-            kept[r] = choice
+            kept[r, rivals] = choice
     return kept.reshape(C.shape)
 
 

@@ -109,9 +109,10 @@ def _adapters(
 
 def _as_data(report: "Report") -> dict[str, Any]:
     results = [
-        {"scheme": scheme, "check": check, "examples": result.examples, "failure": result.failure}
+        {"scheme": scheme, "check": check}
+        | {name: getattr(result, name) for name in ("examples", "failure", "left_out")}
         for scheme, row in report.results.items()
         for check, result in row.items()
     ]
-    totals = ("passed", "examples", "compared", "excused")
+    totals = ("passed", "examples", "compared", "excused", "limits")
     return {name: getattr(report, name) for name in totals} | {"results": results}

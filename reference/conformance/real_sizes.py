@@ -1,0 +1,209 @@
+"""A few examples at the sizes of real training, which generated ones never reach.
+
+Each keeps the scheme's default options, except what it must change to show anything: a round of
+100 steps would make most of them far too slow.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import hypothesis
+from hypothesis.strategies import SearchStrategy
+
+from reference.conformance import laws, strategies
+from reference.conformance.adapter import Adapter, all_promises, offers
+from reference.conformance.cases import LARGEST_DRAWN, Case, Step
+from reference.conformance.comparison import Comparison, is_specified
+from reference.conformance.run import NotApplicable, Run, Tally
+from reference.conformance.strategies import Mesh
+from reference.options import SGD, Local, Setup, Tensor
+from reference.wire import nearest
+
+Shapes = Sequence[tuple[int, ...]]
+
+SMALL: Shapes = [(12, 9), (19,)]
+TILES: Shapes = [(130, 70), (64, 64), (200,), (2, 64, 20), (24, 8, 3, 3), ()]
+ALL_COMPARED = 16  # Steps. A longer run is compared at a sample of them.
+LONGEST_ROUND = 4  # With a tensor that fills a bucket.
+
+
+def holds(adapter: Adapter, case: Case, tally: Tally) -> None:
+    """At a sample of steps the state is the oracle's, and replicas agree. A scheme that the oracle
+    does not know must repeat itself. The oracle skips tensors of over 2 ** 20 elements."""
+    run = Run(adapter, case)
+    comparison = Comparison(run, tally, LARGEST_DRAWN) if is_specified(case.setup) else None
+    sampled = _sampled_steps(run)
+    for t in range(case.steps):
+        if change := case.step(t).resize:
+            (comparison or run).resize(change)
+        (comparison if comparison and t in sampled else run).step()
+        if t in sampled:
+            laws.expect_agreement(run)
+            _expect_stored_weights(run)
+    if comparison is None:
+        final, again = run.state, Run(adapter, case)
+        for t in range(case.steps):
+            if change := case.step(t).resize:
+                again.resize(change)
+            again.step()
+        again.expect_state("differ from the first run", final)
+
+
+def _sampled_steps(run: Run) -> set[int]:
+    """The first and last, those where a narrow counter would wrap, and the last of each period."""
+    steps = run.case.steps
+    if run.setup.tensors[0].size > LARGEST_DRAWN:
+        return {steps - 1}
+    if steps <= ALL_COMPARED:
+        return set(range(steps))
+    periods = {K for own in run.promises for K in (own.period, own.cycle)}
+    ends = {1, steps - 1, *((steps - 1) // K * K for K in periods)}
+    return {*ends, *(t - 1 for t in ends), *(2**power for power in range(7, 31))}
+
+
+def _expect_stored_weights(run: Run) -> None:
+    if (dtype := run.setup.dtype) != "fp32":
+        for rank, i in run.shards():
+            stored = nearest(run.state[rank][i]["x"], dtype)
+            run.expect(f"are not x rounded to {dtype}", rank, i, "x.stored", stored)
+
+
+@dataclass
+class Examples:
+    """Each public method gives one check's cases, and adds to `left_out` what it cannot give."""
+
+    adapter: Adapter
+    schemes: SearchStrategy[Any]
+    thorough: bool
+    seed: int
+    left_out: list[str]
+
+    def large(self) -> Iterator[Case]:
+        """Whole and ragged tiles, a stack and dozens of tensors."""
+        dozens = [(n % 5 + 1, n // 5 + 2) for n in range(24)]
+        yield from self._case([(200, 330), *dozens], self._mesh(2, 1), period=1)
+        yield from self._case(TILES, self._mesh(2, 2), period=1)
+        if self.thorough:
+            yield from self._case(
+                [(1100, 260), (70, 4200), (2**18 + 9,)], self._mesh(2, 1), period=1
+            )
+
+    def buckets(self) -> Iterator[Case]:
+        """Tensors that follow 2 ** 22 elements, which fill our smallest bucket."""
+        for case in self._case([(2048, 2048), *SMALL], self._mesh(2, 1), period=1):
+            if case.steps > LONGEST_ROUND + 1:
+                raise NotApplicable(f"a period above {LONGEST_ROUND} makes it too slow")
+            yield replace(case, start="zeros")
+
+    def many(self) -> Iterator[Case]:
+        """Signs travel in another way from 8 replicas, and in a third from 128."""
+        pattern = Step("integers"), Step(), Step("ones")  # The last gives the largest sums.
+        is_local = any(isinstance(scheme, Local) for scheme in self._pick(SMALL, (1, 1), {}))
+        for least in (9, 129) if self.thorough else (9,):
+            meshes = [(least, 1)] if takes_any_mesh(self.adapter) else self.adapter.meshes
+            if not (mesh := min((mesh for mesh in meshes if mesh[0] >= least), default=None)):
+                raise NotApplicable(f"the adapter has no mesh of {least} replicas or more")
+            yield from self._case([(64, 66), (17,)], mesh, period=1)
+            for wire in ["bf16"] if is_local else ["bf16", "sign"]:
+                for case in self._case(SMALL, mesh, period=1, wire=wire, update=SGD()):
+                    if any(getattr(t.scheme, "wire", None) == wire for t in case.setup.tensors):
+                        yield replace(case, steps=max(case.steps, 3), pattern=pattern)
+
+    def long(self) -> Iterator[Case]:
+        """Bias corrections, periods and seeds far from their start."""
+        for case in self._case(SMALL, self._mesh(2, 1)):
+            yield replace(case, steps=4100 if self.thorough else 1030)
+
+    def halfway(self) -> Iterator[Case]:
+        """Ties on the 16-bit wires. No transform changes a tensor of one element."""
+        shapes, found = [(16, 16), *[(1,)] * 16], False
+        exact = {"period": 1, "order": "after", "inner": SGD(), "update": SGD()}
+        for wire in ("bf16", "fp16"):
+            for case in self._case(shapes, self._mesh(2, 1), wire=wire, **exact):
+                tensors = tuple(replace(t, lr=1.0, weight_decay=0.0) for t in case.setup.tensors)
+                scheme = tensors[0].scheme
+                if getattr(scheme, "wire", None) != wire:
+                    continue
+                if getattr(scheme, "inner", SGD()) != SGD():
+                    raise NotApplicable("the inner rule leaves no value exactly halfway")
+                found, setup = True, replace(case.setup, tensors=tensors)
+                yield Case(setup, max(1, case.steps - 1), (Step("halfway"),), seed=self.seed)
+        if not found:
+            raise NotApplicable("the scheme has no 16-bit wire here")
+
+    def sixteen_bit(self) -> Iterator[Case]:
+        """A sum of 16-bit gradients inside a node is not specified, so there is one shard."""
+        narrow = [dtype for dtype in self.adapter.dtypes if dtype != "fp32"]
+        if not narrow or (mesh := self._mesh(2, 1))[1] > 1:
+            raise NotApplicable("the adapter has no 16-bit dtypes, or no mesh of one shard")
+        for case in self._case(SMALL, mesh, period=2):
+            for dtype in narrow:
+                yield replace(case, setup=replace(case.setup, dtype=dtype))
+
+    def members(self) -> Iterator[Case]:
+        """A replica joins while an exchange is under way, and leaves in the next round."""
+        meshes = list(map(tuple, self.adapter.meshes))
+        growing = [(R, S) for R, S in meshes if (R + 1, S) in meshes]
+        if not offers(self.adapter, "resize") or not growing:
+            raise NotApplicable("the adapter has no resize(), or no two meshes a replica apart")
+        for case in self._case(SMALL, max(growing), period=2, delay=1):
+            wait = [Step()] * case.steps
+            pattern = (*wait[1:], Step(resize=1), *wait[1:], Step(resize=-1), Step())
+            yield replace(case, steps=len(pattern), pattern=pattern)
+
+    def _mesh(self, replicas: int, shards: int) -> Mesh:
+        return min(self.adapter.meshes, key=lambda m: (abs(m[0] - replicas), abs(m[1] - shards)))
+
+    def _case(self, shapes: Shapes, mesh: Mesh, **wanted: Any) -> Iterator[Case]:
+        """One round and a step more, without the tensors that the adapter refuses."""
+        schemes = self._pick(shapes, mesh, wanted)
+        setup = _setup(shapes, schemes, mesh)
+        kept = [t for t in setup.tensors if self.adapter.supports(Setup((t,), *mesh))]
+        if kept[:1] == [setup.tensors[0]] and self.adapter.supports(Setup(tuple(kept), *mesh)):
+            if len(kept) < len(shapes):
+                self.left_out.append("supports() refuses some of its tensors")
+            setup = Setup(tuple(kept), *mesh)
+            period = max(own.period for own in all_promises(self.adapter, setup))
+            yield Case(setup, min(period + 1, laws.LONGEST_CYCLE), start="normal", seed=self.seed)
+        else:
+            size = f"{mesh[0]} x {mesh[1]} ranks"
+            self.left_out.append(f"supports() refuses a tensor of {shapes[0]} on {size}")
+
+    def _pick(self, shapes: Shapes, mesh: Mesh, wanted: dict[str, Any]) -> tuple[Any, ...]:
+        """Of a few schemes that the adapter offers, the first with the most that is wanted."""
+        drawn = draw(strategies.with_defaults(self.schemes, wanted), 20, self.seed)
+
+        def merit(schemes: tuple[Any, ...]) -> tuple[bool, int]:
+            matches = sum(getattr(schemes[0], name, None) == own for name, own in wanted.items())
+            return self.adapter.supports(_setup(shapes[:1], schemes, mesh)), matches
+
+        return max((own if isinstance(own, tuple) else (own,) for own in drawn), key=merit)
+
+
+EXAMPLES: dict[str, Callable[[Examples], Iterator[Case]]] = {
+    "large": Examples.large,
+    "buckets": Examples.buckets,
+    "many": Examples.many,
+    "long": Examples.long,
+    "halfway": Examples.halfway,
+    "16-bit": Examples.sixteen_bit,
+    "members": Examples.members,
+}
+
+
+def takes_any_mesh(adapter: Adapter) -> bool:
+    return adapter.meshes is strategies.MESHES
+
+
+def draw(strategy: SearchStrategy[Any], count: int, seed: int) -> list[Any]:
+    """Up to `count` examples, the simplest first."""
+    drawn: list[Any] = []
+    settings = hypothesis.settings(strategies.SETTINGS, max_examples=count)
+    hypothesis.seed(seed)(settings(hypothesis.given(strategy)(lambda x: drawn.append(x))))()
+    return drawn
+
+
+def _setup(shapes: Shapes, schemes: Sequence[Any], mesh: Mesh) -> Setup:
+    dealt = (Tensor(shape, schemes[i % len(schemes)], 0.01, 0.1) for i, shape in enumerate(shapes))
+    return Setup(tuple(dealt), *mesh)

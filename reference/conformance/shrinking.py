@@ -1,0 +1,62 @@
+"""Makes a failing case smaller. Hypothesis shrinks only the cases that it has generated."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from reference.conformance.cases import Case, Step
+
+
+def shrink(case: Case, fails: Callable[[Case], bool]) -> Case:
+    """A case that still fails, and that no single change of those below makes smaller."""
+    fails, before = cache(fails), None
+    while case != before:
+        before = case
+        for smaller in (_fewer_steps, _fewer_tensors, _fewer_ranks, _smaller_tensors, _plainer):
+            while found := next(filter(fails, smaller(case)), None):
+                case = found
+    return case
+
+
+def _below(n: int) -> list[int]:
+    """From 1, closing half of the gap each time.
+
+    >>> _below(9)
+    [1, 5, 7, 8]
+    """
+    return [n - ((n - 1) >> halvings) for halvings in range((n - 1).bit_length())]
+
+
+def _with(case: Case, **changes: Any) -> Case:
+    return replace(case, setup=replace(case.setup, **changes))
+
+
+def _fewer_steps(case: Case) -> Iterator[Case]:
+    return (replace(case, steps=steps) for steps in _below(case.steps))
+
+
+def _fewer_tensors(case: Case) -> Iterator[Case]:
+    tensors = case.setup.tensors
+    for kept in _below(len(tensors)):
+        yield _with(case, tensors=tensors[:kept])
+        yield _with(case, tensors=tensors[-kept:])
+
+
+def _fewer_ranks(case: Case) -> Iterator[Case]:
+    yield from (_with(case, shards=shards) for shards in _below(case.setup.shards))
+    yield from (_with(case, replicas=replicas) for replicas in _below(case.setup.replicas))
+
+
+def _smaller_tensors(case: Case) -> Iterator[Case]:
+    tensors = case.setup.tensors
+    for i, tensor in enumerate(tensors):
+        for axis, length in enumerate(shape := tensor.shape):
+            for shorter in _below(length):
+                own = replace(tensor, shape=(*shape[:axis], shorter, *shape[axis + 1 :]))
+                yield _with(case, tensors=(*tensors[:i], own, *tensors[i + 1 :]))
+
+
+def _plainer(case: Case) -> Iterator[Case]:
+    changes = replace(case, pattern=(Step(),)), replace(case, start="zeros"), replace(case, seed=0)
+    return (changed for changed in changes if changed != case)
