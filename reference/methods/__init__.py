@@ -1,0 +1,24 @@
+"""A file for each paper: its algorithm as one short function, to be read beside it.
+
+Each trains one matrix in float64 and returns the weights after the last step. It knows nothing of
+shards, wires or rounding, and shares no code with the general mechanism in `reference.oracle`,
+which the tests hold against it. An array's first axis runs over the workers, if they differ.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+
+Gradient = Callable[[int, int, Array], Array]
+"""Gives a worker's gradient from its number, the step (from 0) and its weights."""
+
+
+class Optimizer(Protocol):
+    """Any optimizer that a paper leaves open. It keeps its own state."""
+
+    def __call__(self, weights: Array, gradient: Array, /) -> Array:
+        """The weights after a step."""

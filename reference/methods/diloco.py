@@ -1,0 +1,20 @@
+"""DiLoCo (Douillard et al., arXiv 2311.08105)."""
+
+from collections.abc import Sequence
+
+from reference.methods import Array, Gradient, Optimizer
+
+
+def diloco(
+    θ: Array, grad: Gradient, T: int, H: int, InnerOpt: Sequence[Optimizer], OuterOpt: Optimizer
+) -> Array:
+    """T outer steps of H inner steps, on k workers. The paper uses AdamW and Nesterov momentum."""
+    k = len(InnerOpt)
+    for t in range(T):
+        θ_ = [θ] * k
+        for i in range(k):
+            for h in range(H):
+                θ_[i] = InnerOpt[i](θ_[i], grad(i, t * H + h, θ_[i]))
+        Δ = sum(θ - θ_[i] for i in range(k)) / k
+        θ = OuterOpt(θ, Δ)
+    return θ
