@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint bench notebooks lab
+.PHONY: demo test lint bench mutants notebooks lab
 
 demo: $(VENV)/.has-base
 	$(BIN)/detonation compare
@@ -19,6 +19,9 @@ lint: $(VENV)/.has-dev
 
 bench: $(VENV)/.has-dev .peer
 	$(BIN)/python -m tests.benchmarks.speed --peer .peer
+
+mutants: $(VENV)/.has-mutants
+	$(BIN)/python -m tests.benchmarks.mutants
 
 notebooks: $(VENV)/.has-notebooks
 	$(BIN)/python notebooks/execute.py

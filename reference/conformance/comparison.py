@@ -67,9 +67,11 @@ class Comparison:
         self.run, self.tally = run, tally
         self.weights = {i: w for i, w in enumerate(run.case.weights()) if w.size <= most}
         self._begin()
-        if len(self.weights) == len(self.setup.tensors):  # Or reading the state takes long.
-            self._look()
-            self._expect({i: _exactly(own) for i, own in self.initial.items()})
+        initial = {i: exactly(own) for i, own in self.initial.items()}
+        if len(initial) < len(self.setup.tensors):  # Reading the state would take long.
+            self.seen, self.seen_at = initial, 0
+        self._look()
+        self._expect(initial)
 
     @property
     def setup(self) -> Setup:
@@ -177,7 +179,7 @@ class Comparison:
                 self.tally.excused += int((bound.radius > EXCUSED_ABOVE * scale).sum())
 
 
-def _exactly(state: dict[str, Any]) -> dict[str, Interval]:
+def exactly(state: dict[str, Any]) -> dict[str, Interval]:
     return {name: Interval.exactly(values) for name, values in state.items()}
 
 

@@ -91,7 +91,9 @@ def machine(
             self.take_steps(step=step, times=1)
 
         def teardown(self) -> None:
-            if self.history is not None and self.case.steps:
+            if self.history is not None and not self.case.steps:
+                self.take_steps(step=Step(), times=1)
+            if self.history is not None:
                 attempt(self.case, self.history.replay, completes=True)
 
     return Training

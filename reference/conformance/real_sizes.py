@@ -6,6 +6,7 @@ Each keeps the scheme's default options, except what it must change to show anyt
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle
 from typing import Any
 
 import hypothesis
@@ -33,7 +34,7 @@ def holds(adapter: Adapter, case: Case, tally: Tally) -> None:
     does not know must repeat itself. The oracle skips tensors of over 2 ** 20 elements."""
     run = Run(adapter, case)
     comparison = Comparison(run, tally, LARGEST_DRAWN) if is_specified(case.setup) else None
-    sampled = _sampled_steps(run)
+    sampled = sampled_steps(run)
     for t in range(case.steps):
         if change := case.step(t).resize:
             (comparison or run).resize(change)
@@ -50,7 +51,7 @@ def holds(adapter: Adapter, case: Case, tally: Tally) -> None:
         again.expect_state("differ from the first run", final)
 
 
-def _sampled_steps(run: Run) -> set[int]:
+def sampled_steps(run: Run) -> set[int]:
     """The first and last, those where a narrow counter would wrap, and the last of each period."""
     steps = run.case.steps
     if run.setup.tensors[0].size > LARGEST_DRAWN:
@@ -80,9 +81,10 @@ class Examples:
     left_out: list[str]
 
     def large(self) -> Iterator[Case]:
-        """Whole and ragged tiles, a stack and dozens of tensors."""
+        """Whole and ragged tiles past 2 ** 18 elements, dozens of tensors, and a stack."""
         dozens = [(n % 5 + 1, n // 5 + 2) for n in range(24)]
-        yield from self._case([(200, 330), *dozens], self._mesh(2, 1), period=1)
+        for case in self._case([(580, 520), (64, 128), *dozens], self._mesh(2, 1), period=1):
+            yield replace(case, steps=_to_first_meeting(case))
         yield from self._case(TILES, self._mesh(2, 2), period=1)
         if self.thorough:
             yield from self._case(
@@ -92,14 +94,16 @@ class Examples:
     def buckets(self) -> Iterator[Case]:
         """Tensors that follow 2 ** 22 elements, which fill our smallest bucket."""
         for case in self._case([(2048, 2048), *SMALL], self._mesh(2, 1), period=1):
+            if case.setup.tensors[0].size <= LARGEST_DRAWN:
+                raise NotApplicable("supports() refuses a tensor that fills a bucket")
             if case.steps > LONGEST_ROUND + 1:
                 raise NotApplicable(f"a period above {LONGEST_ROUND} makes it too slow")
-            yield replace(case, start="zeros")
+            yield replace(case, steps=_to_first_meeting(case), start="zeros")
 
     def many(self) -> Iterator[Case]:
         """Signs travel in another way from 8 replicas, and in a third from 128."""
         pattern = Step("integers"), Step(), Step("ones")  # The last gives the largest sums.
-        is_local = any(isinstance(scheme, Local) for scheme in self._pick(SMALL, (1, 1), {}))
+        is_local = any(isinstance(t.scheme, Local) for t in self._pick(SMALL, (1, 1), {}))
         for least in (9, 129) if self.thorough else (9,):
             meshes = [(least, 1)] if takes_any_mesh(self.adapter) else self.adapter.meshes
             if not (mesh := min((mesh for mesh in meshes if mesh[0] >= least), default=None)):
@@ -128,7 +132,7 @@ class Examples:
                 if getattr(scheme, "inner", SGD()) != SGD():
                     raise NotApplicable("the inner rule leaves no value exactly halfway")
                 found, setup = True, replace(case.setup, tensors=tensors)
-                yield Case(setup, max(1, case.steps - 1), (Step("halfway"),), seed=self.seed)
+                yield Case(setup, _to_first_meeting(case), (Step("halfway"),), seed=self.seed)
         if not found:
             raise NotApplicable("the scheme has no 16-bit wire here")
 
@@ -157,28 +161,31 @@ class Examples:
 
     def _case(self, shapes: Shapes, mesh: Mesh, **wanted: Any) -> Iterator[Case]:
         """One round and a step more, without the tensors that the adapter refuses."""
-        schemes = self._pick(shapes, mesh, wanted)
-        setup = _setup(shapes, schemes, mesh)
-        kept = [t for t in setup.tensors if self.adapter.supports(Setup((t,), *mesh))]
-        if kept[:1] == [setup.tensors[0]] and self.adapter.supports(Setup(tuple(kept), *mesh)):
+        tensors = self._pick(shapes, mesh, wanted)
+        kept = [t for t in tensors if self.adapter.supports(Setup((t,), *mesh))]
+        if kept and self.adapter.supports(Setup(tuple(kept), *mesh)):
             if len(kept) < len(shapes):
                 self.left_out.append("supports() refuses some of its tensors")
             setup = Setup(tuple(kept), *mesh)
             period = max(own.period for own in all_promises(self.adapter, setup))
             yield Case(setup, min(period + 1, laws.LONGEST_CYCLE), start="normal", seed=self.seed)
         else:
-            size = f"{mesh[0]} x {mesh[1]} ranks"
-            self.left_out.append(f"supports() refuses a tensor of {shapes[0]} on {size}")
+            self.left_out.append(f"supports() refuses its example on {mesh[0]} x {mesh[1]} ranks")
 
-    def _pick(self, shapes: Shapes, mesh: Mesh, wanted: dict[str, Any]) -> tuple[Any, ...]:
-        """Of a few schemes that the adapter offers, the first with the most that is wanted."""
+    def _pick(self, shapes: Shapes, mesh: Mesh, wanted: dict[str, Any]) -> list[Tensor]:
+        """Of a few settings that the adapter offers, the first with the most that is wanted."""
         drawn = draw(strategies.with_defaults(self.schemes, wanted), 20, self.seed)
+        settings = [
+            [Tensor(shape, scheme, 0.01, decay) for shape, scheme in zip(shapes, cycle(schemes))]
+            for schemes in (own if isinstance(own, tuple) else (own,) for own in drawn)
+            for decay in (0.1, 0.0)
+        ]
 
-        def merit(schemes: tuple[Any, ...]) -> tuple[bool, int]:
-            matches = sum(getattr(schemes[0], name, None) == own for name, own in wanted.items())
-            return self.adapter.supports(_setup(shapes[:1], schemes, mesh)), matches
+        def merit(tensors: list[Tensor]) -> tuple[bool, int]:
+            matches = (getattr(tensors[0].scheme, n, None) == own for n, own in wanted.items())
+            return any(self.adapter.supports(Setup((t,), *mesh)) for t in tensors), sum(matches)
 
-        return max((own if isinstance(own, tuple) else (own,) for own in drawn), key=merit)
+        return max(settings, key=merit)
 
 
 EXAMPLES: dict[str, Callable[[Examples], Iterator[Case]]] = {
@@ -204,6 +211,6 @@ def draw(strategy: SearchStrategy[Any], count: int, seed: int) -> list[Any]:
     return drawn
 
 
-def _setup(shapes: Shapes, schemes: Sequence[Any], mesh: Mesh) -> Setup:
-    dealt = (Tensor(shape, schemes[i % len(schemes)], 0.01, 0.1) for i, shape in enumerate(shapes))
-    return Setup(tuple(dealt), *mesh)
+def _to_first_meeting(case: Case) -> int:
+    orders = [getattr(tensor.scheme, "order", None) for tensor in case.setup.tensors]
+    return case.steps - ("before" not in orders)

@@ -83,7 +83,11 @@ class Rank:
             model, groups[0]["scheme"], shards=self.setup.shards, param_groups=groups
         )
 
-    def step(self, gradients: Sequence[Array | None], lrs: Sequence[float]) -> None:
+    def steps(self, inputs: Sequence[tuple[Sequence[Array | None], Sequence[float]]]) -> None:
+        for gradients, lrs in inputs:
+            self._step(gradients, lrs)
+
+    def _step(self, gradients: Sequence[Array | None], lrs: Sequence[float]) -> None:
         given = {i: g for i, g in enumerate(gradients) if g is not None}
         sharded = [i for i, tensor in enumerate(self.setup.tensors) if tensor.shape]
         if self.setup.shards > 1 and sharded and not given.keys() & sharded:

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -45,6 +46,7 @@ class OnRealRanks(OurAdapter):
                 )
         self.files, self.timeout_seconds = files, timeout_seconds
         self._teams: dict[int, Team] = {}
+        self._queued: list[list[Any]] = []
 
     def supports(self, setup: Setup) -> bool:
         return setup.ranks <= MAX_RANKS
@@ -55,32 +57,51 @@ class OnRealRanks(OurAdapter):
             self._teams[setup.ranks] = Team(setup.ranks, Rank, self.timeout_seconds)
         self._team = self._teams[setup.ranks]
         environment = {name: os.environ.get(name) for name in _FORWARDED}
-        self._team.call("start", setup, self.backend_schemes, weights, environment)
+        self._team.call("start", setup, self.backend_schemes, _narrow(weights), environment)
+        self._steps, self._queued = 0, []
 
     def step(self, gradients: Gradients, lrs: Sequence[float]) -> None:
-        self._team.call("step", lrs, each=gradients)
+        """Late in a long run steps are sent in batches, since a call costs as much as a step."""
+        self._steps += 1
+        self._queued.append([(_narrow(own), lrs) for own in gradients])
+        if len(self._queued) > self._steps // 16:
+            self._catch_up()
 
     def state(self) -> Shards:
-        return self._team.call("state")
+        return self._call("state")
 
     def payload_bytes(self) -> Sequence[int]:
-        return self._team.call("payload_bytes")
+        return self._call("payload_bytes")
 
     def reload(self) -> None:
         if not self.files:
-            self._team.call("reload_state_dict")
+            self._call("reload_state_dict")
         else:
             self.resize(self.setup.replicas)
 
     def resize(self, replicas: int) -> None:
         """As a run does that restarts from its checkpoint on other nodes."""
         with tempfile.TemporaryDirectory() as folder:
-            self._team.call("save", Path(folder))
+            self._call("save", Path(folder))
             if replicas != self.setup.replicas:
                 zeros = [np.zeros(tensor.shape) for tensor in self.setup.tensors]
                 self.start(replace(self.setup, replicas=replicas), zeros)
-            self._team.call("load", Path(folder))
+            self._call("load", Path(folder))
 
     def close(self) -> None:
         while self._teams:
             self._teams.popitem()[1].close()
+
+    def _call(self, method: str, *arguments: Any) -> list[Any]:
+        self._catch_up()
+        return self._team.call(method, *arguments)
+
+    def _catch_up(self) -> None:
+        queued, self._queued = self._queued, []
+        if queued:
+            self._team.call("steps", each=list(zip(*queued, strict=True)))
+
+
+def _narrow(arrays: Sequence[Array | None]) -> list[Any]:
+    """They hold float32 numbers, and the pipes are slow."""
+    return [None if array is None else array.astype(np.float32) for array in arrays]

@@ -38,7 +38,9 @@ def test_ours_by_default_on_both_kinds_of_rank(verify):
     table = [["scheme", "oracle", "conserve"], ["full", "2", "-"], ["demo:topk=2", "2", "2"]]
     assert status == 0
     assert rows[:4] == [["virtual", "ranks"], *table]
-    assert rows[6:10] == [["real", "ranks"], *table]
+    assert rows[rows.index(["real", "ranks"]) + 1 :][:3] == table
+    assert out.count("conserve for full: the scheme has no momentum") == 2
+    assert out.count("meshes other than 2x1") == 2
 
 
 def test_a_failing_adapter_exits_with_1_and_says_how_to_rerun(verify):
@@ -50,7 +52,7 @@ def test_a_failing_adapter_exits_with_1_and_says_how_to_rerun(verify):
 
 def test_a_users_scheme_as_json(verify):
     status, out, _ = verify("mine.py:Biggest --check bytes --mesh 2x1 --examples 2 --json")
-    result = {"scheme": "biggest", "check": "bytes", "examples": 2, "failure": None}
+    result = {"scheme": "biggest", "check": "bytes", "examples": 2, "failure": None, "left_out": []}
     assert status == 0
     assert [report["results"] for report in json.loads(out).values()] == [[result]] * 2
 

@@ -32,7 +32,7 @@ def test_a_sound_selector_passes_every_law_and_skips_the_oracle():
     report = verify(OnVirtualRanks(largest()), examples=3)
     idle = [name for name, result in report.results["invented"].items() if not result.examples]
     assert report.passed
-    assert idle == ["oracle"]
+    assert idle == ["oracle", "halfway"]
 
 
 @pytest.mark.parametrize("law", ["conserve", "agree", "bytes", "reload"])

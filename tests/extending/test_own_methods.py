@@ -46,7 +46,7 @@ def test_it_matches_its_twin_and_keeps_every_law(scheme):
     report = verify(OnVirtualRanks(scheme, twins=TWINS), examples=2)
     idle = {name for name, result in report.results[str(scheme)].items() if not result.examples}
     assert report.passed, report
-    assert idle <= {"conserve", "agree", "machine"}
+    assert idle <= {"conserve", "agree", "machine", "halfway", "large", "many"}
 
 
 def test_real_ranks_match_the_twins():

@@ -135,22 +135,26 @@ def _normalise(columns: Any, floor: Any, otherwise: Any) -> Any:
 
 @_in_place_of(powersgd.orthonormalise)
 def _orthonormalise(P: Interval) -> Interval:
-    """Follows the norm of each column's error, through classical or modified Gram-Schmidt."""
+    """Follows each column's error through classical or modified Gram-Schmidt: its norm δ, and its
+    elements r. The first grows more slowly, and the second is tighter for a long column."""
     norm, rounding = powersgd.norm, (P.shape[-2] + 4) * UNIT
-    done: list[tuple[Array, Array]] = []
+    done: list[tuple[Array, Array, Array]] = []
     for j in range(P.shape[-1]):
         column = P[..., j : j + 1]
-        rest, δ = column.middle, norm(column.radius)
+        rest, r, δ = column.middle, column.radius, norm(column.radius)
         least, most = norm(rest) - δ, norm(rest) + δ
-        for earlier, ε in done:
-            rest = rest - earlier @ (earlier.swapaxes(-1, -2) @ rest)
-            δ = δ + most * (ε * (2 + ε) + rounding * norm(earlier))
+        for earlier, s, ε in done:
+            share = earlier.swapaxes(-1, -2) @ rest
+            doubt = most * (ε * (1 + ε) + rounding * norm(earlier))
+            r = r + (abs(earlier) + s) * (doubt + δ) + s * abs(share) + SLACK * abs(rest) * (ε > 0)
+            rest, δ = rest - earlier @ share, δ + doubt + ε * abs(share)
         length = norm(rest)
         kept = length - δ > 2**-12 * most * (1 + rounding)
         zeroed = length + δ <= 2**-12 * least * (1 - rounding)
         length = np.where(kept, length, np.inf)
         # In doubt, the column is anything from zero to a unit vector.
         ε = np.where(kept, δ / (length - δ) + rounding, np.where(zeroed, 0.0, 1 + rounding))
-        done.append((rest / length, ε))
-    columns, errors = (np.concatenate(parts, axis=-1) for parts in zip(*done, strict=True))
+        s = np.minimum(ε, r / (length - δ) * (1 + rounding) + ε * abs(rest) / length)
+        done.append((rest / length, np.where(kept, s, ε), ε))
+    columns, errors = (np.concatenate([own[n] for own in done], axis=-1) for n in (0, 1))
     return Interval.around(columns, errors)

@@ -1,0 +1,94 @@
+"""Test vectors: single steps from a given state, with the intervals that the result must lie in.
+
+They are the kit's examples, for an implementation that Python cannot call.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from reference import oracle
+from reference.conformance import real_sizes, strategies
+from reference.conformance.adapter import Oracle, with_lrs
+from reference.conformance.cases import Case
+from reference.conformance.comparison import allowed, exactly, step_bounds
+from reference.conformance.run import NotApplicable, Run
+from reference.options import Local, Setup
+from reference.payload import payload_bytes
+from reference.schedule import Schedule
+from reference.wire import nearest
+
+GENERATED = 12  # Cases for each scheme, besides the chosen ones.
+LATE = 900  # Of a long run, only the steps from here on become vectors.
+
+
+class Vector(NamedTuple):
+    """What a step is, in JSON's types, and its float32 arrays."""
+
+    description: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+
+
+def vectors(scheme: str, seed: int = 0) -> Iterator[Vector]:
+    for case in _cases(scheme, seed):
+        adapter = Oracle()
+        run = Run(adapter, case)
+        wanted = {t for t in real_sizes.sampled_steps(run) if t >= min(case.steps - 2, LATE)}
+        for t in range(case.steps):
+            if t in wanted:
+                yield _vector(with_lrs(case.setup, case.lrs(t)), t, adapter.held, case.gradients(t))
+            run.step()
+
+
+def _cases(scheme: str, seed: int) -> Iterator[Case]:
+    schemes = strategies.SCHEMES[scheme]
+    yield from real_sizes.draw(strategies.cases(strategies.setups(schemes)), GENERATED, seed)
+    examples = real_sizes.Examples(Oracle(), schemes, thorough=True, seed=seed, left_out=[])
+    tiles = list(examples.large())[1]
+    yield replace(tiles, setup=replace(tiles.setup, shards=1, tensors=tiles.setup.tensors[:1]))
+    for case in examples.many():  # Small files matter more here than large tensors do.
+        yield replace(case, setup=replace(case.setup, tensors=case.setup.tensors[1:]))
+    yield from (replace(case, steps=1030) for case in examples.long())
+    with suppress(NotApplicable):
+        yield from examples.halfway()
+
+
+def _vector(setup: Setup, t: int, state: oracle.State, gradients: oracle.Gradients) -> Vector:
+    before = [{name: nearest(values, "fp32") for name, values in own.items()} for own in state]
+    expected, arrays = oracle.step(setup, t, before, gradients), {}
+    for i, tensor in enumerate(setup.tensors):
+        given = [np.zeros(tensor.shape) if own[i] is None else own[i] for own in gradients]
+        arrays[f"gradient/{i}"] = np.stack([np.atleast_1d(np.asarray(g)) for g in given])
+        for name, bound in step_bounds(setup, t, i, gradients, exactly(before[i])).items():
+            room = allowed(bound)
+            parts = {"before": before[i][name], "expected": expected[i][name]}
+            parts |= {"low": -_rounded_up(-room.lo), "high": _rounded_up(room.hi)}
+            arrays |= {f"{part}/{i}/{name}": values for part, values in parts.items()}
+    description = {"step": t, "replicas": setup.replicas, "shards": setup.shards}
+    tensors = [_as_data(replace(own, scheme=_spelled_out(own.scheme))) for own in setup.tensors]
+    return Vector(
+        description | {"tensors": tensors, "payload_bytes": payload_bytes(setup, t)},
+        {name: np.array(values, np.float32, order="C") for name, values in arrays.items()},
+    )
+
+
+@np.errstate(over="ignore")
+def _rounded_up(values: np.ndarray) -> np.ndarray:
+    near = values.astype(np.float32)
+    return np.where(near < values, np.nextafter(near, np.float32(np.inf)), near)
+
+
+def _spelled_out(scheme: Any) -> Any:
+    if not isinstance(scheme, Local):
+        return scheme
+    return replace(scheme, state_periods=tuple(Schedule(scheme, 0).state_periods.values()))
+
+
+def _as_data(value: Any) -> Any:
+    if not is_dataclass(value):
+        return value
+    options = {field.name: _as_data(getattr(value, field.name)) for field in fields(value)}
+    return options if "shape" in options else {"name": type(value).__name__.lower()} | options

@@ -1,0 +1,44 @@
+"""`detonation vectors`: test vectors for an implementation in any language."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from tqdm import tqdm
+
+from simulator.cli import options
+
+
+def vectors(
+    folder: Annotated[Path, typer.Argument(help="Where the vectors go, or with --check are.")],
+    check: Annotated[
+        Path | None, typer.Option(metavar="RESULTS", help="Check this folder of results instead.")
+    ] = None,
+    schemes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--scheme", "-s", help="Write only this one, such as demo. Repeat for several."
+        ),
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Write other examples. Default: 0.")] = None,
+    json: options.Json = False,
+) -> None:
+    """Write test vectors as JSON and safetensors, or check results. Exits with 1 if one fails."""
+    # Imported here so that the other commands do not wait for Hypothesis.
+    from reference.conformance.checks import choose
+    from reference.conformance.strategies import SCHEMES
+    from simulator.verification import vector_files
+
+    if check is None:
+        names = [choose("scheme", name, SCHEMES) for name in dict.fromkeys(schemes or SCHEMES)]
+        progress = tqdm(names, unit="scheme", leave=False, disable=None)
+        count = vector_files.write(folder, progress, seed or 0)
+        options.print_json({"vectors": count}) if json else print(f"{count} vectors in {folder}")
+        return
+    if schemes or seed is not None:
+        raise ValueError("--scheme and --seed are for writing; --check takes every result")
+    verdict = vector_files.check(folder, check)
+    options.print_json(asdict(verdict)) if json else print(verdict)
+    if verdict.failed:
+        raise typer.Exit(1)

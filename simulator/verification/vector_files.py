@@ -1,0 +1,117 @@
+"""A folder of test vectors, and the results that another implementation sends back."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from reference.conformance.vectors import vectors
+from simulator.training.run_file import require_format, write_whole
+
+FORMAT = 1
+INDEX, ENDING = "vectors.json", ".safetensors"
+
+Arrays = Mapping[str, np.ndarray]
+
+
+def write(folder: Path, schemes: Iterable[str], seed: int) -> int:
+    """Returns the number of vectors. The index comes last, so a folder that has one is whole."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(folder.iterdir()):
+        raise ValueError(f"{folder} is not empty; choose a new folder")
+    listed = []
+    for scheme in schemes:
+        for number, (description, arrays) in enumerate(vectors(scheme, seed)):
+            name = f"{scheme}-{number:03}{ENDING}"
+            write_whole(folder / name, safetensors.numpy.save(arrays))
+            listed.append({"file": name} | description)
+    index = {"format": FORMAT, "seed": seed, "vectors": listed}
+    write_whole(folder / INDEX, json.dumps(index, indent=1).encode())
+    return len(listed)
+
+
+@dataclass
+class Verdict:
+    """Files by name, and the kinds of array that some result did not have."""
+
+    passed: list[str] = field(default_factory=list)
+    failed: dict[str, str] = field(default_factory=dict)
+    not_run: list[str] = field(default_factory=list)
+    not_given: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = [f"{name}: {fault}" for name, fault in self.failed.items()]
+        counts = len(self.passed), len(self.failed), len(self.not_run)
+        lines.append("Vectors passed: {}. Failed: {}. Without a result: {}.".format(*counts))
+        if self.not_given:
+            lines.append(f"Not checked, as some results lack them: {', '.join(self.not_given)}.")
+        return "\n".join(lines)
+
+
+def check(folder: Path, results: Path) -> Verdict:
+    payloads, verdict, absent = _read_index(folder / INDEX), Verdict(), set()
+    given = {path.name for path in results.iterdir() if path.match(f"[!.]*{ENDING}")}
+    if not given:
+        raise ValueError(f"{results} has no {ENDING} file")
+    if strays := given - payloads.keys():
+        raise ValueError(f"{results / min(strays)} is named after no vector in {folder}")
+    verdict.not_run = [name for name in payloads if name not in given]
+    for name in filter(given.__contains__, payloads):
+        result, limits = _read_arrays(results / name), _limits(folder / name, payloads[name])
+        if unknown := result.keys() - limits.keys():
+            raise ValueError(
+                f"{results / name} has the array {min(unknown)}; choose from {', '.join(limits)}"
+            )
+        absent |= {key.rpartition("/")[2] for key in limits.keys() - result.keys()} - {"x"}
+        if fault := next(_faults(result, limits), None):
+            verdict.failed[name] = fault
+        else:
+            verdict.passed.append(name)
+    verdict.not_given = sorted(absent)
+    return verdict
+
+
+def _limits(path: Path, payload: list[int]) -> dict[str, list[np.ndarray]]:
+    """For each array of a result: its expected values, the least and the most."""
+    arrays = _read_arrays(path)
+    keys = sorted(key.removeprefix("low/") for key in arrays if key.startswith("low/"))
+    keys.sort(key=lambda key: key.endswith("/x"))  # Causes before their effect.
+    parts = ("expected", "low", "high")
+    limits = {f"after/{key}": [arrays[f"{part}/{key}"] for part in parts] for key in keys}
+    return limits | {"payload_bytes": [np.array(payload)] * 3}
+
+
+def _faults(result: Arrays, limits: Mapping[str, list[np.ndarray]]) -> Iterator[str]:
+    for key, (expected, low, high) in limits.items():
+        if (actual := result.get(key)) is None:
+            yield from [f"it has no {key}"] * key.endswith("/x")
+        elif actual.shape != expected.shape:
+            yield f"{key}: expected shape {expected.shape}, actual {actual.shape}"
+        elif (wrong := ~((low <= actual) & (actual <= high))).any():
+            at = tuple(np.argwhere(wrong)[0].tolist())
+            yield (
+                f"{key}{list(at)}: expected {low[at]:.9g} to {high[at]:.9g}, actual"
+                f" {actual[at]:.9g} (elements outside: {wrong.sum()} of {wrong.size})"
+            )
+
+
+def _read_index(path: Path) -> dict[str, list[int]]:
+    try:
+        index = json.loads(path.read_bytes())
+        version = index["format"]
+        listed = index["vectors"] if version == FORMAT else []
+        payloads = {vector["file"]: vector["payload_bytes"] for vector in listed}
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise ValueError(f"{path} is not an index that this command wrote") from None
+    require_format(path, version, FORMAT)
+    return payloads
+
+
+def _read_arrays(path: Path) -> Arrays:
+    try:
+        return safetensors.numpy.load_file(path)
+    except (safetensors.SafetensorError, TypeError, AttributeError) as error:
+        raise ValueError(f"cannot read {path} as safetensors of NumPy's types: {error}") from None
