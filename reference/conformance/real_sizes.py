@@ -18,13 +18,24 @@ from reference.conformance.cases import LARGEST_DRAWN, Case, Step
 from reference.conformance.comparison import Comparison, is_specified
 from reference.conformance.run import NotApplicable, Run, Tally
 from reference.conformance.strategies import Mesh
-from reference.options import SGD, Local, Setup, Tensor
+from reference.options import SGD, AdamW, Local, Setup, Tensor
 from reference.wire import nearest
 
 Shapes = Sequence[tuple[int, ...]]
 
 SMALL: Shapes = [(12, 9), (19,)]
 TILES: Shapes = [(130, 70), (64, 64), (200,), (2, 64, 20), (24, 8, 3, 3), ()]
+# Options that take other paths through whole tiles, each for the schemes that have its first.
+OTHER_PATHS: list[dict[str, Any]] = [
+    {"basis": "dct", "topk": 8, "update": SGD()},
+    {"basis": "identity", "topk": 8, "update": SGD()},
+    {"basis": "random", "topk": 128, "update": SGD()},
+    {"average": "all", "alpha": 0.5, "wire": "bf16", "update": SGD()},
+    {"flat": True, "update": SGD()},
+    {"rank": 1, "update": SGD()},  # Its bounds are far tighter than those of higher ranks.
+    {"state_periods": ("reset", "never"), "period": 2},
+    {"state_periods": ("never", "reset"), "period": 2, "inner": AdamW()},
+]
 ALL_COMPARED = 16  # Steps. A longer run is compared at a sample of them.
 LONGEST_ROUND = 4  # With a tensor that fills a bucket.
 
@@ -86,6 +97,12 @@ class Examples:
         for case in self._case([(580, 520), (64, 128), *dozens], self._mesh(2, 1), period=1):
             yield replace(case, steps=_to_first_meeting(case))
         yield from self._case(TILES, self._mesh(2, 2), period=1)
+        pattern = Step("zeros"), Step("integers"), Step(), Step("sparse")
+        for wanted in OTHER_PATHS:
+            name, value = next(iter(wanted.items()))
+            for case in self._case([(70, 130)], self._mesh(2, 1), **wanted):
+                if getattr(case.setup.tensors[0].scheme, name, None) == value:
+                    yield replace(case, steps=max(case.steps, len(pattern)), pattern=pattern)
         if self.thorough:
             yield from self._case(
                 [(1100, 260), (70, 4200), (2**18 + 9,)], self._mesh(2, 1), period=1

@@ -22,6 +22,7 @@ from reference.schedule import Schedule
 from reference.wire import nearest
 
 GENERATED = 12  # Cases for each scheme, besides the chosen ones.
+LARGEST = 10_000  # Elements in a tensor.
 LATE = 900  # Of a long run, only the steps from here on become vectors.
 
 
@@ -47,9 +48,11 @@ def _cases(scheme: str, seed: int) -> Iterator[Case]:
     schemes = strategies.SCHEMES[scheme]
     yield from real_sizes.draw(strategies.cases(strategies.setups(schemes)), GENERATED, seed)
     examples = real_sizes.Examples(Oracle(), schemes, thorough=True, seed=seed, left_out=[])
-    tiles = list(examples.large())[1]
-    yield replace(tiles, setup=replace(tiles.setup, shards=1, tensors=tiles.setup.tensors[:1]))
-    for case in examples.many():  # Small files matter more here than large tensors do.
+    # Small files matter more here than large tensors do.
+    for case in examples.large():
+        if (first := case.setup.tensors[0]).size < LARGEST:
+            yield replace(case, setup=replace(case.setup, tensors=(first,)))
+    for case in examples.many():
         yield replace(case, setup=replace(case.setup, tensors=case.setup.tensors[1:]))
     yield from (replace(case, steps=1030) for case in examples.long())
     with suppress(NotApplicable):

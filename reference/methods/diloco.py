@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from reference.methods import Array, Gradient, Optimizer
 
 
@@ -15,6 +17,6 @@ def diloco(
         for i in range(k):
             for h in range(H):
                 θ_[i] = InnerOpt[i](θ_[i], grad(i, t * H + h, θ_[i]))
-        Δ = sum(θ - θ_[i] for i in range(k)) / k
+        Δ = np.mean([θ - θ_[i] for i in range(k)], axis=0)
         θ = OuterOpt(θ, Δ)
     return θ

@@ -6,6 +6,7 @@ python -m tests.benchmarks.mutants --seed 1 --count 120
 import argparse
 import ast
 import difflib
+import itertools
 import multiprocessing
 import os
 import random
@@ -85,15 +86,20 @@ def judge(folder, file):
     from reference.conformance import CHECKS, ConformanceError
     from reference.conformance.checks import search
     from simulator.verification import OnVirtualRanks
+    from tests.extending.methods import TWINS
 
     assert detonation.__file__.startswith(folder)
     rows = next(rows for pattern, rows in ROWS.items() if re.search(pattern, file))
+    if re.search("demo/scheme|compressor|sparse|dense", file):  # No built-in wire keeps its error.
+        rows = [*rows, *(f"{name}:wire=nibbles" for name in ("demo", "random", "full"))]
+        rows += ["demo:topk=2,chunk=4,basis=random,alpha=0.5,wire=nibbles"]
+    adapter = OnVirtualRanks(*rows, twins=TWINS)
     has_twin = re.search("demo/(?!fused)|kernels/(?!compiled)", file)
     for profile, checks in (("quick", CHECKS), ("thorough", ["many", "large"])):
         for kernel in ("compiled", "torch") if has_twin else ("compiled",):
             os.environ["DETONATION_KERNEL"] = kernel
-            for check, row in ((check, row) for check in checks for row in rows):
-                result = search(OnVirtualRanks(), check, row, profile=profile, shrink_attempts=0)
+            for check, row in itertools.product(checks, adapter.schemes):
+                result = search(adapter, check, row, profile=profile, shrink_attempts=0)
                 if result.error and profile == "quick":
                     os._exit(10 if isinstance(result.error, ConformanceError) else 11)
                 if result.error:
@@ -125,7 +131,7 @@ def main():
     os.environ["OMP_NUM_THREADS"] = "1"
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "numba", "pandas", "reference.conformance"])
-    control = Path("rules/plain.py")
+    control = Path("schemes/demo/scheme.py")
     if verdict_on(context, control, (PACKAGE / control).read_text("utf-8")) != "survived":
         sys.exit("the kit fails the unchanged code, so its verdicts would mean nothing")
 

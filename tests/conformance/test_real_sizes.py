@@ -126,10 +126,11 @@ class Plain(Adapter):
     """It has only what is required, and fails if the kit passes one of its limits."""
 
     meshes, faults, constant_lr = ((1, 1), (2, 1)), ("nan",), True
-    schemes = {
-        "random": strategies.random(wire=st.sampled_from(["fp32", "fp16"]), beta=0.5, update="sign")
-    }  # noqa: RUF012
-    leaves_out = {"long": "a step takes a second"}  # noqa: RUF012
+
+    def __init__(self):
+        wires = st.sampled_from(["fp32", "fp16"])
+        self.schemes = {"random": strategies.random(wire=wires, beta=0.5, update="sign")}
+        self.leaves_out = {"long": "a step takes a second"}
 
     def supports(self, setup):
         return all(tensor.size < 10_000 for tensor in setup.tensors)
