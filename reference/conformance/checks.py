@@ -18,6 +18,7 @@ from reference.conformance.cases import Case
 from reference.conformance.comparison import matches_oracle
 from reference.conformance.machine import follows_history, machine
 from reference.conformance.run import ConformanceError, NotApplicable, Tally
+from reference.conformance.sampling import holds_where_sampled
 from reference.conformance.shrinking import shrink
 from reference.options import Setup
 
@@ -31,7 +32,7 @@ CHECKS: dict[str, Callable[[Adapter, Case, Tally], None]] = {
     "reach": laws.reaches_every_coordinate,
     "zero": laws.zero_in_zero_out,
     "machine": follows_history,
-    **dict.fromkeys(real_sizes.EXAMPLES, real_sizes.holds),
+    **dict.fromkeys(real_sizes.EXAMPLES, holds_where_sampled),
 }
 # Examples for each scheme: against the oracle, and for every other check that generates them.
 PROFILES = {"quick": (20, 4), "thorough": (800, 25)}

@@ -15,11 +15,9 @@ from hypothesis.strategies import SearchStrategy
 from reference.conformance import laws, strategies
 from reference.conformance.adapter import Adapter, all_promises, offers
 from reference.conformance.cases import LARGEST_DRAWN, Case, Step
-from reference.conformance.comparison import Comparison, is_specified
-from reference.conformance.run import NotApplicable, Run, Tally
+from reference.conformance.run import NotApplicable
 from reference.conformance.strategies import Mesh
 from reference.options import SGD, AdamW, Local, Setup, Tensor
-from reference.wire import nearest
 
 Shapes = Sequence[tuple[int, ...]]
 
@@ -36,49 +34,7 @@ OTHER_PATHS: list[dict[str, Any]] = [
     {"state_periods": ("reset", "never"), "period": 2},
     {"state_periods": ("never", "reset"), "period": 2, "inner": AdamW()},
 ]
-ALL_COMPARED = 16  # Steps. A longer run is compared at a sample of them.
 LONGEST_ROUND = 4  # With a tensor that fills a bucket.
-
-
-def holds(adapter: Adapter, case: Case, tally: Tally) -> None:
-    """At a sample of steps the state is the oracle's, and replicas agree. A scheme that the oracle
-    does not know must repeat itself. The oracle skips tensors of over 2 ** 20 elements."""
-    run = Run(adapter, case)
-    comparison = Comparison(run, tally, LARGEST_DRAWN) if is_specified(case.setup) else None
-    sampled = sampled_steps(run)
-    for t in range(case.steps):
-        if change := case.step(t).resize:
-            (comparison or run).resize(change)
-        (comparison if comparison and t in sampled else run).step()
-        if t in sampled:
-            laws.expect_agreement(run)
-            _expect_stored_weights(run)
-    if comparison is None:
-        final, again = run.state, Run(adapter, case)
-        for t in range(case.steps):
-            if change := case.step(t).resize:
-                again.resize(change)
-            again.step()
-        again.expect_state("differ from the first run", final)
-
-
-def sampled_steps(run: Run) -> set[int]:
-    """The first and last, those where a narrow counter would wrap, and the last of each period."""
-    steps = run.case.steps
-    if run.setup.tensors[0].size > LARGEST_DRAWN:
-        return {steps - 1}
-    if steps <= ALL_COMPARED:
-        return set(range(steps))
-    periods = {K for own in run.promises for K in (own.period, own.cycle)}
-    ends = {1, steps - 1, *((steps - 1) // K * K for K in periods)}
-    return {*ends, *(t - 1 for t in ends), *(2**power for power in range(7, 31))}
-
-
-def _expect_stored_weights(run: Run) -> None:
-    if (dtype := run.setup.dtype) != "fp32":
-        for rank, i in run.shards():
-            stored = nearest(run.state[rank][i]["x"], dtype)
-            run.expect(f"are not x rounded to {dtype}", rank, i, "x.stored", stored)
 
 
 @dataclass
@@ -104,9 +60,8 @@ class Examples:
                 if getattr(case.setup.tensors[0].scheme, name, None) == value:
                     yield replace(case, steps=max(case.steps, len(pattern)), pattern=pattern)
         if self.thorough:
-            yield from self._case(
-                [(1100, 260), (70, 4200), (2**18 + 9,)], self._mesh(2, 1), period=1
-            )
+            shapes: Shapes = [(1100, 260), (70, 4200), (2**18 + 9,)]
+            yield from self._case(shapes, self._mesh(2, 1), period=1)
 
     def buckets(self) -> Iterator[Case]:
         """Tensors that follow 2 ** 22 elements, which fill our smallest bucket."""
@@ -134,7 +89,7 @@ class Examples:
     def long(self) -> Iterator[Case]:
         """Bias corrections, periods and seeds far from their start."""
         for case in self._case(SMALL, self._mesh(2, 1)):
-            yield replace(case, steps=4100 if self.thorough else 1030)
+            yield replace(case, steps=max(case.steps, 4100 if self.thorough else 1030))
 
     def halfway(self) -> Iterator[Case]:
         """Ties on the 16-bit wires. No transform changes a tensor of one element."""
@@ -163,7 +118,7 @@ class Examples:
                 yield replace(case, setup=replace(case.setup, dtype=dtype))
 
     def members(self) -> Iterator[Case]:
-        """A replica joins while an exchange is under way, and leaves in the next round."""
+        """A replica joins while an exchange is pending, and leaves in the next round."""
         meshes = list(map(tuple, self.adapter.meshes))
         growing = [(R, S) for R, S in meshes if (R + 1, S) in meshes]
         if not offers(self.adapter, "resize") or not growing:

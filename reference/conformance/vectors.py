@@ -16,6 +16,7 @@ from reference.conformance.adapter import Oracle, with_lrs
 from reference.conformance.cases import Case
 from reference.conformance.comparison import allowed, exactly, step_bounds
 from reference.conformance.run import NotApplicable, Run
+from reference.conformance.sampling import sampled_steps
 from reference.options import Local, Setup
 from reference.payload import payload_bytes
 from reference.schedule import Schedule
@@ -37,7 +38,7 @@ def vectors(scheme: str, seed: int = 0) -> Iterator[Vector]:
     for case in _cases(scheme, seed):
         adapter = Oracle()
         run = Run(adapter, case)
-        wanted = {t for t in real_sizes.sampled_steps(run) if t >= min(case.steps - 2, LATE)}
+        wanted = {t for t in sampled_steps(run) if t >= min(case.steps - 2, LATE)}
         for t in range(case.steps):
             if t in wanted:
                 yield _vector(with_lrs(case.setup, case.lrs(t)), t, adapter.held, case.gradients(t))

@@ -48,7 +48,7 @@ ROWS = {
     "local_|theory": ["desloc", "diloco", "localadam", "localsgd"],
     "": ["full", "demo", "desloc", "nosync", "random"],
 }
-SECONDS, BYTES = 240, 16 * 2**30
+SECONDS, BYTES = 480, 16 * 2**30
 VERDICTS = {0: "survived", 10: "wrong result", 11: "raised", 12: "thorough only", None: "hung"}
 
 
@@ -92,7 +92,7 @@ def judge(folder, file):
     rows = next(rows for pattern, rows in ROWS.items() if re.search(pattern, file))
     if re.search("demo/scheme|compressor|sparse|dense", file):  # No built-in wire keeps its error.
         rows = [*rows, *(f"{name}:wire=nibbles" for name in ("demo", "random", "full"))]
-        rows += ["demo:topk=2,chunk=4,basis=random,alpha=0.5,wire=nibbles"]
+        rows += ["demo:topk=2,chunk=32,basis=random,alpha=0.5,wire=nibbles"]
     adapter = OnVirtualRanks(*rows, twins=TWINS)
     has_twin = re.search("demo/(?!fused)|kernels/(?!compiled)", file)
     for profile, checks in (("quick", CHECKS), ("thorough", ["many", "large"])):
