@@ -30,9 +30,11 @@ OTHER_PATHS: list[dict[str, Any]] = [
     {"basis": "random", "topk": 128, "update": SGD()},
     {"average": "all", "alpha": 0.5, "wire": "bf16", "update": SGD()},
     {"flat": True, "update": SGD()},
+    {"chunk": 64, "update": AdamW()},
     {"rank": 1, "update": SGD()},  # Its bounds are far tighter than those of higher ranks.
     {"state_periods": ("reset", "never"), "period": 2},
     {"state_periods": ("never", "reset"), "period": 2, "inner": AdamW()},
+    {"state_periods": ("half-life",) * 2, "period": 2, "inner": AdamW(betas=(0.75, 0.78))},
 ]
 LONGEST_ROUND = 4  # With a tensor that fills a bucket.
 

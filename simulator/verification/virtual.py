@@ -28,6 +28,7 @@ class OnVirtualRanks(OurAdapter):
         ]
         # Sharing work between replicas would hide a selector that wrongly says it is `shared`.
         share = all(has_closed_form(tensor.scheme) for tensor in setup.tensors)
+        share &= (setup.replicas, setup.shards) != (2, 1)  # To take real ranks' paths too.
         self.ranks = VirtualRanks(self.weights, self.backend_schemes, setup.shards, share=share)
 
     def step(self, gradients: Gradients, lrs: Sequence[float]) -> None:
