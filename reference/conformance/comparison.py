@@ -64,7 +64,7 @@ class Comparison:
     """
 
     def __init__(self, run: Run, tally: Tally, most: float = np.inf) -> None:
-        self.run, self.tally = run, tally
+        self.run, self.tally, self.is_whole = run, tally, True
         self.weights = {i: w for i, w in enumerate(run.case.weights()) if w.size <= most}
         self._begin()
         initial = {i: exactly(own) for i, own in self.initial.items()}
@@ -81,15 +81,22 @@ class Comparison:
         run, t, before = self.run, self.run.steps, self._look()
         gradients = run.step()
         after, setup = self._look(), with_lrs(self.setup, run.case.lrs(t))
-        try:
-            bounds = {i: step_bounds(setup, t, i, gradients, before[i], after[i]) for i in before}
-        except Undecided:
-            raise NotApplicable("rounding could send the twin down either of two paths") from None
-        except Unsupported as error:
-            raise ConformanceError(f"a twin cannot be run on intervals: {error}") from error
+        bounds = {}
+        for i in before:
+            try:
+                bounds[i] = step_bounds(setup, t, i, gradients, before[i], after[i])
+            except Undecided:
+                self.is_whole = False
+            except Unsupported as error:
+                raise ConformanceError(f"a twin cannot be run on intervals: {error}") from error
         self._expect(bounds)
         self._count(before, bounds, gradients)
         self._expect_bytes()
+
+    def finish(self) -> None:
+        """An example does not count as passed if any step of any tensor could not be judged."""
+        if not self.is_whole:
+            raise NotApplicable("at some step, rounding could send the twin down two paths")
 
     def resize(self, change: int) -> None:
         """Those who stay keep what they hold, and a newcomer starts from their mean."""
@@ -190,3 +197,4 @@ def matches_oracle(adapter: Adapter, case: Case, tally: Tally) -> None:
     comparison = Comparison(Run(adapter, case), tally)
     for _ in range(case.steps):
         comparison.step()
+    comparison.finish()

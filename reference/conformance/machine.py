@@ -39,6 +39,8 @@ class History:
         final = self.run.state
         unbroken = Run(self.run.adapter, self.run.case).finish()
         unbroken.expect_state("differ between an unbroken run and one that was saved", final)
+        if isinstance(self.stepper, Comparison):
+            self.stepper.finish()
 
 
 def follows_history(adapter: Adapter, case: Case, tally: Tally) -> None:

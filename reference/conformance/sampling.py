@@ -23,7 +23,9 @@ def holds_where_sampled(adapter: Adapter, case: Case, tally: Tally) -> None:
         if t in sampled:
             laws.expect_agreement(run)
             _expect_stored_weights(run)
-    if comparison is None:
+    if comparison:
+        comparison.finish()
+    else:
         final, again = run.state, Run(adapter, case)
         for t in range(case.steps):
             if change := case.step(t).resize:

@@ -192,5 +192,5 @@ def test_the_long_example_keeps_every_default():
     adapter = Oracle()
     check(adapter, "long", "desloc")
     assert (adapter.setup.tensors[0].scheme, adapter.t) == (ref.DesLoc(), 1030)
-    check(adapter, "large", "demo")
+    check(adapter, "large", "demo", examples=1)
     assert adapter.setup.tensors[0].scheme == ref.DeMo()

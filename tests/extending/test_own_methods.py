@@ -11,6 +11,7 @@ import detonation as dt
 import reference as ref
 import simulator as sim
 from reference.conformance import ConformanceError, check, verify
+from reference.conformance.checks import search
 from simulator.drivers.dry_run import dry_run
 from simulator.verification import OnRealRanks, OnVirtualRanks
 from tests.backend.ranks import of_every_rank, on_ranks, run_on
@@ -44,9 +45,10 @@ def test_the_text_form_round_trips(scheme):
 @each_method
 def test_it_matches_its_twin_and_keeps_every_law(scheme):
     report = verify(OnVirtualRanks(scheme, twins=TWINS), examples=2)
-    idle = {name for name, result in report.results[str(scheme)].items() if not result.examples}
-    assert report.passed, report
-    assert idle <= {"conserve", "agree", "machine", "halfway", "large", "many"}
+    row = report.results[str(scheme)]
+    idle = {name for name, cell in row.items() if not (cell.examples or cell.tally.compared)}
+    assert report.passed and row["oracle"].examples, report
+    assert idle <= {"conserve", "agree", "halfway"}
 
 
 def test_real_ranks_match_the_twins():
@@ -89,6 +91,26 @@ class Heavier(Pairs):
 def test_a_twin_catches_a_slip(scheme, twins):
     with pytest.raises(ConformanceError, match="differ from the oracle"):
         check(OnVirtualRanks(scheme, twins=twins), "oracle", str(scheme), shrink_attempts=0)
+
+
+def test_a_step_that_cannot_be_judged_hides_no_other():
+    class Wavering(methods.RMSPropTwin):
+        def direction(self, g, states, ages):
+            if ages[0] == 1 and bool(g.sum() / 3 * 3 > g.sum()):  # Only rounding decides this.
+                return g, states
+            return super().direction(g, states, ages)
+
+    def long(rule):
+        adapter = OnVirtualRanks(dt.Full(update=rule()), twins={rule: Wavering})
+        return search(adapter, "long", *adapter.schemes, shrink_attempts=0)
+
+    class Hasty(RMSProp):
+        def direction(self, g, states, ages):
+            return super().direction(g, states, ages) * (1 + (ages[0] > 100))
+
+    right = long(RMSProp)
+    assert (right.examples, right.error) == (0, None) and "two paths" in right.left_out[0]
+    assert "differ from the oracle" in long(Hasty).failure
 
 
 def test_a_twin_that_cannot_run_on_intervals_is_told_what_can():

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,15 @@ def still_takes(released, now):
     )
 
 
+def respelled(argument, owner):
+    """A default that is one of our objects is built as it was, and shows any newer option."""
+    name, _, default = argument.partition("=")
+    if not default.endswith(")"):
+        return argument
+    module = max((own for own in record.MODULES if owner.startswith(f"{own}.")), key=len)
+    return f"{name}={eval(default, vars(import_module(module)))!r}"
+
+
 @pytest.mark.parametrize("now", [["b", "a"], ["a"], ["a", "*", "b"], ["a", "b", "c"], ["a", "b=1"]])
 def test_a_changed_signature_is_noticed(now):
     assert still_takes(["a", "b"], ["a", "b", "*", "c=1"])
@@ -53,7 +63,7 @@ def test_names_arguments_and_flags_are_kept(release):
         if name.startswith("command"):
             assert set(arguments) <= set(now[name]), name
         else:
-            assert still_takes(arguments, now[name]), name
+            assert still_takes([respelled(own, name) for own in arguments], now[name]), name
 
 
 def test_options_read_back_as_they_were_written():

@@ -22,7 +22,7 @@ NEVER_FALLING: set[Any] = set()  # Exact, and no result falls when an input rise
 
 
 class Undecided(Exception):
-    """Rounding could send the oracle down either of two paths, so this example says nothing."""
+    """Rounding could send the oracle down either of two paths, so this step says nothing."""
 
 
 class Unsupported(TypeError):
