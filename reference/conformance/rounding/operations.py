@@ -7,7 +7,7 @@ that float32 does exactly costs nothing, so exact zeros and exact ties stay exac
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from reference.conformance.rounding.interval import (
     FUNCTIONS,
     NEVER_FALLING,
+    SLACK,
     UFUNCS,
     UNDERFLOW,
     UNIT,
@@ -32,22 +33,28 @@ def _sum_error(terms: Array | Sequence[Array]) -> Array:
     """The error of adding up `terms` in any order: (n - 1) roundings of Σ|term|, or none."""
     terms = np.asarray(terms)
     size, count = np.abs(terms).sum(axis=0), (terms != 0).sum(axis=0)
-    integers = np.ldexp(terms, EXACT_BITS - np.frexp(size)[1])
-    exact = (np.rint(integers) == integers).all(axis=0)
-    exact |= count <= 1 + (terms.sum(axis=0) == 0)
+    exact = _is_short(terms, size).all(axis=0) | (count <= 1 + (terms.sum(axis=0) == 0))
     return np.where(exact, 0.0, (count + 2) * UNIT * size)
 
 
+def _is_short(terms: Array, size: Array) -> Any:
+    integers = np.ldexp(terms, EXACT_BITS - np.frexp(size)[1])
+    return np.rint(integers) == integers
+
+
 def _add(a: Interval, b: Interval) -> Interval:
-    terms = np.empty((2, 2, *np.broadcast(a.lo, b.lo).shape))
-    terms[0, 0], terms[0, 1], terms[1, 0], terms[1, 1] = a.lo, a.hi, b.lo, b.hi
-    error = _sum_error(terms)
-    return Interval(a.lo + b.lo - error[0], a.hi + b.hi + error[1])
+    def error(x: Array, y: Array) -> Array:
+        """`_sum_error([x, y])` without the stack, which would cost most of a large example."""
+        size = abs(x) + abs(y)
+        exact = (x == 0) | (y == 0) | (x == -y) | _is_short(x, size) & _is_short(y, size)
+        return np.where(exact, 0.0, SLACK * size)
+
+    return Interval(a.lo + b.lo - error(a.lo, b.lo), a.hi + b.hi + error(a.hi, b.hi))
 
 
 def _multiply(a: Interval, b: Interval) -> Interval:
-    corners = np.array([a.lo * b.lo, a.lo * b.hi, a.hi * b.lo, a.hi * b.hi])
-    return rounded(corners.min(axis=0), corners.max(axis=0))
+    corners = a.lo * b.lo, a.lo * b.hi, a.hi * b.lo, a.hi * b.hi
+    return rounded(reduce(np.minimum, corners), reduce(np.maximum, corners))
 
 
 def _negative(a: Interval) -> Interval:

@@ -23,7 +23,7 @@ def admissible(C: Interval, topk: int, left: Interval, alpha: float, twins_tie: 
     kept = Interval.exactly(largest(size.middle, topk))
     weakest = np.where(kept.lo, size.lo, np.inf).min(axis=1)
     strongest_rival = np.where(kept.lo, -np.inf, size.hi).max(axis=1)
-    for r in np.flatnonzero(weakest <= strongest_rival):
+    for r in np.flatnonzero((weakest <= strongest_rival) & size.radius.any(axis=1)):
         rivals = np.flatnonzero(size.hi[r] >= weakest[r])  # The others cannot be kept.
         own, seen = C[r].reshape(-1)[rivals], left[r].reshape(-1)[rivals]
         looks_kept, looks_dropped = seen.overlaps(own - alpha * own), seen.overlaps(own)
