@@ -1,1 +1,1 @@
-"""Training on real ranks: the loop, and starting ranks on this machine."""
+"""Training on real ranks: the loop, and starting processes on this machine."""

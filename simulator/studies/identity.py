@@ -8,8 +8,8 @@ import numpy as np
 
 from simulator.costs import Cluster
 from simulator.costs.models.describe import describe
+from simulator.launch.pool import one_thread
 from simulator.studies.folder import digest
-from simulator.studies.workers import one_thread
 from simulator.training.loop import train
 from simulator.training.schedules import lr_factor
 from simulator.workloads import Workload

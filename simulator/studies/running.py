@@ -14,12 +14,13 @@ from detonation.driver import number, one_of, whole_number
 from simulator.costs import Cluster
 from simulator.costs.hardware.cluster_file import to_table
 from simulator.costs.models.describe import describe
+from simulator.launch.pool import local_executor
 from simulator.studies.folder import RESULTS, Folder
 from simulator.studies.identity import DEFAULTS, identity
 from simulator.studies.results import Study, read_entry
 from simulator.studies.search import Search, Task
 from simulator.studies.space import Space
-from simulator.studies.workers import local_executor, run_task
+from simulator.studies.workers import run_task
 from simulator.training import footprint
 from simulator.training.comparison import Schemes, labelled
 from simulator.training.loop import as_workload, checked_shards

@@ -1,6 +1,7 @@
 """`detonation verify`: the conformance kit's table, for our ranks or for the user's adapter."""
 
 import re
+from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,6 +13,9 @@ from simulator.cli import options
 if TYPE_CHECKING:
     from reference.conformance import Adapter
     from reference.conformance.report import Report
+
+Meshes = list[tuple[int, int]] | None
+Table = tuple[str, str, dict[str, Any]]  # Its title, and its report as text and as data.
 
 
 def verify(
@@ -50,31 +54,56 @@ def verify(
     json: options.Json = False,
 ) -> None:
     """Check an implementation against the oracle and the laws. Exits with 1 if it fails."""
-    # Imported here so that the other commands do not wait for Hypothesis.
-    from reference import conformance
-
-    reports = {}
-    for title, adapter in _adapters(target, ranks, schemes or [], _read_meshes(meshes)).items():
-        with adapter:
-            reports[title] = report = conformance.verify(
-                adapter,
-                checks=checks,
-                progress=partial(tqdm, desc=title, unit="check", leave=False, disable=None),
-                profile=profile,
-                examples=examples,
-                seed=seed,
-            )
+    settings = {"checks": checks, "profile": profile, "examples": examples, "seed": seed}
+    found = {}
+    for title, text, data in _tables(target, ranks, schemes or [], _read_meshes(meshes), settings):
+        found[title] = data
         if not json:
-            print(f"{title}\n{report}\n", flush=True)
-        if not report.examples and not report.failures:
+            print(f"{title}\n{text}\n", flush=True)
+        if not any(cell["examples"] or cell["failure"] for cell in data["results"]):
             raise ValueError("none of these checks applies to these schemes; leave out --check")
     if json:
-        options.print_json({title: _as_data(report) for title, report in reports.items()})
-    if not all(report.passed for report in reports.values()):
+        options.print_json(found)
+    if not all(data["passed"] for data in found.values()):
         raise typer.Exit(1)
 
 
-def _read_meshes(texts: list[str] | None) -> list[tuple[int, int]] | None:
+def _tables(
+    target: str | None, ranks: str, rows: list[str], meshes: Meshes, settings: dict[str, Any]
+) -> Iterator[Table]:
+    from simulator.launch.pool import local_executor
+
+    adapters = _adapters(target, ranks, rows, meshes)
+    if target or ranks != "both" or settings["checks"]:
+        yield from (_table(title, adapter, settings) for title, adapter in adapters.items())
+        return
+    with local_executor(1) as pool:  # Real ranks mostly wait for each other, which frees a core.
+        virtual = pool.submit(_virtual_table, rows, meshes, settings)
+        real = _table("real ranks", adapters["real ranks"], settings)
+        tables = virtual.result(), real
+    yield from tables
+
+
+def _virtual_table(rows: list[str], meshes: Meshes, settings: dict[str, Any]) -> Table:
+    from simulator.launch.pool import one_thread
+
+    ((title, adapter),) = _adapters(None, "virtual", rows, meshes).items()
+    with one_thread():
+        return _table(title, adapter, settings | {"progress": iter})
+
+
+def _table(title: str, adapter: "Adapter", settings: dict[str, Any]) -> Table:
+    # Imported here so that the other commands do not wait for Hypothesis.
+    from reference import conformance
+
+    bar = partial(tqdm, desc=title, unit="check", leave=False, disable=None)
+    settings = {"progress": bar, **settings}
+    with adapter:
+        report = conformance.verify(adapter, **settings)
+    return title, str(report), _as_data(report)
+
+
+def _read_meshes(texts: list[str] | None) -> Meshes:
     meshes = []
     for text in texts or ():
         match = re.fullmatch(r"\s*([1-9]\d{0,2})\s*x\s*([1-9]\d?)\s*", text, re.IGNORECASE)
@@ -85,7 +114,7 @@ def _read_meshes(texts: list[str] | None) -> list[tuple[int, int]] | None:
 
 
 def _adapters(
-    target: str | None, ranks: str, rows: list[str], meshes: list[tuple[int, int]] | None
+    target: str | None, ranks: str, rows: list[str], meshes: Meshes
 ) -> "dict[str, Adapter]":
     from reference.conformance import Adapter
     from reference.conformance.checks import choose

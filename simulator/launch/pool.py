@@ -1,0 +1,48 @@
+"""Worker processes for tasks that need no process group. They never outlive their parent."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager
+
+import loky
+import torch
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Rounding follows the number of threads, and a result must not depend on the machine's."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextmanager
+def local_executor(most: int) -> Iterator[Executor]:
+    """A process for each core. Unlike the standard pool, it needs no `__main__` guard."""
+    workers = max(1, min(most, loky.cpu_count()))
+    executor = loky.ProcessPoolExecutor(workers, initializer=_follow, initargs=(os.getpid(),))
+    try:
+        yield executor
+    except BaseException:
+        executor.shutdown(kill_workers=True)
+        raise
+    executor.shutdown()
+
+
+def _follow(parent: int) -> None:
+    """Leave Ctrl-C to the parent, and end if it is killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
