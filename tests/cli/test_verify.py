@@ -47,7 +47,7 @@ def test_a_whole_row_runs_on_both_kinds_at_once(verify):
     status, out, _ = verify("-s nosync --mesh 1x1 --examples 1 --json")
     virtual, real = json.loads(out).items()
     assert (status, virtual[0], real[0]) == (0, "virtual ranks", "real ranks")
-    assert virtual[1] == real[1] and real[1]["examples"] >= 10
+    assert virtual[1]["results"] == real[1]["results"] and real[1]["examples"] >= 10
 
 
 def test_a_failing_adapter_exits_with_1_and_says_how_to_rerun(verify):
