@@ -1,6 +1,6 @@
 """The share of cosmic-ray's mutants that the conformance kit catches, with no other test's help.
 
-python -m tests.benchmarks.mutants --seed 1 --count 120
+python -m tests.benchmarks.mutants --seed 0 --count 120
 """
 
 import argparse
@@ -15,6 +15,7 @@ import resource
 import shutil
 import sys
 import tempfile
+import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -48,7 +49,7 @@ ROWS = {
     "local_|theory": ["desloc", "diloco", "localadam", "localsgd"],
     "": ["full", "demo", "desloc", "nosync", "random"],
 }
-SECONDS, BYTES = 480, 16 * 2**30
+BYTES = 16 * 2**30
 VERDICTS = {0: "survived", 10: "wrong result", 11: "raised", 12: "thorough only", None: "hung"}
 
 
@@ -106,7 +107,7 @@ def judge(folder, file):
                     os._exit(12)
 
 
-def verdict_on(context, file, source):
+def verdict_on(context, file, source, seconds=None):
     with tempfile.TemporaryDirectory() as folder:
         # Numba would not notice a change in a file that a cached kernel only calls.
         stale = ["*.nb?"] if re.search("compiled|kernels/__init__", str(file)) else []
@@ -115,7 +116,7 @@ def verdict_on(context, file, source):
         (copy / file).write_text(source, "utf-8")
         process = context.Process(target=judge, args=(folder, str(file)))
         process.start()
-        process.join(SECONDS)
+        process.join(seconds)
         verdict = VERDICTS.get(process.exitcode, "raised")
         process.kill()
         process.join()
@@ -124,16 +125,17 @@ def verdict_on(context, file, source):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=120)
     parser.add_argument("--only", type=int, nargs="+", help="numbers of mutants to judge again")
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "numba", "pandas", "reference.conformance"])
-    control = Path("schemes/demo/scheme.py")
+    control, began = Path("schemes/demo/scheme.py"), time.monotonic()  # It has the most rows.
     if verdict_on(context, control, (PACKAGE / control).read_text("utf-8")) != "survived":
         sys.exit("the kit fails the unchanged code, so its verdicts would mean nothing")
+    patience = 3 * (time.monotonic() - began)  # A fixed limit would flatter a slow machine.
 
     draw, found = random.Random(options.seed), sites()
     sample = [
@@ -144,7 +146,7 @@ def main():
         file, (line, _), operator, occurrence = sample[number]
         source = (PACKAGE / file).read_text("utf-8")
         mutant = mutate_code(source, operator, occurrence)
-        verdict = verdict_on(context, file, mutant)
+        verdict = verdict_on(context, file, mutant, patience)
         change = difflib.ndiff(*([row.strip() for row in s.splitlines()] for s in (source, mutant)))
         shown = [f"    {row}" for row in change if row[0] in "+-" and verdict == "survived"]
         print("\n".join([f"{number:3} {verdict:13} {file}:{line}", *shown]), flush=True)
