@@ -48,6 +48,8 @@ def test_it_matches_its_twin_and_keeps_every_law(scheme):
     row = report.results[str(scheme)]
     idle = {name for name, cell in row.items() if not (cell.examples or cell.tally.compared)}
     assert report.passed and row["oracle"].examples, report
+    if "two paths" in str(row["buckets"].left_out):  # It has one step, which may be a tie.
+        idle.discard("buckets")
     assert idle <= {"conserve", "agree", "halfway"}
 
 
