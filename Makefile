@@ -1,7 +1,9 @@
 PYTHON ?= python3
-VENV ?= .venv
+# `make test TORCH=2.11.0` runs on that release, in an environment of its own.
+TORCH ?=
+VENV ?= .venv$(if $(TORCH),-torch-$(TORCH))
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+INSTALL := $(BIN)/pip install --quiet $(if $(TORCH),torch==$(TORCH),--constraint constraints.txt) --editable
 
 .PHONY: demo test lint bench mutants notebooks lab
 

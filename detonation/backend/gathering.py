@@ -5,13 +5,14 @@ its output. These hooks do so for every module inside it. They are our only use 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp._common_utils import collect_grad_tensors
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.tensor import DTensor
+from torch.distributed.utils import _apply_to_tensors
 
 
 def gather_wherever_used(model: Any, units: Sequence[Any]) -> None:
@@ -28,6 +29,24 @@ def gather_wherever_used(model: Any, units: Sequence[Any]) -> None:
             _gather_in_backward(module, unit._get_fsdp_state())
 
 
+def reduce_unused_too(model: Any, units: Sequence[Any]) -> None:
+    """Ranks that used different parameters must still reduce the same ones."""
+    if hasattr(model, "set_reduce_scatter_unused_params"):  # From torch 2.13 on.
+        model.set_reduce_scatter_unused_params(True)
+        return
+    for group in filter(None, (unit._get_fsdp_state()._fsdp_param_group for unit in units)):
+        group.post_backward = partial(_zero_unused_first, group, group.post_backward)
+
+
+def _zero_unused_first(group: Any, reduce: Callable[..., None], *arguments: Any) -> None:
+    for own in group.fsdp_params if group.reduce_grads else ():
+        whole = getattr(own, "_unsharded_param", None)
+        is_unused = whole is not None and whole.grad is own.unsharded_accumulated_grad is None
+        if is_unused and whole.requires_grad:
+            whole.grad = torch.zeros_like(whole)
+    reduce(*arguments)
+
+
 def _guard(unit: Any, root: Any) -> None:
     state = unit._get_fsdp_state()
 
@@ -42,9 +61,11 @@ def _guard(unit: Any, root: Any) -> None:
 
 def _make_ready(unit: Any, root: Any) -> None:
     root._get_fsdp_state()._lazy_init()  # Or the first unit to be called would pass for the root.
-    for group in unit._get_fsdp_state()._fsdp_param_groups:
-        if group._orig_dtype is None:  # It was all frozen when FSDP chose its gradients' type.
-            group._init_mp_dtypes()
+    group = unit._get_fsdp_state()._fsdp_param_group
+    if (
+        group and group._orig_dtype is None
+    ):  # It was all frozen when FSDP chose its gradients' type.
+        group._init_mp_dtypes()
     if torch.is_inference_mode_enabled():
         # FSDP keeps the tensors that it first gathers into, and those must be able to train.
         with torch.inference_mode(False), torch.no_grad():
@@ -80,12 +101,16 @@ def _gather_in_backward(module: nn.Module, state: Any) -> None:
     def gather(gradients: Any) -> None:
         state._pre_backward(None)
 
+    def watch(tensor: Tensor) -> Tensor:
+        if tensor.requires_grad and (
+            node := (tensor if tensor._base is None else tensor._base).grad_fn
+        ):
+            node.register_prehook(gather)
+        return tensor
+
     def after(module: nn.Module, args: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or state._training_state is not TrainingState.FORWARD:
-            return
-        for tensor in collect_grad_tensors(output):
-            if node := (tensor if tensor._base is None else tensor._base).grad_fn:
-                node.register_prehook(gather)
+        if not torch.compiler.is_compiling() and state._training_state is TrainingState.FORWARD:
+            _apply_to_tensors(watch, output)
 
     module.register_forward_hook(after, prepend=True)
 

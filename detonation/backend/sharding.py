@@ -7,13 +7,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils._pytree import tree_leaves
 
 from detonation.backend.blocks import self_contained, split_by_type
-from detonation.backend.gathering import gather_wherever_used
+from detonation.backend.gathering import gather_wherever_used, reduce_unused_too
 from detonation.backend.precision import accept_wider_inputs
 
 
@@ -42,8 +42,7 @@ def shard(
             ignored_params=whole,
         )
         vars(unit)["__deepcopy__"] = _refuse_copy
-    assert isinstance(model, FSDPModule)
-    model.set_reduce_scatter_unused_params(True)
+    reduce_unused_too(model, units)
     gather_wherever_used(model, units)
     if policy.param_dtype and policy.param_dtype.itemsize == 2 and not policy.cast_forward_inputs:
         accept_wider_inputs(model, chosen, policy.param_dtype, mesh.device_type)

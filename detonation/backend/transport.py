@@ -15,6 +15,8 @@ from detonation.core.exchange import Axis, Collective
 _LOST = "lost contact with another"
 _GLOO = re.compile("gloo|wait timeout", re.IGNORECASE)  # It and its store raise plain errors.
 
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # Renamed in 2.13.
+
 
 @dataclass(eq=False)
 class Pending:
@@ -66,7 +68,7 @@ class GroupTransport:
         received = sent.new_empty(size, len(sent)) if gathers else torch.empty_like(sent)
         out, into = sent.view(torch.uint8), received.view(torch.uint8)  # Any type can travel so.
         if gathers and not sent.is_cpu:
-            works = [dist.all_gather_single(into.view(-1), out, group=group, async_op=True)]
+            works = [_all_gather(into.view(-1), out, group=group, async_op=True)]
         elif collective.partner is not None:
             works = _send_to_peers({collective.partner: (out, into)}, group)
         else:
