@@ -1,6 +1,7 @@
 """Turns ranks that were built differently into an error on every rank, and not into a hang."""
 
 import hashlib
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias, TypeVar, cast
 
@@ -10,6 +11,7 @@ Value = TypeVar("Value")
 
 # The groups along the axes of a mesh. None stands for an axis of one rank.
 Axes: TypeAlias = Sequence[dist.ProcessGroup | None]
+Facts: TypeAlias = Mapping[str, str]
 _Failure: TypeAlias = tuple[type[Exception], str]
 _PORTABLE_ERRORS = (
     FileNotFoundError,
@@ -21,20 +23,33 @@ _PORTABLE_ERRORS = (
 )
 
 
-def require_agreement(facts: Mapping[str, str], axes: Axes) -> None:
-    """Raise on all ranks of the mesh, unless all state the same facts."""
-    digest = hashlib.sha256(repr(list(facts.items())).encode()).digest()
+def require_agreement(facts: Facts, axes: Axes, advised: Facts | None = None) -> None:
+    """Raise on all ranks of the mesh, unless all state the same facts. Those that are only
+    `advised` to be the same give a warning."""
+    digest = hashlib.sha256(repr((list(facts.items()), advised)).encode()).digest()
     if len(set(gather(digest, axes).values())) == 1:
         return
-    (first_rank, first), *others = gather(dict(facts), axes).items()
+    if fault := _first_difference(gather(dict(facts), axes)):
+        raise ValueError(fault)
+    warnings.warn(
+        f"{_first_difference(gather(advised or {}, axes))}. They may round differently, and then"
+        " the replicas slowly part; opt.replicas_agree() tells",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+def _first_difference(by_rank: Mapping[int, Facts]) -> str | None:
+    (first_rank, first), *others = by_rank.items()
     for rank, other in others:
         for name in {**first, **other}:
             if first.get(name) != other.get(name):
-                raise ValueError(
+                return (
                     f"ranks disagree on {name}: rank {first_rank} has {first.get(name, 'none')}"
                     f" and rank {rank} has {other.get(name, 'none')}"
                 )
-    raise ValueError("ranks list the same parameters in different orders")
+    is_shuffled = any(list(other) != list(first) for _, other in others)
+    return "ranks list the same parameters in different orders" if is_shuffled else None
 
 
 def gather(value: Value, axes: Axes) -> dict[int, Value]:

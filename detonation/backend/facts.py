@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from detonation.backend.materialise import named_tensors
@@ -22,6 +23,16 @@ def model_facts(
         for setting in ("scheme", "lr", "weight_decay"):
             facts |= {f"the {setting} of {name}": str(group[setting]) for name in group["params"]}
     return facts | {"the blocks": str([name for name, m in model.named_modules() if m in blocks])}
+
+
+def platform_facts(device: torch.device) -> dict[str, str]:
+    """What decides how a replica rounds."""
+    processor = device.type
+    if device.type == "cuda":
+        processor = torch.cuda.get_device_name(device)
+    elif device.type == "cpu":
+        processor = f"a CPU with {torch.backends.cpu.get_cpu_capability()}"
+    return {"the processor": processor, "the version of torch": str(torch.__version__)}
 
 
 def optimizer_facts(trained: Sequence[tuple[Tensor, Scheme]], replicated: bool) -> dict[str, str]:

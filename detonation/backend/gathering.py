@@ -10,9 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import _common_utils
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.tensor import DTensor
-from torch.distributed.utils import _apply_to_tensors
+from torch.utils._pytree import tree_leaves
+
+# What FSDP sees of an output. In later releases it looks inside dataclasses too.
+_leaves = getattr(_common_utils, "collect_grad_tensors", tree_leaves)
 
 
 def gather_wherever_used(model: Any, units: Sequence[Any]) -> None:
@@ -101,16 +105,12 @@ def _gather_in_backward(module: nn.Module, state: Any) -> None:
     def gather(gradients: Any) -> None:
         state._pre_backward(None)
 
-    def watch(tensor: Tensor) -> Tensor:
-        if tensor.requires_grad and (
-            node := (tensor if tensor._base is None else tensor._base).grad_fn
-        ):
-            node.register_prehook(gather)
-        return tensor
-
     def after(module: nn.Module, args: Any, output: Any) -> None:
-        if not torch.compiler.is_compiling() and state._training_state is TrainingState.FORWARD:
-            _apply_to_tensors(watch, output)
+        if torch.compiler.is_compiling() or state._training_state is not TrainingState.FORWARD:
+            return
+        for tensor in filter(torch.is_tensor, _leaves(output)):
+            if node := (tensor if tensor._base is None else tensor._base).grad_fn:
+                node.register_prehook(gather)
 
     module.register_forward_hook(after, prepend=True)
 

@@ -1,14 +1,19 @@
 """Notices what would otherwise spoil a run in silence."""
 
+import os
 import warnings
 from collections.abc import Collection, Mapping
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from detonation.backend.agreement import Axes, gather
+from detonation.backend.agreement import Axes, gather, real_axes
 from detonation.backend.placement import is_distributed
 from detonation.backend.replication import checksum, differing
 from detonation.core.plan import Plan
+
+# Makes NCCL start the kernels of all its communicators in the order in which they were asked for.
+ORDERED_LAUNCHES = "NCCL_LAUNCH_ORDER_IMPLICIT"
 
 
 class Roster:
@@ -53,6 +58,19 @@ def check_max_norm(model: nn.Module, kept_equal: Collection[Tensor]) -> None:
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
             elif module.weight in kept_equal:
                 raise ValueError(f"{fault} on one replica alone, and so parts them; {advice}")
+
+
+def warn_if_unordered(plan: Plan, axes: Axes) -> None:
+    """NCCL reads the variable when it starts, so it is too late to set it here."""
+    on_nccl = [group for group in real_axes(axes) if "nccl" in dist.get_backend_config(group)]
+    is_delayed = any(stage.timing.delay for stage in plan.stages)
+    if is_delayed and len(on_nccl) > 1 and os.environ.get(ORDERED_LAUNCHES) != "1":
+        warnings.warn(
+            "a delayed exchange runs beside FSDP's collectives, and NCCL can deadlock unless their"
+            f" order is fixed; set {ORDERED_LAUNCHES}=1 before the process group is started",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def is_time_to_compare(plan: Plan, before: int, after: int) -> bool:

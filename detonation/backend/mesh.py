@@ -3,6 +3,7 @@
 import atexit
 import os
 import socket
+import sys
 from datetime import timedelta
 from functools import lru_cache
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from detonation.backend.agreement import gather, require_agreement
+from detonation.backend.hazards import ORDERED_LAUNCHES
 from detonation.backend.rendezvous import meet
 from detonation.core.checks import number, whole_number
 
@@ -20,29 +22,44 @@ def as_duration(timeout: float | timedelta) -> timedelta:
     return timedelta(seconds=number("timeout, in seconds,", seconds, "[0.001, 1e9]"))
 
 
-def join(timeout: timedelta) -> torch.device:
-    """Start the process group unless it runs already, and return this rank's device."""
-    on_gpu = torch.cuda.is_available() and dist.is_nccl_available()
+def join(timeout: timedelta, present: torch.device) -> torch.device:
+    """Start the process group unless it runs already, and return this rank's device.
+
+    NCCL takes a GPU for each rank. In a group without it, the model stays on its `present` one.
+    """
     if dist.is_initialized():
-        on_gpu = on_gpu and "nccl" in dist.get_backend_config()
-    device = _claim_gpu() if on_gpu else torch.device("cpu")
-    if not dist.is_initialized():
-        backend = "nccl" if on_gpu else "gloo"
-        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            store, rank, size = meet(timeout)
-        else:
-            store, rank, size = dist.HashStore(), 0, 1
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-        atexit.register(_leave)
+        if "nccl" in dist.get_backend_config():
+            return _claim_gpu()
+        if present.type != "cuda":
+            return torch.device("cpu")
+        torch.cuda.set_device(present)
+        return present
+    on_gpu = torch.cuda.is_available() and dist.is_nccl_available()
+    device, backend = (_claim_gpu(), "nccl") if on_gpu else (torch.device("cpu"), "gloo")
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        store, rank, size = meet(timeout)
+    else:
+        store, rank, size = dist.HashStore(), 0, 1
+    if on_gpu:
+        os.environ.setdefault(ORDERED_LAUNCHES, "1")
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    atexit.register(_leave)
     return device
 
 
-def build_mesh(device: torch.device, shards: int | None, timeout: timedelta) -> DeviceMesh:
+def build_mesh(
+    device: torch.device,
+    shards: int | None,
+    timeout: timedelta,
+    between_replicas: str | None = None,
+) -> DeviceMesh:
     """The mesh in which rank = replica * shards + shard. Every rank must call this."""
     world, size = dist.group.WORLD, dist.get_world_size()
     ranks_per_node = _ranks_per_node()
     shards = ranks_per_node if shards is None else shards
-    require_agreement({"the number of shards": str(shards), "the time-out": str(timeout)}, [world])
+    facts = {"the number of shards": shards, "the time-out": timeout, "the device": device.type}
+    facts["the backend between replicas"] = between_replicas
+    require_agreement({name: str(fact) for name, fact in facts.items()}, [world])
     if size % whole_number("shards", shards):
         choices = ", ".join(str(n) for n in range(1, size + 1) if size % n == 0)
         hint = "; start more ranks with torchrun" if size == 1 else ""
@@ -50,18 +67,22 @@ def build_mesh(device: torch.device, shards: int | None, timeout: timedelta) -> 
             f"shards must divide the number of ranks, {size}: choose from {choices},"
             f" not {shards!r}{hint}"
         )
-    return _mesh(world, device.type, int(shards), timeout)
+    return _mesh(world, device.type, int(shards), timeout, between_replicas)
 
 
 # Process groups hold threads and sockets until the process ends, so models share them.
 @lru_cache(maxsize=8)
 def _mesh(
-    world: dist.ProcessGroup, device_type: str, shards: int, timeout: timedelta
+    world: dist.ProcessGroup,
+    device_type: str,
+    shards: int,
+    timeout: timedelta,
+    between_replicas: str | None,
 ) -> DeviceMesh:
     ranks = torch.arange(world.size(), device="cpu").view(-1, shards)
     groups = [
-        dist.new_subgroups_by_enumeration(axis.tolist(), timeout=timeout)[0]
-        for axis in (ranks.T, ranks)
+        dist.new_subgroups_by_enumeration(axis.tolist(), timeout, backend)[0]
+        for axis, backend in ((ranks.T, between_replicas), (ranks, None))
     ]
     return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=("replica", "shard"))
 
@@ -85,5 +106,10 @@ def _claim_gpu() -> torch.device:
 
 def _leave() -> None:
     _mesh.cache_clear()
-    if dist.is_initialized():
+    if not dist.is_initialized():
+        return
+    # NCCL's orderly end waits for collectives and ranks that will never come after an error.
+    if hasattr(sys, "last_value") and dist.get_backend() == "nccl":
+        dist.distributed_c10d._abort_process_group()
+    else:
         dist.destroy_process_group()

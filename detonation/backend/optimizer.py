@@ -1,6 +1,5 @@
 """The `torch.optim.Optimizer` that runs a scheme on real ranks."""
 
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,8 +16,14 @@ from torch.optim.optimizer import ParamsT
 from detonation.backend.agreement import gather, real_axes, require_agreement
 from detonation.backend.consensus import mean_buffers, mean_weights
 from detonation.backend.ddp import forbid_ddp
-from detonation.backend.facts import optimizer_facts
-from detonation.backend.hazards import Roster, check_max_norm, is_time_to_compare, warn_if_parted
+from detonation.backend.facts import optimizer_facts, platform_facts
+from detonation.backend.hazards import (
+    Roster,
+    check_max_norm,
+    is_time_to_compare,
+    warn_if_parted,
+    warn_if_unordered,
+)
 from detonation.backend.placement import (
     groups_of,
     layout_of,
@@ -28,6 +33,7 @@ from detonation.backend.placement import (
 )
 from detonation.backend.replication import average, differing
 from detonation.backend.state_dicts import matching_states, stamp
+from detonation.backend.stopwatch import Stopwatch
 from detonation.backend.transport import GroupTransport, Pending
 from detonation.core.engine import Engine, Handle, StepInput, Traffic
 from detonation.core.groups import checked_settings
@@ -77,6 +83,7 @@ class Optimizer(torch.optim.Optimizer):
         self.mesh, self.device = mesh, parameters[0].device
         self._shard_group, self._replica_group = groups_of(parameters, replicas, mesh)
         self._transport = GroupTransport(self._replica_group, self._shard_group)
+        self._stopwatch = Stopwatch(self.device)
         self._model = nn.Module() if model is None else model
         self._sharded = sharded_modules(self._model)
         self._reshard()
@@ -98,6 +105,8 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def traffic(self) -> Traffic:
+        """This rank's totals. On a GPU, reading them waits for the steps that have been queued."""
+        self._engine.traffic.wait_seconds += self._stopwatch.take(block=True)
         return self._engine.traffic
 
     @property
@@ -125,11 +134,11 @@ class Optimizer(torch.optim.Optimizer):
             StepInput(local_part(p), self._gradient(p), float(group["lr"]), group["weight_decay"])
             for (p, _), group in zip(self._trained, groups, strict=True)
         ]
-        before = self.traffic.collectives
-        with torch.autocast(inputs[0].weight.device.type, enabled=False):
-            self._drive(self._engine.step(inputs, self._transport))
-        plan = self._engine.plan(self._transport.replicas)
-        if is_time_to_compare(plan, before, self.traffic.collectives):
+        plan, traffic = self._engine.plan(self._transport.replicas), self._engine.traffic
+        if not (before := traffic.collectives):
+            warn_if_unordered(plan, self._axes)
+        self._drive(self._engine.step(inputs, self._transport))
+        if is_time_to_compare(plan, before, traffic.collectives):
             agreed = self._agreed_weights()
             named = {f"tensor {s.index}": agreed[p] for p, s in self._shards.items() if p in agreed}
             warn_if_parted(named, [self._replica_group], self.steps_taken)
@@ -203,11 +212,13 @@ class Optimizer(torch.optim.Optimizer):
                 held.copy_(states[parameter][name])
         self._engine.steps_taken = int(step)
         self._engine.nonfinite_gradients = counters.pop("nonfinite_gradients")
+        self._stopwatch.take(block=True)
         self._engine.traffic = Traffic(**counters)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Optimizer":
         """A copy that steps, on the same process groups. torch's would have no engine."""
         self._drive(self._engine.settle())
+        memo[id(self._stopwatch)] = Stopwatch(self.device)
         memo |= {id(shared): shared for shared in (self.mesh, self._transport, *self._axes)}
         own = dict(vars(self))
         own.pop("step", None)  # A scheduler's wrapper, which is bound to this optimizer.
@@ -269,7 +280,8 @@ class Optimizer(torch.optim.Optimizer):
         self._drive(self._engine.settle())
         require_real(parameter for parameter, _ in trained)
         replicated = bool(real_axes([self._replica_group]))
-        require_agreement(optimizer_facts(trained, replicated), self._axes)
+        platform = platform_facts(self.device) if replicated else None
+        require_agreement(optimizer_facts(trained, replicated), self._axes, platform)
 
         self._average_weights_that_leave(trained)
         old, engine = self._engine, self._new_engine(trained)
@@ -319,7 +331,7 @@ class Optimizer(torch.optim.Optimizer):
         with torch.no_grad():
             for handle in handles:
                 assert isinstance(handle, Pending)
-                started = time.perf_counter()
-                handle.wait()
                 if handle.axis == "replica":
-                    self.traffic.wait_seconds += time.perf_counter() - started
+                    with self._stopwatch.running():
+                        handle.wait()
+        self._engine.traffic.wait_seconds += self._stopwatch.take(block=False)

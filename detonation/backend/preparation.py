@@ -42,6 +42,7 @@ def prepare(
     init: Callable[[Model], object] | None = None,
     timeout: float | timedelta = 1800,
     nonfinite: str = "zero",
+    replica_backend: str | None = None,
 ) -> tuple[Model, Optimizer]:
     """Shard `model` inside each node, and return it with an optimizer that joins the nodes.
 
@@ -60,6 +61,8 @@ def prepare(
             sets every parameter and buffer in place.
         timeout: Seconds to wait for another rank before raising an error.
         nonfinite: "zero" counts a gradient with a NaN or an infinity as zero; "raise" raises.
+        replica_backend: "gloo" sends between replicas over plain TCP, through the host's memory.
+            Default: as inside a replica, which on GPUs is NCCL.
 
     >>> import torch
     >>> model, opt = prepare(nn.Linear(4, 2), "demo:topk=2", lr=0.01)
@@ -72,6 +75,8 @@ def prepare(
     duration, policy = as_duration(timeout), as_policy(precision)
     defaults = checked_settings({"scheme": scheme, "lr": lr, "weight_decay": weight_decay})
     one_of("nonfinite", nonfinite, NONFINITE_POLICIES)  # Before the model is changed.
+    if replica_backend is not None:
+        one_of("replica_backend", replica_backend, ("gloo",))
     _check_model(model, init)
     *given, rest = read_groups(param_groups, parameter_names(model), model)
     trains_rest = any(model.get_parameter(name).requires_grad for name in rest["params"])
@@ -81,8 +86,8 @@ def prepare(
 
     units = find_blocks(model, blocks)
 
-    device = join(duration)
-    mesh = build_mesh(device, shards, duration)
+    device = join(duration, next(model.parameters()).device)
+    mesh = build_mesh(device, shards, duration, replica_backend)
     facts = model_facts(model, groups, units) | {"the precision": str(precision)}
     require_agreement(facts | {"whether init is given": str(bool(init))}, [dist.group.WORLD])
 

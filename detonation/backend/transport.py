@@ -26,6 +26,7 @@ class Pending:
     works: list[dist.Work | None]
     sent: Tensor
     received: Tensor
+    device: torch.device  # Where the result is wanted.
 
     def __post_init__(self) -> None:
         _UNFINISHED.add(self)
@@ -39,7 +40,7 @@ class Pending:
 
     def result(self) -> Tensor:
         self.wait()
-        return self.received
+        return self.received.to(self.device, non_blocking=True)
 
 
 # An optimizer may be dropped while a delayed exchange travels. Freeing a gloo transfer then would
@@ -58,11 +59,12 @@ class GroupTransport:
             return self._start(collective)
 
     def _start(self, collective: Collective) -> Pending:
-        group, sent = self._groups[collective.axis], collective.tensor.contiguous()
+        group, device = self._groups[collective.axis], collective.tensor.device
         assert group is not None, "the engine answers collectives of one rank itself"
+        sent = collective.tensor.to(travels_on(device, group)).contiguous()
         if collective.kind == "all_reduce":
             work = dist.all_reduce(sent, group=group, async_op=True)
-            return Pending(collective.axis, [work], sent, sent)
+            return Pending(collective.axis, [work], sent, sent, device)
         rank, size = group.rank(), group.size()
         gathers = collective.kind == "all_gather"
         received = sent.new_empty(size, len(sent)) if gathers else torch.empty_like(sent)
@@ -74,7 +76,13 @@ class GroupTransport:
         else:
             peers = [(rank + distance) % size for distance in range(size)]
             works = _send_to_peers({p: (out if gathers else out[p], into[p]) for p in peers}, group)
-        return Pending(collective.axis, works, sent, received)
+        return Pending(collective.axis, works, sent, received, device)
+
+
+def travels_on(device: torch.device, group: dist.ProcessGroup | None = None) -> torch.device:
+    """Where a tensor must be for the group to send it: gloo sends only from the host's memory."""
+    is_staged = device.type != "cpu" and f"{device.type}:gloo" in dist.get_backend_config(group)
+    return torch.device("cpu") if is_staged else device
 
 
 @contextmanager

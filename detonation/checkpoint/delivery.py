@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from detonation.backend.transport import travels_on
 from detonation.checkpoint.folder import Inventory, durably
 
 _PIECE_BYTES = 2**24
@@ -32,9 +33,8 @@ def send_part(folder: Path, inventory: Inventory, receiver: int, device: torch.d
     for name in inventory:
         with (folder / name).open("rb") as file:
             while piece := file.read(_PIECE_BYTES):
-                dist.send(
-                    torch.frombuffer(bytearray(piece), dtype=torch.uint8).to(device), receiver
-                )
+                sent = torch.frombuffer(bytearray(piece), dtype=torch.uint8)
+                dist.send(sent.to(travels_on(device)), receiver)
 
 
 def receive_part(folder: Path, inventory: Inventory, sender: int, device: torch.device) -> None:
@@ -43,6 +43,6 @@ def receive_part(folder: Path, inventory: Inventory, sender: int, device: torch.
         with durably(folder / Path(name).name) as file:
             for start in range(0, described["bytes"], _PIECE_BYTES):
                 size = min(_PIECE_BYTES, described["bytes"] - start)
-                piece = torch.empty(size, dtype=torch.uint8, device=device)
+                piece = torch.empty(size, dtype=torch.uint8, device=travels_on(device))
                 dist.recv(piece, sender)
                 file.write(piece.cpu().numpy().data)

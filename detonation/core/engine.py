@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from detonation.core.arithmetic import in_full_precision
 from detonation.core.checks import one_of
 from detonation.core.exchange import Collective, Exchange, Stage
 from detonation.core.layout import Layout, working_dtype
@@ -150,7 +151,8 @@ class Engine:
     ) -> list[_Flight]:
         """Run an exchange until it has started a collective. The list is empty if it ended."""
         try:
-            collective = exchange.send(reply)
+            with in_full_precision(self.shards[0].device):
+                collective = exchange.send(reply)
         except StopIteration:
             return []
         ranks = transport.replicas if collective.axis == "replica" else transport.shards
