@@ -131,8 +131,10 @@ class Optimizer(torch.optim.Optimizer):
         groups = self._refresh()
         self._roster.check(self.state)
         inputs = [
-            StepInput(local_part(p), self._gradient(p), float(group["lr"]), group["weight_decay"])
-            for (p, _), group in zip(self._trained, groups, strict=True)
+            StepInput(
+                local_part(p), self._gradient(p, shard), float(group["lr"]), group["weight_decay"]
+            )
+            for (p, _), shard, group in zip(self._trained, self._engine.shards, groups, strict=True)
         ]
         plan, traffic = self._engine.plan(self._transport.replicas), self._engine.traffic
         if not (before := traffic.collectives):
@@ -289,7 +291,8 @@ class Optimizer(torch.optim.Optimizer):
         engine.nonfinite_gradients = old.nonfinite_gradients
         kept = {(id(p), scheme): self.state.pop(p) for p, scheme in self._trained}
         for (parameter, scheme), shard in zip(trained, engine.shards, strict=True):
-            shard.held.update(kept.get((id(parameter), scheme), {}))
+            for name, held in kept.get((id(parameter), scheme), {}).items():
+                shard.held[name].copy_(held)
             self.state[parameter] = shard.held
         self._engine, self._trained = engine, trained
         check_max_norm(self._model, self._agreed_weights() if replicated else ())
@@ -315,11 +318,11 @@ class Optimizer(torch.optim.Optimizer):
             nonfinite=self._nonfinite,
         )
 
-    def _gradient(self, parameter: Tensor) -> Tensor | None:
+    def _gradient(self, parameter: Tensor, shard: Shard) -> Tensor | None:
         gradient = parameter.grad
         if gradient is not None:
             gradient = local_part(gradient.to_dense() if gradient.is_sparse else gradient)
-        if self._shard_group is not None and layout_of(parameter).shards == 1:
+        if self._shard_group is not None and shard.layout.shards == 1:
             # FSDP left this tensor whole, so nothing has averaged its gradient inside the node.
             own = torch.zeros_like(local_part(parameter)) if gradient is None else gradient
             gradient = (own / self._shard_group.size()).contiguous()

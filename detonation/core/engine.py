@@ -4,16 +4,18 @@ import math
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from detonation.core.arithmetic import in_full_precision
+from detonation.core.bundle import Bundle, bundle
 from detonation.core.checks import one_of
 from detonation.core.exchange import Collective, Exchange, Stage
 from detonation.core.layout import Layout, working_dtype
-from detonation.core.plan import Bucket, Plan, make_plan
+from detonation.core.plan import Bucket, Plan, dealt_stages, make_plan
 from detonation.core.scheme import Scheme
 from detonation.core.shard import Shard
 from detonation.core.supervision import StageRun
@@ -86,23 +88,25 @@ class Engine:
         self.shards = list(map(Shard, range(len(weights)), layouts, weights, schemes))
         for shard in self.shards:
             shard.memo = memo
+        takers = [dealt for _, stage, dealt in dealt_stages(schemes, layouts) if stage.bundled]
+        self._bundles = {own.index: own for own in bundle(self.shards, takers)}
         self.steps_taken = 0
         self.nonfinite_gradients = 0
         self.traffic = Traffic()
         self._plans: dict[int, Plan] = {}  # By the number of replicas.
+        self._work: dict[int, list[tuple[Stage, list[Bucket]]]] = {}  # Likewise, with bundles.
         self._in_flight: dict[int, list[_Flight]] = {}  # By the step at which they are due.
 
     def step(self, inputs: Sequence[StepInput], transport: Transport) -> Iterator[Handle]:
-        step, plan = self.steps_taken, self.plan(transport.replicas)
+        step, work = self.steps_taken, self._work_for(transport.replicas)
         self._bind(inputs, transport)
         for flight in self._in_flight.pop(step, ()):
             yield from self._finish(flight)
-        for planned in plan.stages:
-            stage = planned.stage
+        for stage, buckets in work:
             if not stage.timing.due(step):
                 continue
             flights: list[_Flight] = []
-            for bucket in planned.buckets:
+            for bucket in buckets:
                 flights += self._launch(self._run(stage, bucket, step), transport)
                 # Two at a time: one bucket travels while the next is encoded.
                 if len(flights) > 1 and not stage.delay:
@@ -137,10 +141,19 @@ class Engine:
             self._plans[replicas] = self._memo[replicas]
         return self._plans[replicas]
 
+    def _work_for(self, replicas: int) -> list[tuple[Stage, list[Bucket]]]:
+        if replicas not in self._work:
+            self._work[replicas] = [
+                (s.stage, [b.bundled(self._bundles) if s.stage.bundled else b for b in s.buckets])
+                for s in self.plan(replicas).stages
+            ]
+        return self._work[replicas]
+
     def _run(self, stage: Stage, bucket: Bucket, step: int) -> Exchange[None]:
         """The bucket's exchanges side by side, with their messages joined as planned."""
+        shards = self._bundles if stage.bundled else self.shards
         runs = [
-            StageRun(stage, self.shards[index], step, trace.messages)
+            StageRun(stage, shards[index], step, trace.messages)
             for index, trace in zip(bucket.tensors, bucket.traces, strict=True)
         ]
         for _, positions in bucket.rounds:
@@ -174,33 +187,41 @@ class Engine:
 
     def _bind(self, inputs: Sequence[StepInput], transport: Transport) -> None:
         gradients = self._finite_gradients([given.gradient for given in inputs])
+        for own in self._bundles.values():
+            own.replica, own.replicas = transport.replica, transport.replicas
+            if isinstance(own, Bundle):
+                own.adopt_replaced_states()
+            if own.residual:
+                stored = own.flatten([inputs[part.index].weight for part in own.parts])
+                own.held[own.residual].add_(stored)
         for shard, given, gradient in zip(self.shards, inputs, gradients, strict=True):
-            weight = given.weight
-            shard.own_weight = (
-                shard.held[shard.residual].add_(weight) if shard.residual else weight.contiguous()
-            )
-            if gradient is not None and gradient.dtype != shard.dtype:
-                gradient = gradient.to(shard.dtype)
-            shard.own_gradient = shard.zeros() if gradient is None else gradient.contiguous()
+            exact = shard.held[shard.residual] if shard.residual else given.weight.contiguous()
+            if gradient is None:
+                gradient = _zero(shard.device, shard.weight_dtype).expand(shard.shape)
+            shard.own_weight, shard.own_gradient = exact, gradient
             shard.lr, shard.weight_decay = given.lr, given.weight_decay
             shard.replica, shard.replicas = transport.replica, transport.replicas
             if self.steps_taken == 0:  # By now the user may have loaded other weights.
                 for name, state in shard.declared.items():
                     if state.start == "weights":
-                        state.restore(shard.held[name], shard.own_weight)
+                        state.restore(shard.held[name], exact)
 
     def _release(self, inputs: Sequence[StepInput]) -> None:
         for shard, given in zip(self.shards, inputs, strict=True):
             shard.own_gradient = None  # Or `zero_grad` could not free it.
-            if shard.own_weight is not given.weight:
+            if shard.own_weight is not given.weight and not shard.residual:
                 given.weight.copy_(shard.weight)
-                if shard.residual:
-                    shard.weight.sub_(given.weight)
+        for own in self._bundles.values():
+            if own.residual:
+                rounded = own.held[own.residual].to(own.weight_dtype)
+                own.held[own.residual].sub_(rounded)
+                torch._foreach_copy_(
+                    [inputs[p.index].weight for p in own.parts], own.split(rounded)
+                )
 
     def _finite_gradients(self, gradients: list[Tensor | None]) -> list[Tensor | None]:
         """The gradients, less those with a NaN or an infinity. Usually one wait for the device."""
-        sums = [g.sum(dtype=working_dtype(g.dtype)) for g in gradients if g is not None]
-        if not sums or math.isfinite(torch.stack(sums).sum().item()):
+        if _is_surely_finite([g for g in gradients if g is not None]):
             return gradients
         faulty = [i for i, g in enumerate(gradients) if g is not None and not g.isfinite().all()]
         if faulty:
@@ -213,6 +234,20 @@ class Engine:
             warnings.warn(f"{fault}; it counts as zero on this rank", RuntimeWarning, stacklevel=2)
             self.nonfinite_gradients += len(faulty)
         return [None if index in faulty else g for index, g in enumerate(gradients)]
+
+
+@cache
+def _zero(device: torch.device, dtype: torch.dtype) -> Tensor:
+    return torch.zeros((), device=device, dtype=dtype)
+
+
+def _is_surely_finite(tensors: list[Tensor]) -> bool:
+    """False too if a norm overflows."""
+    norms: list[Tensor] = []
+    for dtype in {tensor.dtype for tensor in tensors}:
+        own = [tensor for tensor in tensors if tensor.dtype == dtype]
+        norms += torch._foreach_norm(own, dtype=working_dtype(dtype))
+    return not norms or math.isfinite(torch.stack(norms).sum().item())
 
 
 def _joined(runs: list[StageRun]) -> Exchange[None]:

@@ -95,6 +95,8 @@ class Stage(Options):
         name: For timelines and errors. The default is the function's.
         members: The positions, among the scheme's tensors, that it works on. The default is all.
         dense: False if its messages are far smaller than the tensors, to join more of them.
+        bundled: True if `run` treats all elements alike. It is then given many small tensors as one
+            flat shard, which on a GPU is many times faster.
 
     >>> Stage(print, period=50).timing
     Timing(period=50, first=49, delay=0)
@@ -107,6 +109,7 @@ class Stage(Options):
     name: str = ""
     members: Sequence[int] | None = None
     dense: bool = True
+    bundled: bool = False
 
     def __post_init__(self) -> None:
         if not callable(self.run):

@@ -7,8 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-# On a CPU, few enough to stay in cache. On a GPU, enough to hide the cost of launching kernels.
-SLAB_SIZES = {"cpu": 2**18, "cuda": 2**23, "meta": 2**62}
+# The elements that are worked on at a time: smaller tensors are bundled, and larger ones cut. On a
+# CPU, few enough to stay in cache. On a GPU, enough to hide the cost of launching kernels.
+SLAB_SIZES = {"cpu": 2**18, "cuda": 2**26, "meta": 2**62}
 SHORTEST_STACKED_SIDE = 16
 
 

@@ -1,7 +1,7 @@
 """What one rank does, step after step. The engine carries it out, and the cost model prices it."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from detonation.core.exchange import Message, Stage, Timing
 from detonation.core.layout import Layout
 from detonation.core.rehearsal import StandIn, Trace, needing_values, rehearse
 from detonation.core.scheme import Scheme
+from detonation.core.shard import Shard
 
 # Buckets, in elements of the model. A few let encoding overlap sending; more only add latency.
 BUCKETS_WANTED = 4
@@ -30,6 +31,21 @@ class Bucket(NamedTuple):
     tensors: list[int]
     traces: list[Trace]  # Each tensor's own messages.
     rounds: list[tuple[Message, list[int]]]  # Each joint message, and the positions that it joins.
+
+    @classmethod
+    def of(cls, tensors: list[int], traces: list[Trace]) -> "Bucket":
+        return cls(tensors, traces, _fuse(traces))
+
+    def bundled(self, bundles: Mapping[int, Shard]) -> "Bucket":
+        """With each bundle in the place of its tensors. `bundles` has them by their first."""
+        traces = dict(zip(self.tensors, self.traces, strict=True))
+        firsts, joint = [index for index in self.tensors if index in bundles], []
+        for bundle in map(bundles.__getitem__, firsts):
+            own = [traces[part.index] for part in bundle.parts]
+            if len({tuple(message[:3] for message in trace.messages) for trace in own}) > 1:
+                raise ValueError(f"{bundle.owner} bundles tensors that make different collectives")
+            joint.append(Trace([message for message, _ in _fuse(own)], 0.0))
+        return Bucket.of(firsts, joint)
 
 
 @dataclass(frozen=True)
@@ -110,6 +126,23 @@ def make_plan(
     ranks = {"replica": replicas, "shard": max((layout.shards for layout in layouts), default=1)}
     planned = []
     cautions: dict[Scheme, str] = {}
+    for scheme, stage, dealt in dealt_stages(schemes, layouts):
+        members = [index for tensors in dealt for index in tensors]
+        buckets = [Bucket.of(own, [trace(stage, i, layouts[i]) for i in own]) for own in dealt]
+        sent = [[m for m, _ in b.rounds if m.nbytes and ranks[m.axis] > 1] for b in buckets]
+        elements = sum(math.prod(layouts[index].shape) for index in members)
+        planned.append(PlannedStage(stage, scheme, buckets, sent, elements))
+        if replicas > 1 and (caution := _caution(members, layouts, partial(trace, stage))):
+            cautions.setdefault(scheme, f"{scheme} {caution}")
+    stand_ins = list(map(stand_in, schemes, layouts, dtypes))
+    held = {shard: sum(state.nbytes for state in shard.held.values()) for shard in set(stand_ins)}
+    return Plan(planned, sum(held[shard] for shard in stand_ins), list(cautions.values()))
+
+
+def dealt_stages(
+    schemes: Sequence[Scheme], layouts: Sequence[Layout]
+) -> Iterator[tuple[Scheme, Stage, list[list[int]]]]:
+    """Every scheme's stages, each with its tensors in buckets."""
     for scheme in dict.fromkeys(schemes):
         indices = [index for index, own in enumerate(schemes) if own is scheme or own == scheme]
         stages = scheme.stages([math.prod(layouts[index].whole) for index in indices])
@@ -117,18 +150,7 @@ def make_plan(
             raise ValueError(f"{type(scheme).__name__}.stages must return a list of Stages")
         for stage in stages:
             members = indices if stage.members is None else [indices[n] for n in stage.members]
-            buckets = []
-            for tensors in _deal(members, layouts, stage.dense):
-                own = [trace(stage, index, layouts[index]) for index in tensors]
-                buckets.append(Bucket(tensors, own, _fuse(own)))
-            sent = [[m for m, _ in b.rounds if m.nbytes and ranks[m.axis] > 1] for b in buckets]
-            elements = sum(math.prod(layouts[index].shape) for index in members)
-            planned.append(PlannedStage(stage, scheme, buckets, sent, elements))
-            if replicas > 1 and (caution := _caution(members, layouts, partial(trace, stage))):
-                cautions.setdefault(scheme, f"{scheme} {caution}")
-    stand_ins = list(map(stand_in, schemes, layouts, dtypes))
-    held = {shard: sum(state.nbytes for state in shard.held.values()) for shard in set(stand_ins)}
-    return Plan(planned, sum(held[shard] for shard in stand_ins), list(cautions.values()))
+            yield scheme, stage, _deal(members, layouts, stage.dense)
 
 
 def _caution(

@@ -1,7 +1,7 @@
 """One rank's part of one tensor: all that a scheme sees."""
 
 import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -41,13 +41,14 @@ class Shard:
     __slots__ = (
         *("index", "layout", "shape", "dtype", "device", "owner", "declared", "held", "state"),
         *("lr", "weight_decay", "replica", "replicas", "age", "moment", "memo", "residual"),
-        *("own_weight", "own_gradient", "notes", "slab", "weight_dtype"),
+        *("own_weight", "own_gradient", "notes", "slab", "weight_dtype", "is_lent", "sizes"),
     )
     lr: float
     weight_decay: float
     replica: int
     replicas: int
     age: int
+    is_lent: bool  # Whether the scheme may use the weight and the gradient now.
     moment: Hashable  # Names the part of the step that is running, alike on every replica.
 
     def __init__(self, index: int, layout: Layout, weight: Tensor, scheme: Owner) -> None:
@@ -59,7 +60,7 @@ class Shard:
         self.index, self.layout, self.shape = index, layout, layout.shape
         self.dtype, self.device = working_dtype(weight.dtype), weight.device
         self.slab, self.weight_dtype = slab_size(self.device), weight.dtype
-        self.owner = title(scheme)
+        self.owner, self.sizes, self.is_lent = title(scheme), [weight.numel()], True
         self.own_weight: Tensor | None = weight.to(self.dtype).contiguous()
         self.own_gradient: Tensor | None = None
         self.memo: dict[Hashable, Any] | None = None
@@ -84,7 +85,32 @@ class Shard:
 
     @property
     def gradient(self) -> Tensor:
-        return self._lent(self.own_gradient)
+        return self._widened(self._lent(self.own_gradient))
+
+    @property
+    def parts(self) -> Sequence["Shard"]:
+        """The tensors' own shards. Only a bundle has several, and `sizes` has their elements."""
+        return (self,)
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """Each part's, without the copy that a bundle's `weight` is."""
+        return [self.weight]
+
+    @property
+    def gradients(self) -> list[Tensor]:
+        return [self.gradient]
+
+    def split(self, values: Tensor) -> list[Tensor]:
+        """A view for each part, in its shape, of a tensor in this shard's shape."""
+        return [values]
+
+    def flatten(self, parts: Sequence[Tensor]) -> Tensor:
+        """Undo `split`. The result is only to be read."""
+        return parts[0]
+
+    def put_back(self) -> None:
+        """Called when a stage has no more use for the weight."""
 
     def zeros(self) -> Tensor:
         return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
@@ -147,8 +173,12 @@ class Shard:
                 raise ValueError(f"{self.owner}'s {name!r} moves by rows, so it needs {rows[0]}")
         return dict(declared)
 
+    def _widened(self, gradient: Tensor) -> Tensor:
+        """On demand, or a step would hold a float32 copy of all 16-bit gradients."""
+        return (gradient if gradient.dtype == self.dtype else gradient.to(self.dtype)).contiguous()
+
     def _lent(self, tensor: Tensor | None) -> Tensor:
-        if tensor is None:
+        if tensor is None or not self.is_lent:
             raise ValueError(
                 f"{self.owner} uses the weight or gradient outside a step. A delayed stage may be"
                 " resumed at any time until it is due, so after its first yield it may only store"

@@ -28,18 +28,23 @@ class Shared:
     """Values that every virtual rank is given, and the direction that they have without state."""
 
     values: Tensor
-    direction: Tensor | None = None
+    directions: list[Tensor] | None = None
 
 
-# A shard-shaped input to a rule. Patches cover the shard, and are computed as they are used.
-Signal: TypeAlias = Tensor | Sparse | Shared | Iterator[Patch]
+# A shard-shaped input to a rule. A list has a tensor for each part of a bundle. Patches cover
+# the shard, and are computed as they are used.
+Signal: TypeAlias = Tensor | list[Tensor] | Sparse | Shared | Iterator[Patch]
 
 
-def decoded(patches: Iterator[Patch], shard: Shard) -> Signal:
-    """Patches that are the same on every replica, so that virtual ranks compute them once."""
+def decoded(decode: Callable[[], Signal], shard: Shard) -> Signal:
+    """A signal that is the same on every replica, so that virtual ranks compute it once."""
     if shard.memo is None:
-        return patches
-    return shard.compute(lambda: Shared(to_dense(patches, shard)), once="patches")
+        return shard.compute(decode, like=shard.shape)
+    return shard.compute(lambda: Shared(to_dense(decode(), shard)), once="decoded")
+
+
+def to_parts(signal: Signal, shard: Shard) -> list[Tensor]:
+    return signal if isinstance(signal, list) else shard.split(to_dense(signal, shard))
 
 
 def to_dense(signal: Signal, shard: Shard) -> Tensor:
@@ -47,6 +52,8 @@ def to_dense(signal: Signal, shard: Shard) -> Tensor:
         return signal
     if isinstance(signal, Shared):
         return signal.values
+    if isinstance(signal, list):
+        return shard.flatten(signal)
 
     def spread() -> Tensor:
         dense = shard.zeros()
@@ -61,7 +68,7 @@ def to_dense(signal: Signal, shard: Shard) -> Tensor:
 
 
 def to_patches(signal: Signal, shard: Shard) -> Iterator[Patch]:
-    if not isinstance(signal, Tensor | Sparse | Shared):
+    if not isinstance(signal, Tensor | list | Sparse | Shared):
         return signal
     dense, size = to_dense(signal, shard), shard.slab
     if dense.numel() <= size:

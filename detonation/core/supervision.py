@@ -30,17 +30,12 @@ class StageRun:
         self._advance(None)
 
     def answer(self, reply: Tensor) -> None:
-        shard = self.shard
-        if not self.stage.delay:
-            self._advance(reply)
-            return
         # A checkpoint finishes a delayed exchange early, which must not change the run.
-        lent = shard.own_weight, shard.own_gradient
-        shard.own_weight = shard.own_gradient = None
+        self.shard.is_lent = not self.stage.delay
         try:
             self._advance(reply)
         finally:
-            shard.own_weight, shard.own_gradient = lent
+            self.shard.is_lent = True
 
     def _advance(self, reply: Any) -> None:
         shard, timing, sent = self.shard, self.stage.timing, len(self.messages)
@@ -60,6 +55,8 @@ class StageRun:
             if not on_shard and not isinstance(error, FrozenInstanceError):
                 raise
             self.refuse(f"keeps something outside the states that it declares ({error})")
+        if self.asked is None or self.stage.delay:
+            shard.put_back()
         if self.asked is not None:
             self.messages.append(Message.of(self.asked))
         elif self._expected is None or sent == len(self._expected):

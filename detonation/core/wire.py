@@ -1,7 +1,7 @@
 """What a wire is: the form in which values travel."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -56,59 +56,84 @@ class Wire(Options, ABC):
         """The `count` values that one replica's message stands for."""
 
     def mean(
-        self, shard: Shard, values: Tensor, error: Tensor | None = None, zero_copy: bool = False
+        self,
+        shard: Shard,
+        values: Tensor,
+        error: Tensor | None = None,
+        zero_copy: bool = False,
+        counts: Sequence[int] | None = None,
     ) -> Exchange[Tensor]:
         """The replicas' mean of `values`, through this wire. A stage calls it with `yield from`.
 
         `error` is a state of the same shape, in which a wire that keeps its error does so.
-        `zero_copy` promises that the result is only read.
+        `zero_copy` promises that the result is only read. For a bundle, `counts` says how many of
+        the values are each tensor's, unless that is one for each element.
         """
         if self.keeps_error and error is None:
             raise ValueError(f"{shard.owner} must give mean() a state for the error of {self}")
-
-        def exchange() -> Exchange[Tensor]:
-            sent = error.add_(values) if self.keeps_error and error is not None else values
-            mean = (yield from self._average(shard, sent)).to(values.dtype).view(values.shape)
-            return mean if zero_copy else mean.clone()
-
-        return shard.awaited(exchange())
+        counts = counts or (shard.sizes if len(shard.parts) > 1 else [values.numel()])
+        if sum(counts) != values.numel():
+            raise ValueError(f"{shard.owner} must give mean() the counts of {describe(values)}")
+        return shard.awaited(self._mean(shard, values, error, zero_copy, counts))
 
     def message_format(self, replicas: int) -> Hashable:
         """Numbers of replicas with the same format send messages of the same sizes."""
         return None
 
-    def send(self, values: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The message for a vector, and what it drops if that is to be kept."""
-        message = values.new_empty(0, dtype=torch.uint8)
-        if len(values):
-            message = self._call(self.encode, values.to(torch.float32, copy=True), given=_ALONE)
+    def send(self, values: Tensor, counts: Sequence[int]) -> tuple[Sequence[Tensor], Tensor | None]:
+        """A message for each tensor's run of the values, and what they drop if that is kept."""
+        messages = [self._encoded(run) for run in values.split_with_sizes(counts)]
+        arrived = self.receive([message[None] for message in messages], counts)[0]
+        return messages, values - arrived if self.keeps_error else None
+
+    def receive(self, messages: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
+        """The values of gathered messages. Both have a row for each replica."""
+        rows = zip(*messages, strict=True)
+        return torch.stack([torch.cat(list(map(self._decoded, row, counts))) for row in rows])
+
+    def _mean(
+        self,
+        shard: Shard,
+        values: Tensor,
+        error: Tensor | None,
+        zero_copy: bool,
+        counts: Sequence[int],
+    ) -> Exchange[Tensor]:
+        shape, dtype = values.shape, values.dtype
+        values = error.add_(values) if self.keeps_error and error is not None else values
+        exchange = self._average(shard, values, counts)
+        del values  # It may be as large as the shard, and need not wait with the message.
+        mean = (yield from exchange).to(dtype).view(shape)
+        return mean if zero_copy else mean.clone()
+
+    def _average(self, shard: Shard, values: Tensor, counts: Sequence[int]) -> Exchange[Tensor]:
+        """Their flat mean. Where the error is kept, `values` is left holding it."""
+        count, dtype = values.numel(), values.dtype
+        messages, dropped = self.send(values.reshape(-1), counts)
+        if dropped is not None:
+            values.copy_(dropped.view(values.shape))
+        sizes, sent = [len(message) for message in messages], torch.cat(list(messages))
+        del values, messages, dropped
+        gathered = yield Collective("all_gather", sent, zero_copy=True)
+
+        def average() -> Tensor:
+            total = torch.zeros(count, dtype=dtype, device=shard.device)
+            for row in gathered:
+                total += self.receive(row[None].split_with_sizes(sizes, dim=1), counts)[0]
+            return total.div_(shard.replicas)
+
+        return shard.compute(average, like=(count,), dtype=dtype, once="mean")
+
+    def _encoded(self, values: Tensor) -> Tensor:
+        if not len(values):
+            return values.new_empty(0, dtype=torch.uint8)
+        message = self._call(self.encode, values.to(torch.float32, copy=True), given=_ALONE)
         if getattr(message, "dtype", None) != torch.uint8 or message.dim() != 1:
             raise ValueError(
                 f"{type(self).__name__}.encode must return a vector of torch.uint8, not"
                 f" {describe(message)}; a tensor's bytes are tensor.flatten().view(torch.uint8)"
             )
-        arrived = self._decoded(message, len(values))
-        return message, values - arrived if self.keeps_error else None
-
-    def receive(self, messages: Tensor, count: int) -> Tensor:
-        """The values of gathered messages, with a row for each replica."""
-        return torch.stack([self._decoded(message, count) for message in messages])
-
-    def _average(self, shard: Shard, values: Tensor) -> Exchange[Tensor]:
-        """Their flat mean. Where the error is kept, `values` is left holding it."""
-        count, dtype = values.numel(), values.dtype
-        message, dropped = self.send(values.reshape(-1))
-        if dropped is not None:
-            values.copy_(dropped.view(values.shape))
-        gathered: Iterable[Tensor] = yield Collective("all_gather", message, zero_copy=True)
-
-        def average() -> Tensor:
-            total = torch.zeros(count, dtype=dtype, device=shard.device)
-            for each in gathered:
-                total += self._decoded(each, count)
-            return total.div_(shard.replicas)
-
-        return shard.compute(average, like=(count,), dtype=dtype, once="mean")
+        return message
 
     def _decoded(self, message: Tensor, count: int) -> Tensor:
         if not count:

@@ -1,12 +1,11 @@
 """Randomness that every replica shares: a pure function of a key, alike on every device."""
 
 import hashlib
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-
-from detonation.core.layout import slab_size
-from detonation.kernels import kernels_for
 
 
 def gaussian(key: str, rows: int, columns: int) -> Tensor:
@@ -15,41 +14,29 @@ def gaussian(key: str, rows: int, columns: int) -> Tensor:
     return torch.special.ndtri((words.double() + 0.5) / 2**32).view(rows, columns)
 
 
-def distinct_indices(key: str, size: int, count: int, device: torch.device) -> Tensor:
-    """`count` distinct integers below `size`, with work in proportion to `count`.
+class Draw(NamedTuple):
+    """What fixes `taken` distinct integers below `size`, which `Kernels.shuffle` works out.
 
     Evenly spaced points go through a Feistel network on the largest power-of-two window at each
     end, and a rotation. Unlike cycle walking, no step of this depends on a value.
     """
-    indices = torch.empty(count, dtype=torch.int64, device=device)
-    if not count:
-        return indices
+
+    size: int
+    taken: int
+    bits: int  # Of the window.
+    low_bits: int
+    shift: int
+    tables: np.ndarray  # For each end and round, a function of the high half and one of the low.
+
+
+def draw(key: str, size: int, taken: int) -> Draw:
     bits = size.bit_length() - 1
     low_bits = bits // 2
     high_bits = bits - low_bits
     stream = _stream(key, 8 + 8 * 2 * 2**high_bits)
-    shift = int.from_bytes(stream[:8], "little") % size
-    tables = torch.frombuffer(stream, dtype=torch.uint16, offset=8).int().view(2, 2, 2, -1)
-    tables[:, :, 0] &= 2**low_bits - 1
-    tables[:, :, 1] &= 2**high_bits - 1
-    tables = tables.to(device, non_blocking=True)
-    if kernels := kernels_for(tables):
-        kernels.shuffle(tables.numpy(), low_bits, bits, size, shift, indices.numpy())
-        return indices
-
-    at_once = slab_size(device) // 4
-    for start in range(0, count, at_once):
-        stop = min(start + at_once, count)
-        x = torch.arange(start, stop, device=device).mul_(size).floor_divide_(count).int()
-        for rounds in tables:
-            high, low = (x >> low_bits) & (2**high_bits - 1), x & (2**low_bits - 1)
-            for of_high, of_low in rounds:
-                low ^= of_high.index_select(0, high)
-                high ^= of_low.index_select(0, low)
-            x = size - 1 - torch.where(x < 2**bits, (high << low_bits) | low, x)
-        x -= size - shift  # The rotation, in a form that cannot overflow int32.
-        indices[start:stop] = x + ((x >> 31) & size)
-    return indices
+    masks = np.array([[2**low_bits - 1], [2**high_bits - 1]], np.int32)
+    tables = np.frombuffer(stream, "<u2", offset=8).reshape(2, 2, 2, -1) & masks
+    return Draw(size, taken, bits, low_bits, int.from_bytes(stream[:8], "little") % size, tables)
 
 
 def _stream(key: str, length: int) -> bytearray:

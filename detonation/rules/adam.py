@@ -8,10 +8,12 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 from detonation.core.checks import flag, number
+from detonation.core.descent import Rate
 from detonation.core.options import Range
-from detonation.core.rule import Rate, Rule
+from detonation.core.rule import Rule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +46,7 @@ class AdamW(TwoMoments):
     """m / (sqrt(v) + eps), with the defaults of `torch.optim.AdamW` (arXiv 1711.05101)."""
 
     elementwise: ClassVar[bool] = True
+    fused_on: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
 
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
@@ -60,21 +63,19 @@ class AdamW(TwoMoments):
         gain, eps = self._corrected(ages)
         return m.div(v.sqrt().add_(eps)).mul_(gain)
 
-    def move(
-        self, x: Tensor, g: Tensor, states: Sequence[Tensor], ages: Sequence[int], rate: Rate
+    def move_fused(
+        self,
+        xs: list[Tensor],
+        gs: list[Tensor],
+        states: list[list[Tensor]],
+        ages: Sequence[int],
+        rate: Rate,
     ) -> None:
-        if not (x.is_contiguous() and g.is_contiguous()):
-            super().move(x, g, states, ages, rate)
-            return
-        # One pass over memory. Its own correction knows one age only, so it is given no work.
-        (m, v), (gain, eps) = states, self._corrected(ages)
-        torch._fused_adamw_(
-            [x],
-            [g],
-            [m],
-            [v],
-            [],
-            [_forever(x.device)],
+        # torch's own correction knows one age only, so it is given no work.
+        (ms, vs), (gain, eps) = states, self._corrected(ages)
+        adamw(
+            *(xs, gs, ms, vs, [], [_forever(xs[0].device)] * len(xs)),
+            fused=True,
             lr=rate.lr * gain,
             beta1=self.betas[0],
             beta2=self.betas[1],
@@ -95,7 +96,7 @@ class AdamW(TwoMoments):
 @cache
 def _forever(device: torch.device) -> Tensor:
     """A step count by which every bias has faded."""
-    return torch.tensor(1e30, dtype=torch.float32, device=device)
+    return torch.full((), 1e30, dtype=torch.float32, device=device)
 
 
 @dataclass(frozen=True, kw_only=True)

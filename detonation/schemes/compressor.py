@@ -8,10 +8,9 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from detonation.core.checks import number
-from detonation.core.exchange import Collective, Exchange
+from detonation.core.exchange import Exchange
 from detonation.core.options import Range
 from detonation.core.rule import Rule, RuleInput
 from detonation.core.scheme import wire_option
@@ -19,10 +18,13 @@ from detonation.core.shard import Shard
 from detonation.core.signals import Signal, Sparse
 from detonation.core.state import State
 from detonation.core.wire import Wire
+from detonation.kernels.runs import for_each_entry, joined, refit, starts
 from detonation.schemes.every_step import EveryStep
-from detonation.wires import sparse
+from detonation.wires.sparse import SparseMessage
 
 LARGEST_BOOST = 12.0
+
+Selection = tuple[Tensor, list[int]]  # One tensor's indices after another's, and how many each has.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +55,8 @@ class Compressor(EveryStep):
         return {"beta": Range(0.5, 0.9999, "decay"), "alpha": Range(0.1, 1.0)}
 
     def _backlog(self, shard: Shard, g: Tensor) -> Tensor:
-        return g + self.beta * shard.declared["momentum"].export(shard.state["momentum"])
+        held = [own.declared["momentum"].export(own.state["momentum"]) for own in shard.parts]
+        return g + self.beta * shard.flatten(held)
 
     def _rule_input(self) -> RuleInput:
         return RuleInput(boost=boost(getattr(self, "fraction", 1.0)))
@@ -98,42 +101,53 @@ class Selector(Compressor):
 
     def combine(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
         momentum, wire = shard.state["momentum"].view(-1), self._wire
-        size = len(momentum)
+        counts = list(map(self._checked_count, shard.sizes))
+        # A dry run needs only sizes, so `select` is free to look at values.
+        chosen = shard.compute(partial(self._accumulate_and_select, shard, g, step, counts))
+        del g  # A bundle's is a copy, which need not wait with the message.
+        indices, found = chosen or (momentum.new_zeros(sum(counts), dtype=torch.int64), counts)
+        places = _places(shard, indices, found)
+        values = shard.compute(partial(self._take, momentum, places), like=(sum(counts),))
+        if self.shared:
+            sent = refit(values, found, counts)
+            dropped = torch.zeros_like(sent) if wire.keeps_error else None
+            average = yield from wire.mean(shard, sent, dropped, zero_copy=True, counts=counts)
+            signal: Signal = Sparse(places, refit(average, counts, found))
+        else:
+            message = SparseMessage(indices, values, counts, shard.sizes, wire)
+            gathered, dropped = (yield from message.gather()), message.dropped
+            merge = partial(self._merge, shard, message, gathered, counts)
+            signal = shard.compute(merge, like=shard.shape, once="merge")
+        if dropped is not None:
+            momentum.index_add_(0, places, refit(dropped, counts, found), alpha=self.alpha)
+        return signal
+
+    def _checked_count(self, size: int) -> int:
         count = self.count(size) if size else 0
         if not 0 <= count <= size:
             raise ValueError(f"{type(self).__name__}.count({size}) gave {count}")
-        # A dry run needs only sizes, so `select` is free to look at values.
-        select = partial(self._accumulate_and_select, shard, momentum, g, step, count)
-        indices = shard.compute(select, like=(count,), dtype=torch.int64)
-        values = shard.compute(partial(self._take, momentum, indices), like=(count,))
-        if self.shared:
-            sent = pad(values, (0, count - len(values))) if len(values) < count else values
-            dropped = torch.zeros_like(sent) if wire.keeps_error else None
-            average = yield from wire.mean(shard, sent, dropped, zero_copy=True)
-            signal: Signal = Sparse(indices, average[: len(indices)])
-        else:
-            message, dropped = sparse.send(indices, size, values, wire)
-            gathered = yield Collective("all_gather", message, zero_copy=True)
-            merge = partial(self._merge, shard, gathered, count)
-            signal = shard.compute(merge, like=shard.shape, once="merge")
-        if dropped is not None:
-            momentum.index_add_(0, indices, dropped[: len(indices)], alpha=self.alpha)
-        return signal
+        return count
 
     def _accumulate_and_select(
-        self, shard: Shard, momentum: Tensor, g: Tensor, step: int, count: int
-    ) -> Tensor:
-        if not count:
-            return momentum.new_empty(0, dtype=torch.int64)
-        torch.add(g.view(-1), momentum, alpha=self.beta, out=momentum)
-        return self._select(shard, momentum, step, count)
+        self, shard: Shard, g: Tensor, step: int, counts: list[int]
+    ) -> Selection | None:
+        momentum = shard.state["momentum"]
+        torch.add(g, momentum, alpha=self.beta, out=momentum)
+        return self._select_all(shard, step, counts) if any(counts) else None
 
-    def _take(self, momentum: Tensor, indices: Tensor) -> Tensor:
-        values = momentum.index_select(0, indices)
-        momentum.index_copy_(0, indices, values * (1 - self.alpha))
+    def _take(self, momentum: Tensor, places: Tensor) -> Tensor:
+        values = momentum.index_select(0, places)
+        momentum.index_copy_(0, places, values * (1 - self.alpha))
         return values
 
-    def _select(self, shard: Shard, momentum: Tensor, step: int, count: int) -> Tensor:
+    def _select_all(self, shard: Shard, step: int, counts: list[int]) -> Selection:
+        runs = [self._select(own, step, n) for own, n in zip(shard.parts, counts, strict=True)]
+        return joined(runs), [len(run) for run in runs]
+
+    def _select(self, shard: Shard, step: int, count: int) -> Tensor:
+        momentum = shard.state["momentum"].view(-1)
+        if not count:
+            return momentum.new_empty(0, dtype=torch.int64)
         indices = torch.as_tensor(self.select(momentum, step, shard.index), device=momentum.device)
         fits = indices.numel() <= count if self.shared else indices.numel() == count
         if indices.dim() != 1 or indices.dtype not in (torch.int32, torch.int64) or not fits:
@@ -143,10 +157,20 @@ class Selector(Compressor):
             )
         return indices.long()
 
-    def _merge(self, shard: Shard, gathered: Tensor, count: int) -> Tensor:
+    def _merge(
+        self, shard: Shard, message: SparseMessage, gathered: Tensor, counts: list[int]
+    ) -> Tensor:
         total = shard.zeros()
-        if count:
-            indices, values = sparse.receive(gathered, total.numel(), count, self._wire)
-            for own_indices, own_values in zip(indices, values.to(total.dtype), strict=True):
-                total.view(-1).index_add_(0, own_indices, own_values)
+        if any(counts):
+            indices, values = message.read(gathered)
+            places = _places(shard, indices, counts)
+            for own_places, own_values in zip(places, values.to(total.dtype), strict=True):
+                total.view(-1).index_add_(0, own_places, own_values)
         return total.div_(shard.replicas)
+
+
+def _places(shard: Shard, indices: Tensor, found: list[int]) -> Tensor:
+    """Indices into the parts of a bundle, as indices into the bundle."""
+    if len(found) == 1:
+        return indices
+    return indices + for_each_entry(starts(shard.sizes), found, shard.device)

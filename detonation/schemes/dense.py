@@ -35,9 +35,6 @@ class Full(EveryStep):
         error = shard.state["error"] if self._wire.keeps_error else None
         return self._wire.mean(shard, g, error, zero_copy=True)
 
-    def _backlog(self, shard: Shard, g: Tensor) -> Tensor:
-        return g + shard.state.get("error", 0)
-
 
 @dataclass(frozen=True, kw_only=True)
 class NoSync(EveryStep):
@@ -48,3 +45,6 @@ class NoSync(EveryStep):
     def combine(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
         yield from ()
         return g
+
+    def _backlog(self, shard: Shard, g: Tensor) -> None:
+        return None

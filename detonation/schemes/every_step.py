@@ -24,6 +24,7 @@ class EveryStep(Scheme):
 
     weights_are: ClassVar[Likeness] = "equal"
     compresses: ClassVar[bool] = False
+    takes_bundles: ClassVar[bool] = True
     _written_last = ("update", "beta", "alpha", "wire")
 
     update: Rule | str = "adamw"
@@ -38,11 +39,11 @@ class EveryStep(Scheme):
 
     def _backlog(self, shard: Shard, g: Tensor) -> Tensor | None:
         """All that `combine` would send of `g` and its states if it compressed nothing."""
-        return None
+        return g + shard.state.get("error", 0)
 
     def combine_and_note(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
         """`combine`, with a note of what it dropped if a simulated run asks for one."""
-        if shard.notes is None or (backlog := self._backlog(shard, g)) is None:
+        if shard.parts[0].notes is None or (backlog := self._backlog(shard, g)) is None:
             return self.combine(shard, g, step)
         return _noted(self.combine(shard, g, step), backlog, shard)
 
@@ -57,8 +58,9 @@ class EveryStep(Scheme):
         }
 
     def stages(self, sizes: Sequence[int]) -> list[Stage]:
-        dense = not self.compresses or self._rule.needs_whole_matrix
-        return [Stage(self._step, name="gradient", dense=dense)]
+        whole = self._rule.needs_whole_matrix
+        dense, bundled = whole or not self.compresses, self.takes_bundles and not whole
+        return [Stage(self._step, name="gradient", dense=dense, bundled=bundled)]
 
     @property
     def default_lr(self) -> float:
@@ -85,6 +87,8 @@ class EveryStep(Scheme):
 
 def _noted(exchange: Exchange[Signal], backlog: Tensor, shard: Shard) -> Exchange[Signal]:
     signal = yield from exchange
-    if shard.notes is not None:
-        shard.notes.append((backlog, to_dense(signal, shard)))
+    arrived = to_dense(signal, shard)
+    for own, *pair in zip(shard.parts, shard.split(backlog), shard.split(arrived), strict=True):
+        if own.notes is not None:
+            own.notes.append((pair[0], pair[1]))
     return signal

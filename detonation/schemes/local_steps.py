@@ -78,11 +78,11 @@ class LocalSteps(Scheme):
         }
 
     def stages(self, sizes: Sequence[int]) -> list[Stage]:
-        inner, sync = [], []
+        inner, sync, bundled = [], [], not self._inner_rule.needs_whole_matrix
         for fragment, members in enumerate(deal_fragments(sizes, self.fragments)):
             offset = fragment * self.period // self.fragments
             step = partial(self._inner_step, offset)
-            inner.append(Stage(step, name="inner step", members=members))
+            inner.append(Stage(step, name="inner step", members=members, bundled=bundled))
             for stage in self._sync_stages:
                 first = (
                     (offset % stage.period or stage.period) - self._clock(0) + (stage.first or 0)
@@ -116,18 +116,20 @@ class LocalSteps(Scheme):
         """For any fragment. Here `first` counts from the clock at which each falls due."""
         wire = resolve(resolve(self.wire, Wire).for_states, Wire)
         stages = [
-            Stage(partial(_average_state, name, wire), period, name=name)
+            Stage(partial(_average_state, name, wire), period, name=name, bundled=True)
             for name, period in self._state_periods.items()
             if isinstance(period, int)
         ]
-        dense = self.compress is None or self._outer_rule.needs_whole_matrix
-        turn = Stage(self._take_turn, self.period, delay=self.delay, name="parameters", dense=dense)
-        landing = Stage(self._land_pending, self.period, first=self.delay, name="landing")
+        whole = self._outer_rule.needs_whole_matrix
+        outer = partial(Stage, period=self.period, bundled=not whole)
+        dense = whole or self.compress is None
+        turn = outer(self._take_turn, delay=self.delay, name="parameters", dense=dense)
+        landing = outer(self._land_pending, first=self.delay, name="landing")
         return [*stages, turn, landing] if self.delay else [*stages, turn]
 
     def _inner_step(self, offset: int, shard: Shard, step: int) -> Exchange[None]:
         clip = self._recipe.clip
-        g = shard.gradient if clip is None else shard.gradient.clamp(-clip, clip)
+        g = shard.gradients if clip is None else shard.gradient.clamp(-clip, clip)
         since_turn = min(step, (step - offset) % self.period)
         ages = [since_turn if period == "reset" else step for period in self._recipe.state_periods]
         return self._inner_rule.descend(shard, g, "inner", ages=ages)
@@ -137,8 +139,10 @@ class LocalSteps(Scheme):
             if period == "reset":
                 shard.state[name].zero_()
         # Selectors count rounds. Counting steps, a stride that divides the period would stick.
-        progress = shard.state["anchor"] - shard.weight
-        average = yield from self._averager.combine_and_note(shard, progress, shard.age)
+        progress = shard.state["anchor"] - shard.flatten(shard.weights)
+        exchange = self._averager.combine_and_note(shard, progress, shard.age)
+        del progress  # It need not wait with the message.
+        average = yield from exchange
         if self.delay:
             shard.state["pending"] = to_dense(average, shard)
         else:

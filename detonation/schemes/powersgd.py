@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -32,6 +33,8 @@ class PowerSGD(EveryStep):
     >>> print(PowerSGD(rank=8))
     powersgd:rank=8
     """
+
+    takes_bundles: ClassVar[bool] = False
 
     rank: int = 4
 
@@ -64,9 +67,6 @@ class PowerSGD(EveryStep):
         norms = q.double().norm(dim=-2, keepdim=True)
         factor.copy_(torch.where(norms > 0, q / norms, factor))
         return average.view(g.shape)
-
-    def _backlog(self, shard: Shard, g: Tensor) -> Tensor:
-        return g + shard.state.get("error", 0)
 
 
 def _orthonormalise(matrix: Tensor) -> Tensor:

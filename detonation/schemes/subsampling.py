@@ -1,6 +1,7 @@
 """DeToNATION's two selectors that need no indices on the wire."""
 
 import math
+from abc import abstractmethod
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property, partial
@@ -13,8 +14,10 @@ from detonation.core.checks import number, whole_number
 from detonation.core.rule import RuleInput
 from detonation.core.scheme import LARGEST_SETTING, Knob
 from detonation.core.shard import Shard
-from detonation.kernels.randomness import distinct_indices
-from detonation.schemes.compressor import Selector, boost
+from detonation.kernels import kernels_for
+from detonation.kernels.randomness import Draw, draw
+from detonation.kernels.runs import for_each_entry, starts
+from detonation.schemes.compressor import Selection, Selector, boost
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +32,15 @@ class Subsample(Selector):
         super().__post_init__()
         self._check("fraction", number, "[1e-9, 1]")
 
-    def _select(self, shard: Shard, momentum: Tensor, step: int, count: int) -> Tensor:
+    def _select_all(self, shard: Shard, step: int, counts: list[int]) -> Selection:
+        is_own = type(self).select in (Random.select, Striding.select)
+        select = self._select_together if is_own else super()._select_all
         # Not for every shared selector: it would hide one that wrongly claims to be.
-        return shard.compute(partial(super()._select, shard, momentum, step, count), once="select")
+        return shard.compute(partial(select, shard, step, counts), once="select")
+
+    @abstractmethod
+    def _select_together(self, shard: Shard, step: int, counts: list[int]) -> Selection:
+        """What `select` gives for each part, with operations that do not grow with their number."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,11 +58,18 @@ class Random(Subsample):
         self._check("seed", whole_number, 0)
 
     def count(self, size: int) -> int:
-        return math.ceil(self._ratio * size)
+        return -(-size * self._ratio.numerator // self._ratio.denominator)
 
     def select(self, momentum: Tensor, step: int, tensor: int) -> Tensor:
-        key, size = f"random,{self.seed},{step},{tensor}", len(momentum)
-        return distinct_indices(key, size, self.count(size), momentum.device)
+        draws = [self._draw(len(momentum), step, tensor)]
+        return kernels_for(momentum).shuffle(draws, momentum.device)
+
+    def _select_together(self, shard: Shard, step: int, counts: list[int]) -> Selection:
+        draws = [self._draw(own.sizes[0], step, own.index) for own in shard.parts if own.sizes[0]]
+        return kernels_for(shard.state["momentum"]).shuffle(draws, shard.device), counts
+
+    def _draw(self, size: int, step: int, tensor: int) -> Draw:
+        return draw(f"random,{self.seed},{step},{tensor}", size, self.count(size))
 
     def _rule_input(self) -> RuleInput:
         return RuleInput(boost=boost(self.fraction, power=2 / 3))
@@ -77,6 +93,13 @@ class Striding(Subsample):
     def select(self, momentum: Tensor, step: int, tensor: int) -> Tensor:
         start = min(step % self._stride, len(momentum))
         return torch.arange(start, len(momentum), self._stride, device=momentum.device)
+
+    def _select_together(self, shard: Shard, step: int, counts: list[int]) -> Selection:
+        start, stride = step % self._stride, self._stride
+        found = [len(range(start, size, stride)) for size in shard.sizes]
+        origins = [start - stride * first for first in starts(found)]
+        steps = torch.arange(0, stride * sum(found), stride, device=shard.device)
+        return steps.add_(for_each_entry(origins, found, shard.device)), found
 
     @property
     def knob(self) -> Knob:

@@ -1,6 +1,7 @@
 """Floating-point wires, whose values are summed as they travel."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
@@ -8,10 +9,13 @@ from torch import Tensor
 
 from detonation.core.exchange import Collective, Exchange
 from detonation.core.shard import Shard
-from detonation.wires.cast import Cast
+from detonation.core.wire import Wire
+from detonation.kernels.runs import joined
 
 
-class Float(Cast):
+class Float(Wire):
+    keeps_error: ClassVar[bool] = False
+    in_any_order: ClassVar[bool] = True
     limit: ClassVar[float | None] = None  # Half the type's range leaves room for a sum's rounding.
 
     @property
@@ -26,15 +30,24 @@ class Float(Cast):
         aligned = message.clone(memory_format=torch.contiguous_format).view(-1)
         return aligned.view(self.dtype).view(*message.shape[:-1], count)
 
-    def _average(self, shard: Shard, values: Tensor) -> Exchange[Tensor]:
+    def send(self, values: Tensor, counts: Sequence[int]) -> tuple[Sequence[Tensor], None]:
+        return self.encode(values).split_with_sizes([n * self.dtype.itemsize for n in counts]), None
+
+    def receive(self, messages: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
+        return self.decode(joined(messages), sum(counts))
+
+    def _average(self, shard: Shard, values: Tensor, counts: Sequence[int]) -> Exchange[Tensor]:
         def share() -> Tensor:  # Dividing first keeps a 16-bit sum finite.
             return (self._clamp(values.reshape(-1)) / shard.replicas).to(self.dtype)
 
-        own = shard.compute(share, like=(values.numel(),), dtype=self.dtype)
-        return (yield Collective("all_reduce", own, zero_copy=True))
+        return _summed(shard.compute(share, like=(values.numel(),), dtype=self.dtype))
 
     def _clamp(self, values: Tensor) -> Tensor:
         return values.clamp(-self.limit, self.limit) if self.limit else values
+
+
+def _summed(own: Tensor) -> Exchange[Tensor]:
+    return (yield Collective("all_reduce", own, zero_copy=True))
 
 
 class Fp32(Float):

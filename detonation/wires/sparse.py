@@ -1,29 +1,42 @@
-"""Messages of packed indices, each below `places`, followed by their values on some wire."""
+"""For each tensor, its packed indices followed by their values on some wire."""
+
+from collections.abc import Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
 
+from detonation.core.exchange import Collective, Exchange
 from detonation.core.wire import Wire
-from detonation.kernels.packing import index_bits, pack, packed_bytes, unpack
+from detonation.kernels import kernels_for
+from detonation.kernels.runs import index_bits
 
 
-def send(indices: Tensor, places: int, values: Tensor, wire: Wire) -> tuple[Tensor, Tensor | None]:
-    """The message, and what it drops of the values if that is to be kept."""
-    tail, dropped = wire.send(values)
-    return torch.cat([pack(indices, index_bits(places)), tail]), dropped
+class SparseMessage:
+    """Tensor n sends `counts[n]` indices, each below `places[n]`.
 
+    `dropped` is what the wire drops of the values, if that is to be kept.
+    """
 
-def receive(messages: Tensor, places: int, count: int, wire: Wire) -> tuple[Tensor, Tensor]:
-    """The indices and values of gathered messages, with a row for each replica."""
-    head = packed_bytes(count, index_bits(places))
-    indices = unpack(messages[:, :head], index_bits(places), count)
-    return indices, wire.receive(messages[:, head:], count)
+    def __init__(
+        self,
+        indices: Tensor,
+        values: Tensor,
+        counts: Sequence[int],
+        places: Sequence[int],
+        wire: Wire,
+    ) -> None:
+        self._counts, self._widths, self._wire = counts, list(map(index_bits, places)), wire
+        heads = kernels_for(indices).pack(indices, counts, self._widths)
+        tails, self.dropped = wire.send(values, counts)
+        pieces = list(chain.from_iterable(zip(heads, tails, strict=True)))
+        self._sizes, self._bytes = [piece.numel() for piece in pieces], torch.cat(pieces)
 
+    def gather(self) -> Exchange[Tensor]:
+        return (yield Collective("all_gather", self._bytes, zero_copy=True))
 
-def narrow(message: Tensor, count: int, wire: Wire) -> Tensor:
-    """A message of `count` float32 values, as one for a wire that drops its error."""
-    if getattr(wire, "dtype", None) == torch.float32:
-        return message
-    head = len(message) - 4 * count
-    values = message[head:].clone().view(torch.float32)  # The copy aligns them.
-    return torch.cat([message[:head], wire.send(values)[0]])
+    def read(self, gathered: Tensor) -> tuple[Tensor, Tensor]:
+        """The indices and the values, with a row for each replica."""
+        pieces = gathered.split_with_sizes(self._sizes, dim=1)
+        indices = kernels_for(gathered).unpack(pieces[::2], self._counts, self._widths)
+        return indices, self._wire.receive(pieces[1::2], self._counts)

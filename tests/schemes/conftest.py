@@ -8,4 +8,4 @@ from detonation.kernels import kernels_for
 def kernel(request, monkeypatch):
     """Runs a test on each of the two CPU paths."""
     monkeypatch.setenv("DETONATION_KERNEL", request.param)
-    assert (kernels_for(torch.zeros(1)) is not None) == (request.param == "compiled")
+    assert kernels_for(torch.zeros(1)).name == request.param

@@ -10,8 +10,8 @@ from scipy.fft import dct
 import detonation as dt
 from detonation.core import layout, plan
 from detonation.driver import StepInput
+from detonation.kernels import kernels_for
 from detonation.kernels.compiled.fast_dct import dct_programs
-from detonation.kernels.packing import pack, unpack
 from simulator.drivers.dry_run import dry_run
 from simulator.drivers.lockstep import Mismatch, Port, Switchboard, run_in_lockstep
 from tests.schemes.harness import Mesh, identical, random_weights
@@ -29,13 +29,17 @@ START = random_weights((37, 29), (5, 30), (), (300,), (16, 16))
 
 
 @settings(suppress_health_check=list(HealthCheck))
-@given(width=st.integers(0, 31), data=st.data())
-def test_packing_is_the_bits_of_one_little_endian_integer(kernel, width, data):
-    fields = data.draw(st.lists(st.integers(0, 2**width - 1), max_size=20))
-    whole = sum(field << width * place for place, field in enumerate(fields))
-    packed = pack(torch.tensor(fields, dtype=torch.int32), width)
-    assert bytes(packed.tolist()) == whole.to_bytes(-(-len(fields) * width // 8), "little")
-    assert unpack(packed.expand(2, -1), width, len(fields)).tolist() == [fields] * 2
+@given(widths=st.lists(st.integers(0, 31), min_size=1, max_size=4), data=st.data())
+def test_each_packed_run_is_the_bits_of_one_little_endian_integer(kernel, widths, data):
+    widths += widths[: data.draw(st.integers(0, 2))]
+    runs = [data.draw(st.lists(st.integers(0, 2**width - 1), max_size=20)) for width in widths]
+    fields, counts = torch.tensor([f for run in runs for f in run]).int(), list(map(len, runs))
+    packed = kernels_for(fields).pack(fields, counts, widths)
+    for own, run, width in zip(packed, runs, widths, strict=True):
+        whole = sum(field << width * place for place, field in enumerate(run))
+        assert bytes(own.tolist()) == whole.to_bytes(-(-len(run) * width // 8), "little")
+    unpacked = kernels_for(fields).unpack([own.expand(2, -1) for own in packed], counts, widths)
+    assert unpacked.tolist() == [fields.tolist()] * 2
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import detonation as dt
-from detonation.kernels.randomness import distinct_indices
-from detonation.schemes.demo.topk import extract_largest
+from detonation.kernels import kernels_for
+from detonation.kernels.randomness import draw
 from reference.randomness import random_elements
 from simulator.drivers.dry_run import dry_run
 from tests.schemes.harness import COMPRESSORS, RULES, Mesh, identical, random_weights
@@ -19,11 +19,8 @@ def payload(shape, scheme, replicas=2):
     return dry_run([shape], dt.parse_scheme(scheme), replicas=replicas).payload_bytes
 
 
-def extract(blocks, keep, alpha):
-    indices = torch.empty(len(blocks), keep, dtype=torch.int32)
-    values = blocks.new_empty(indices.shape)
-    extract_largest(blocks, alpha, indices.view(-1), values.view(-1))
-    return indices.long(), values
+def drawn(*draws):
+    return kernels_for(torch.zeros(1)).shuffle([draw(*own) for own in draws], torch.device("cpu"))
 
 
 @pytest.mark.parametrize("scheme", ["demo", "random", "striding", "powersgd"])
@@ -81,8 +78,9 @@ def test_every_element_is_sent(scheme, size, steps):
 def test_random_elements_are_the_specifications(size, kernel):
     for fraction in (min(1, 50 / size), min(0.3, 3000 / size)):
         expected = random_elements(size, fraction, seed=7, t=2, i=1)
-        found = distinct_indices("random,7,2,1", size, len(expected), torch.device("cpu"))
-        assert found.tolist() == expected
+        own, other = ("random,7,2,1", size, len(expected)), ("other", 77, 5)
+        assert drawn(own).tolist() == expected
+        assert drawn(other, own, other)[5:-5].tolist() == expected
 
 
 @pytest.mark.parametrize(("size", "count"), [(4096, 256), (8191, 512), (50_000, 25_000)])
@@ -91,7 +89,7 @@ def test_random_elements_are_distinct_and_neighbours_uncorrelated(size, count):
     draws, pairs = 200, []
     for step in range(draws):
         mask = torch.zeros(size)
-        mask[distinct_indices(f"random,0,{step},0", size, count, torch.device("cpu"))] = 1
+        mask[drawn((f"random,0,{step},0", size, count))] = 1
         assert mask.sum() == count
         pairs.append([mask @ mask.roll(lag) for lag in (1, 2, 16, 64)])
     share = count / size
@@ -104,8 +102,8 @@ def test_random_elements_are_distinct_and_neighbours_uncorrelated(size, count):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("row", [[2.0, -2.0, 2.0, 0.0], [0.0] * 4, [1.0] * 4096])
 def test_ties_go_to_the_lowest_index(row, dtype, kernel):
-    indices, _ = extract(torch.tensor([row], dtype=dtype), 2, 1.0)
-    assert sorted(indices[0].tolist()) == [0, 1]
+    blocks = torch.tensor([row], dtype=dtype)
+    assert sorted(kernels_for(blocks).largest(blocks, 2)[0].tolist()) == [0, 1]
 
 
 @pytest.mark.parametrize("size", [7, 64, 384, 1000, 4096])
@@ -115,11 +113,8 @@ def test_top_k_is_a_stable_sort(size, levels, kernel):
     blocks = torch.randint(-levels, levels, (40, size), generator=generator).float()
     order = blocks.abs().argsort(dim=1, descending=True, stable=True)
     for keep in (k for k in (1, 3, 8, 32, 128, 600, size) if k <= size):
-        left = blocks.clone()
-        indices, values = extract(left, keep, 0.5)
+        indices = kernels_for(blocks).largest(blocks, keep)
         assert torch.equal(indices.sort().values, order[:, :keep].sort().values)
-        assert torch.equal(values, blocks.gather(1, indices))
-        assert torch.equal(left, blocks.scatter(1, indices, values / 2))
 
 
 @pytest.mark.parametrize("rule", RULES)

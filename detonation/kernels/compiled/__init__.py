@@ -1,17 +1,82 @@
-"""The loops that torch has no fast operation for. All work on NumPy views of tensors."""
+"""The CPU's kernels: Numba loops for what torch has no fast operation for, on NumPy views."""
 
-from detonation.kernels.compiled.bits import pack, unpack
-from detonation.kernels.compiled.factors import factor_average
-from detonation.kernels.compiled.selection import extract_largest
-from detonation.kernels.compiled.shuffle import shuffle
-from detonation.kernels.compiled.tiles import encode_slabs, invert_slab
+from collections.abc import Sequence
+from typing import ClassVar
 
-__all__ = [
-    "encode_slabs",
-    "extract_largest",
-    "factor_average",
-    "invert_slab",
-    "pack",
-    "shuffle",
-    "unpack",
-]
+import numpy as np
+import torch
+from torch import Tensor
+
+from detonation.kernels.bases import Basis, tile_bases
+from detonation.kernels.compiled import bits, factors, selection, shuffle, tiles
+from detonation.kernels.portable import Kernels
+from detonation.kernels.randomness import Draw
+from detonation.kernels.runs import joined, packed_bytes, starts
+from detonation.kernels.tiling import SIDE, Slab, Tiling
+
+
+class NumbaKernels(Kernels):
+    name: ClassVar[str] = "compiled"
+
+    def pack(self, fields: Tensor, counts: Sequence[int], widths: Sequence[int]) -> list[Tensor]:
+        sizes = list(map(packed_bytes, counts, widths))
+        packed = np.empty(sum(sizes), np.uint8)
+        bits.pack(fields.numpy(), np.array([counts, widths]), packed)
+        return list(torch.from_numpy(packed).split_with_sizes(sizes))
+
+    def unpack(
+        self, packed: Sequence[Tensor], counts: Sequence[int], widths: Sequence[int]
+    ) -> Tensor:
+        fields = np.empty((len(packed[0]), sum(counts)), np.int32)
+        bits.unpack(joined(packed).contiguous().numpy(), np.array([counts, widths]), fields)
+        return torch.from_numpy(fields)
+
+    def shuffle(self, draws: Sequence[Draw], device: torch.device) -> Tensor:
+        counts = [own.taken for own in draws]
+        indices = np.empty(sum(counts), np.int64)
+        for own, start in zip(draws, starts(counts), strict=True):
+            out = indices[start : start + own.taken]
+            shuffle.shuffle(own.tables, own.low_bits, own.bits, own.size, own.shift, out)
+        return torch.from_numpy(indices)
+
+    def largest(self, blocks: Tensor, keep: int) -> Tensor:
+        return torch.from_numpy(selection.largest(blocks.numpy(), keep)).long()
+
+    def encode(
+        self, tiling: Tiling, basis: Basis, g: Tensor, held: Tensor, beta: float, alpha: float
+    ) -> tuple[Tensor, Tensor]:
+        if not _is_usual(tiling, basis):
+            return super().encode(tiling, basis, g, held, beta, alpha)
+        flat, bases = (g.numpy().ravel(), held.numpy().ravel()), tile_bases(basis, g.device).numpy()
+        indices, values = tiles.encode(tiling.blocks, bases, *flat, beta, alpha, tiling.kept)
+        return torch.from_numpy(indices), torch.from_numpy(values)
+
+    def decode(
+        self, tiling: Tiling, basis: Basis, indices: Tensor, values: Tensor, by_senders: bool
+    ) -> Tensor:
+        if not _is_usual(tiling, basis):
+            return super().decode(tiling, basis, indices, values, by_senders)
+        out, bases = values.new_empty(tiling.size), tile_bases(basis, values.device).numpy()
+        sent = indices.contiguous().numpy(), values.contiguous().numpy()
+        tiles.decode(tiling.blocks, bases, *sent, by_senders, out.numpy())
+        return out
+
+    def _decode_slab(
+        self, slab: Slab, basis: Basis, indices: Tensor, values: Tensor, by_senders: bool
+    ) -> Tensor:
+        if basis.name == "identity":
+            return super()._decode_slab(slab, basis, indices, values, by_senders)
+        terms = min(len(indices) * slab.keep, slab.height)
+        left, right = (values.new_zeros(slab.blocks, terms, n) for n in (slab.height, slab.width))
+        bases = basis.matrix(slab.height, values), basis.matrix(slab.width, values)
+        sent = indices.contiguous().numpy(), values.contiguous().numpy()
+        factors.factor_average(*sent, by_senders, *(t.numpy() for t in (*bases, left, right)))
+        return left.mT @ right if slab.height > 1 else right
+
+
+def load(device: torch.device) -> Kernels:
+    return NumbaKernels()
+
+
+def _is_usual(tiling: Tiling, basis: Basis) -> bool:
+    return basis.name == "dct" and tiling.chunk == SIDE

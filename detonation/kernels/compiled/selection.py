@@ -9,13 +9,12 @@ _MAGNITUDE = np.int32(0x7FFFFFFF)  # Without its sign, a float32 is ordered as i
 
 
 @kernel
-def extract_largest(blocks: ndarray, alpha: float, indices: ndarray, values: ndarray) -> None:
-    """Fill the flat `indices` and `values` with each row's largest entries, which lose `alpha`."""
-    keep = len(indices) // len(blocks)
+def largest(blocks: ndarray, keep: int) -> ndarray:
+    indices, values = np.empty((len(blocks), keep), np.int32), np.empty(keep, np.float32)
     room = workspace(blocks.shape[1], keep)
     for number in range(len(blocks)):
-        sent = slice(number * keep, (number + 1) * keep)
-        extract_from_block(blocks[number], alpha, indices[sent], values[sent], room)
+        extract_from_block(blocks[number], 0.0, indices[number], values, room)
+    return indices
 
 
 @kernel
@@ -29,6 +28,7 @@ def workspace(size: int, keep: int) -> tuple[ndarray, ndarray, ndarray]:
 def extract_from_block(
     block: ndarray, alpha: float, indices: ndarray, values: ndarray, room: tuple[ndarray, ...]
 ) -> None:
+    """Fill `indices` and `values` with the largest entries, which lose `alpha`."""
     places, magnitudes, scratch = room
     keep, remaining, out = len(indices), np.float32(1 - alpha), 0
     count = _shortlist(block.view(np.int32), keep, places, magnitudes, scratch)

@@ -8,7 +8,7 @@ from detonation.kernels.compiled.jit import kernel
 
 @kernel
 def shuffle(tables: ndarray, low_bits: int, bits: int, size: int, shift: int, out: ndarray) -> None:
-    """As `randomness.distinct_indices`, given its tables and its rotation."""
+    """The integers of one `randomness.Draw`."""
     count = len(out)
     spacing, spare = divmod(size, count)
     point = owed = 0

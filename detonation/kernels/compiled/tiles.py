@@ -1,13 +1,11 @@
 """DeMo's encoding and decoding in the DCT basis, one block at a time while it is in cache.
 
-`bases[n]` holds the DCT of size n and its transpose, each in the corner of a tile.
+`blocks` is `Tiling.blocks`, and `bases` comes from `tile_bases`.
 """
 
 import numpy as np
 from numpy import ndarray
 
-from detonation.kernels import SIDE
-from detonation.kernels.compiled.bits import pack
 from detonation.kernels.compiled.jit import inlined, kernel
 from detonation.kernels.compiled.selection import extract_from_block, workspace
 from detonation.kernels.compiled.vectors import (
@@ -17,40 +15,33 @@ from detonation.kernels.compiled.vectors import (
     inverse_dct_strip,
     prefetch,
 )
+from detonation.kernels.tiling import SIDE
 
 
 @kernel
-def encode_slabs(
-    slabs: ndarray,
+def encode(
+    blocks: ndarray,
     bases: ndarray,
     elements: ndarray,
     coefficients: ndarray,
     beta: float,
     alpha: float,
     kept: int,
-    index_bits: int,
-) -> ndarray:
-    """coefficients = beta * coefficients + the transform of `elements`. The largest of them lose
-    `alpha`, and are returned as a message for the fp32 wire."""
+) -> tuple[ndarray, ndarray]:
     indices, values = np.empty(kept, np.int32), np.empty(kept, np.float32)
-    tile, spare = _tile(), _tile()
-    held = sent = 0
-    for corner, columns, down, across, height, width, keep in slabs:
-        room = workspace(height * width, keep)
-        for band in range(down):
-            for column in range(across):
-                start = corner + band * height * columns + column * width
-                block, own = coefficients[held : held + height * width], slice(sent, sent + keep)
-                if height == width == SIDE:
-                    ahead = SIDE if column + 1 < across else SIDE * (columns - column)
-                    _add_full_tile(elements[start:], columns, ahead, beta, block, tile, spare)
-                else:
-                    _gather(elements[start:], columns, height, width, tile)
-                    _multiply(bases[height, 0], tile, bases[width, 1], height, width, spare)
-                    _fade_and_add(block, beta, height, width, tile)
-                extract_from_block(block, alpha, indices[own], values[own], room)
-                held, sent = held + len(block), sent + keep
-    return np.concatenate((pack(indices, index_bits), values.view(np.uint8)))
+    tile, spare, room = _tile(), _tile(), workspace(SIDE * SIDE, blocks[:, 6].max())
+    for number in range(len(blocks)):
+        corner, columns, height, width, held, sent, keep = blocks[number]
+        block, own = coefficients[held : held + height * width], slice(sent, sent + keep)
+        if height == width == SIDE:
+            ahead = blocks[min(number + 1, len(blocks) - 1), 0] - corner
+            _add_full_tile(elements[corner:], columns, ahead, beta, block, tile, spare)
+        else:
+            _gather(elements[corner:], columns, height, width, tile)
+            _multiply(bases[height, 0], tile, bases[width, 1], height, width, spare)
+            _fade_and_add(block, beta, height, width, tile)
+        extract_from_block(block, alpha, indices[own], values[own], room)
+    return indices, values
 
 
 @kernel
@@ -91,22 +82,21 @@ def _fade_and_add(block: ndarray, beta: float, height: int, width: int, tile: nd
 
 
 @kernel
-def invert_slab(
-    indices: ndarray, values: ndarray, by_senders: bool, bases: ndarray, out: ndarray
+def decode(
+    blocks: ndarray,
+    bases: ndarray,
+    indices: ndarray,
+    values: ndarray,
+    by_senders: bool,
+    out: ndarray,
 ) -> None:
-    """Fill `out`, (down, height, across, width), with the inverse of the replicas' average.
-
-    `indices` and `values` have a row for each replica.
-    """
-    down, height, across, width = out.shape
-    keep = indices.shape[1] // (down * across)
     tile, spare, senders = _tile(), _tile(), _tile()
-    places = np.empty((len(indices), keep), np.uint32)
-    for number in range(down * across):
+    room = np.empty(len(indices) * blocks[:, 6].max(), np.uint32)
+    for corner, columns, height, width, _, sent, keep in blocks:
         for row in range(height):
             for place in range(SIDE):
                 tile[row, place] = 0
-        own = slice(number * keep, (number + 1) * keep)
+        own, places = slice(sent, sent + keep), room[: len(indices) * keep].reshape(-1, keep)
         _average(indices[:, own], values[:, own], by_senders, width, tile, senders, places)
         if height * width == SIDE * SIDE:
             for source, target in ((tile, spare), (spare, tile)):
@@ -114,10 +104,9 @@ def invert_slab(
                     inverse_dct_strip(source, strip, target, strip)
         else:
             _multiply(bases[height, 1], tile, bases[width, 0], height, width, spare)
-        band, column = divmod(number, across)
         for row in range(height):
             for place in range(width):
-                out[band, row, column, place] = tile[row, place]
+                out[np.uint64(corner + row * columns + place)] = tile[row, place]
 
 
 @inlined

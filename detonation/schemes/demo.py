@@ -1,0 +1,168 @@
+"""The DeMo scheme: what is encoded, and how the replicas' messages become one update."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from detonation.core.checks import flag, one_of, whole_number
+from detonation.core.exchange import Exchange
+from detonation.core.rule import RuleInput
+from detonation.core.scheme import Knob
+from detonation.core.shard import Shard
+from detonation.core.signals import Patch, Signal, decoded, to_patches
+from detonation.core.state import State
+from detonation.kernels import kernels_for
+from detonation.kernels.bases import BASES, Basis
+from detonation.kernels.portable import slabs
+from detonation.kernels.tiling import Slab, Tiling, tile
+from detonation.schemes.compressor import Compressor, boost
+from detonation.wires.sparse import SparseMessage
+
+MAX_CHUNK = 4096  # A basis is a dense chunk x chunk matrix.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Coefficients(State):
+    """A momentum that is held transformed, block after block."""
+
+    tiling: Tiling
+    basis: Basis
+
+    def export(self, held: Tensor) -> Tensor:
+        held = held.double()
+        elements = torch.empty_like(held)
+        for slab in self.tiling.slabs:
+            tiles = slab.tiles(elements)
+            tiles.copy_(slabs.inverse(slab, self.basis, slab.coefficients(held)).view(tiles.shape))
+        return elements
+
+    def restore(self, held: Tensor, values: Tensor) -> None:
+        elements = values.to(held.device, torch.float64).contiguous()
+        for slab in self.tiling.slabs:
+            coefficients = elements.new_zeros(slab.blocks, slab.height * slab.width)
+            slabs.accumulate(slab, self.basis, elements, coefficients, 0.0)
+            slab.coefficients(held).copy_(coefficients)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeMo(Compressor):
+    """Send the `topk` largest DCT coefficients of each block of the momentum (arXiv 2411.19870).
+
+    On a sharded model this is FlexDeMo (arXiv 2502.06728). Blocks are `chunk` x `chunk` tiles, or
+    runs of `chunk` with `flat`. Unlike the released codes, edge blocks are simply smaller, and the
+    learning rate is not folded into the momentum.
+
+    A fixed transform is linear, so the momentum is held as coefficients, block after block. A step
+    then takes one forward transform and one inverse.
+
+    >>> print(DeMo(topk=8, wire="sign"))
+    demo:topk=8,wire=sign
+    """
+
+    topk: int = 32
+    chunk: int = 64
+    flat: bool = False
+    basis: str = "dct"
+    average: str = "senders"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("topk", whole_number)
+        self._check("chunk", whole_number, 1, MAX_CHUNK)
+        self._check("flat", flag)
+        self._check("basis", one_of, BASES)
+        self._check("average", one_of, ("senders", "all"))
+
+    def own_states(self, shard: Shard) -> Mapping[str, State]:
+        if not self._holds_coefficients:
+            return super().own_states(shard)
+        return {"momentum": Coefficients(tiling=self._tiling(shard), basis=Basis(self.basis))}
+
+    def combine(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
+        tiling = self._tiling(shard)
+        basis = Basis(self.basis, 0 if self._holds_coefficients else step)
+        message = self._encode(shard, tiling, basis, g)
+        del g  # A bundle's is a copy, which need not wait with the message.
+        gathered = yield from message.gather()
+        if not tiling.kept:
+            return shard.zeros()
+        return decoded(lambda: self._elements(shard, tiling, basis, *message.read(gathered)), shard)
+
+    @property
+    def knob(self) -> Knob:
+        return Knob("topk", 1, self._block)
+
+    def requirements(self, device: torch.device) -> Mapping[str, str]:
+        """Kernels round differently, so replicas on different ones would drift apart."""
+        remedy = "install the fast extra on every node, or set DETONATION_KERNEL=torch"
+        return {f"DeMo's kernel ({remedy})": kernels_for(torch.empty(0, device=device)).name}
+
+    def _rule_input(self) -> RuleInput:
+        # The sign of a few transformed coefficients is dense again, so it needs no larger rate.
+        return RuleInput(boost=boost(self.topk / self._block), sparse=self.basis == "identity")
+
+    @property
+    def _block(self) -> int:
+        return self.chunk if self.flat else self.chunk**2
+
+    @property
+    def _holds_coefficients(self) -> bool:
+        return self.basis != "random"
+
+    def _tiling(self, shard: Shard) -> Tiling:
+        shapes = tuple(own.layout.matrices for own in shard.parts)
+        return tile(shapes, self.chunk, self.topk, self.flat, shard.slab)
+
+    def _encode(self, shard: Shard, tiling: Tiling, basis: Basis, g: Tensor) -> SparseMessage:
+        extract = partial(self._extract, shard, tiling, basis, g)
+        chosen = shard.compute(extract) if tiling.kept else None
+        indices, values = chosen or (g.new_zeros(tiling.kept).int(), g.new_zeros(tiling.kept))
+        message = SparseMessage(indices, values, tiling.counts, tiling.largest_blocks, self._wire)
+        if chosen and message.dropped is not None:
+            self._add(shard, tiling, basis, indices, self.alpha * message.dropped)
+        return message
+
+    def _extract(
+        self, shard: Shard, tiling: Tiling, basis: Basis, g: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Steps 1 to 3 of Algorithm 1."""
+        momentum, encode = shard.state["momentum"], partial(kernels_for(g).encode, tiling, basis)
+        if self._holds_coefficients:
+            indices, values = encode(g, momentum, self.beta, self.alpha)
+        else:
+            indices, values = encode(momentum.mul_(self.beta).add_(g), shard.zeros(), 0.0, 0.0)
+            self._add(shard, tiling, basis, indices, -self.alpha * values)
+        if self._wire.in_any_order:
+            return indices, values
+        order = tiling.places(indices).argsort()
+        return indices[order], values[order]
+
+    def _add(
+        self, shard: Shard, tiling: Tiling, basis: Basis, indices: Tensor, values: Tensor
+    ) -> None:
+        """Add these coefficients to the momentum."""
+        momentum = shard.state["momentum"]
+        if self._holds_coefficients:
+            momentum.view(-1).index_add_(0, tiling.places(indices), values)
+            return
+        elements = self._elements(shard, tiling, basis, indices[None], values[None])
+        for window, own in to_patches(elements, shard):
+            window(momentum).add_(own)
+
+    def _elements(
+        self, shard: Shard, tiling: Tiling, basis: Basis, indices: Tensor, values: Tensor
+    ) -> Signal:
+        """The inverse of the average of these rows. A large shard's comes slab by slab."""
+        values = values.to(shard.dtype)
+        decode = partial(kernels_for(values).decode, by_senders=self.average == "senders")
+
+        def patch(slab: Slab) -> Patch:
+            own = decode(tiling.alone(slab), basis, indices[:, slab.sent], values[:, slab.sent])
+            return Patch(slab.window, own.view(slab.down * slab.height, -1))
+
+        if tiling.size > shard.slab:
+            return map(patch, tiling.slabs)
+        return decode(tiling, basis, indices, values).view(shard.shape)
