@@ -5,7 +5,7 @@ VENV ?= .venv$(if $(TORCH),-torch-$(TORCH))
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet $(if $(TORCH),torch==$(TORCH),--constraint constraints.txt) --editable
 
-.PHONY: demo test lint bench mutants notebooks lab
+.PHONY: demo test lint bench gpu mutants notebooks lab
 
 demo: $(VENV)/.has-base
 	$(BIN)/detonation compare
@@ -21,6 +21,10 @@ lint: $(VENV)/.has-dev
 
 bench: $(VENV)/.has-dev .peer
 	$(BIN)/python -m tests.benchmarks.speed --peer .peer
+
+# This installs nothing, so that it runs on a rented machine without a network.
+gpu:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m tests.benchmarks.gpu $(OPTIONS)
 
 mutants: $(VENV)/.has-mutants
 	$(BIN)/python -m tests.benchmarks.mutants

@@ -18,12 +18,14 @@ To read options as `prepare` does
 To work beside the backend on real ranks
     `gather` and `require_agreement` span ranks, and `local_part` is a rank's shard of a tensor.
     Inside `naming_lost_peers`, a dead or silent rank gives one plain error.
+    `ORDERED_LAUNCHES` is the variable to set before NCCL starts.
     `generations_in` lists a checkpoint's saves; without one, `load` raises `NoCheckpointError`.
 """
 
 # ruff: noqa: F401
 from detonation.backend.agreement import gather, require_agreement
 from detonation.backend.blocks import find_blocks
+from detonation.backend.hazards import ORDERED_LAUNCHES
 from detonation.backend.placement import local_part
 from detonation.backend.transport import naming_lost_peers
 from detonation.checkpoint.folder import NoCheckpointError, generations_in

@@ -67,7 +67,17 @@ def describe_whole_gradients(model: nn.Module, mesh: DeviceMesh) -> None:
         parameter.requires_grad_().register_hook(partial(_awaiting_mean, mesh))
         parameter.requires_grad_(trained)
     if whole:
+        if torch.__version__ < "2.13":
+            # There this leaves such a gradient as it is, in silence, so it would not be clipped.
+            handlers = DTensor._op_dispatcher._custom_op_handlers
+            handlers[torch.ops.aten._foreach_mul_.Tensor] = _multiply_one_by_one
         model.register_forward_hook(partial(_zero_missing_in_backward, whole, mesh))
+
+
+def _multiply_one_by_one(operation: object, arguments: Any, keywords: object) -> None:
+    tensors, factor = arguments
+    for tensor in tensors:
+        tensor.mul_(factor)
 
 
 def _awaiting_mean(mesh: DeviceMesh, gradient: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 
-import loky
 import torch
 
 
@@ -26,6 +25,8 @@ def one_thread() -> Iterator[None]:
 @contextmanager
 def local_executor(most: int) -> Iterator[Executor]:
     """A process for each core. Unlike the standard pool, it needs no `__main__` guard."""
+    import loky  # Here, so that `make gpu` runs on an image that lacks it.
+
     workers = max(1, min(most, loky.cpu_count()))
     executor = loky.ProcessPoolExecutor(workers, initializer=_follow, initargs=(os.getpid(),))
     try:

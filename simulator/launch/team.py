@@ -25,7 +25,7 @@ import torch
 import torch.distributed as dist
 
 import detonation as dt
-from detonation.driver import naming_lost_peers
+from detonation.driver import ORDERED_LAUNCHES, naming_lost_peers
 from simulator.costs.units import Size
 from simulator.training.footprint import BYTES_A_PROCESS, machine_memory
 
@@ -47,8 +47,8 @@ class Team:
     """`size` ranks, each holding one `factory()`. A failure ends them all.
 
     A call, and a wait for another rank, may take `timeout_seconds`. For one long job, `single_use`
-    lifts the first limit, gives each rank a GPU if there are enough, and forks this very process
-    where that is safe, which is quicker than starting a server.
+    lifts the first limit, and forks this very process where that is safe, which is quicker than
+    starting a server. With `gpus`, ranks see the GPUs, and meet through NCCL if each has its own.
     """
 
     def __init__(
@@ -57,6 +57,7 @@ class Team:
         factory: Callable[[], Any],
         timeout_seconds: float,
         single_use: bool = False,
+        gpus: bool = False,
     ) -> None:
         self.timeout_seconds = None if single_use else timeout_seconds
         self._folder = tempfile.TemporaryDirectory(prefix="detonation-")
@@ -76,7 +77,7 @@ class Team:
         with no_script, same_imports:
             for rank in range(size):
                 ours, theirs = context.Pipe()
-                arguments = (theirs, rank, size, store, factory, timeout_seconds, single_use)
+                arguments = (theirs, rank, size, store, factory, timeout_seconds, gpus)
                 worker = context.Process(target=_serve, args=arguments, daemon=True)
                 worker.start()
                 theirs.close()
@@ -150,7 +151,7 @@ def run_on_local_ranks(function: Callable[[], Result], ranks: int, timeout: floa
             f"{ranks:,} ranks need about {Size(ranks * BYTES_A_PROCESS)}, and this machine can run"
             f" {most}; use torchrun on several machines, or simulate them with compare"
         )
-    with closing(Team(ranks, Caller, timeout, single_use=True)) as team:
+    with closing(Team(ranks, Caller, timeout, single_use=True, gpus=True)) as team:
         try:
             return team.call("run", function)[0]
         except WorkerError as error:
@@ -175,6 +176,7 @@ def _serve(
         LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback
     )
     os.environ.update({} if takes_gpus else {"CUDA_VISIBLE_DEVICES": ""})
+    os.environ.setdefault(ORDERED_LAUNCHES, "1")
     backend = "nccl" if torch.cuda.device_count() >= size and dist.is_nccl_available() else "gloo"
     served = None
     while True:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import detonation as dt
 import reference
-from detonation.driver import Layout
+from detonation.driver import Layout, one_of
 from reference import Setup
 from reference.conformance import Adapter, strategies
 from reference.conformance.promises import Promises
@@ -26,6 +26,7 @@ class OurAdapter(Adapter):
     """Checks the `schemes` given, or all of ours. A bare name, as "demo", has generated options.
 
     `twins` maps a user's classes to their twins in NumPy, which then serve as their oracle.
+    `device` is "cpu" or "cuda".
     """
 
     takes_any_options = True
@@ -36,7 +37,11 @@ class OurAdapter(Adapter):
         *schemes: dt.Scheme | str,
         meshes: Sequence[tuple[int, int]] | None = None,
         twins: Twins | None = None,
+        device: str = "cpu",
     ) -> None:
+        self.device = one_of("device", device, ("cpu", "cuda"))
+        if device == "cuda" and not torch.cuda.device_count():
+            raise ValueError("device is cuda, but torch finds no GPU here")
         self._twins = checked_twins(twins or {})
         if schemes:
             self.schemes = dict(map(self._row, schemes))

@@ -32,7 +32,7 @@ def export(engine: Engine, weights: Sequence[Tensor]) -> list[dict[str, Array]]:
         own["x"] = stored = weight.detach().float()
         if shard.residual:
             own |= {"x.stored": stored, "x": stored + own.pop(shard.residual)}
-        exported.append({name: values.numpy() for name, values in own.items()})
+        exported.append({name: values.cpu().numpy() for name, values in own.items()})
     return exported
 
 
@@ -44,9 +44,9 @@ class _Linear(nn.Module):
         for i, w in enumerate(weights):
             self.register_parameter(f"w{i}", nn.Parameter(torch.tensor(w, dtype=torch.float32)))
 
-    def forward(self, gradients: Mapping[int, Array]) -> Tensor:
+    def forward(self, gradients: Mapping[int, Array], device: torch.device) -> Tensor:
         terms = [
-            (getattr(self, f"w{i}") * torch.tensor(g, dtype=torch.float32)).sum()
+            (getattr(self, f"w{i}") * torch.tensor(g, dtype=torch.float32, device=device)).sum()
             for i, g in gradients.items()
         ]
         return torch.stack(terms).sum()
@@ -54,6 +54,9 @@ class _Linear(nn.Module):
 
 class Rank:
     """Lives in a worker process. The adapter calls its methods on every rank at once."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
 
     def start(
         self,
@@ -73,7 +76,7 @@ class Rank:
         self._prepare(weights)
 
     def _prepare(self, weights: Sequence[Array]) -> None:
-        model = _Linear(weights).to(DTYPES[self.setup.dtype])
+        model = _Linear(weights).to(self.device, DTYPES[self.setup.dtype])
         parameters = list(model.parameters())
         groups: list[dict[str, Any]] = [
             {"params": [parameters[i] for i in members], "scheme": s, "lr": lr, "weight_decay": wd}
@@ -94,7 +97,7 @@ class Rank:
             # FSDP waits for a rank whose backward pass skips a whole block.
             given[sharded[0]] = np.zeros(self.setup.tensors[sharded[0]].shape)
         if given:
-            self.model(given).backward()
+            self.model(given, self.opt.device).backward()
         for group, members in zip(self.opt.param_groups, self.groups.values(), strict=True):
             group["lr"] = lrs[members[0]]
         self.opt.step()

@@ -1,9 +1,10 @@
-"""The adapter for real ranks: processes that talk through gloo and shard with FSDP2."""
+"""The adapter for real ranks: processes that talk through gloo or NCCL, and shard with FSDP2."""
 
 import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ class OnRealRanks(OurAdapter):
     """A process for each rank. Use it in a `with` block, or call `close`, to end them.
 
     `reload` goes through `state_dict`, or with `files` through the slower `dt.save` and `dt.load`.
+    On "cuda", ranks meet through NCCL if each has a GPU, and otherwise share one through gloo.
     """
 
     def __init__(
@@ -36,8 +38,9 @@ class OnRealRanks(OurAdapter):
         files: bool = False,
         timeout_seconds: float = 120,
         twins: Twins | None = None,
+        device: str = "cpu",
     ) -> None:
-        super().__init__(*schemes, meshes=meshes, twins=twins)
+        super().__init__(*schemes, meshes=meshes, twins=twins, device=device)
         for replicas, shards in self.meshes:
             if replicas * shards > MAX_RANKS:
                 raise ValueError(
@@ -54,7 +57,8 @@ class OnRealRanks(OurAdapter):
     def start(self, setup: Setup, weights: Sequence[Array]) -> None:
         super().start(setup, weights)
         if setup.ranks not in self._teams or not self._teams[setup.ranks].is_alive:
-            self._teams[setup.ranks] = Team(setup.ranks, Rank, self.timeout_seconds)
+            rank, gpus = partial(Rank, self.device), self.device == "cuda"
+            self._teams[setup.ranks] = Team(setup.ranks, rank, self.timeout_seconds, gpus=gpus)
         self._team = self._teams[setup.ranks]
         environment = {name: os.environ.get(name) for name in _FORWARDED}
         self._team.call("start", setup, self.backend_schemes, _narrow(weights), environment)

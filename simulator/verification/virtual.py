@@ -23,7 +23,7 @@ class OnVirtualRanks(OurAdapter):
     def start(self, setup: Setup, weights: Sequence[Array]) -> None:
         super().start(setup, weights)
         self.weights = [
-            [torch.tensor(w, dtype=DTYPES[setup.dtype]) for w in weights]
+            [torch.tensor(w, dtype=DTYPES[setup.dtype], device=self.device) for w in weights]
             for _ in range(setup.replicas)
         ]
         # Sharing work between replicas would hide a selector that wrongly says it is `shared`.
@@ -36,7 +36,7 @@ class OnVirtualRanks(OurAdapter):
 
         def mean(shares: Sequence[Array | None]) -> torch.Tensor | None:
             given = [torch.tensor(g, dtype=torch.float32) / S for g in shares if g is not None]
-            return torch.stack(given).sum(dim=0) if given else None
+            return torch.stack(given).sum(dim=0).to(self.device) if given else None
 
         means = [
             [mean(shares) for shares in zip(*gradients[first : first + S], strict=True)]

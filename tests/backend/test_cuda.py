@@ -1,28 +1,61 @@
-"""NCCL, on as many GPUs as the machine has, up to four."""
+"""NCCL between ranks. Where GPUs are too few, NCCL is told that each rank has a host of its own,
+and ranks that share a card then talk through loopback."""
 
-from functools import partial
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import time
+import warnings
+from contextlib import contextmanager
 
+import cloudpickle
 import pytest
 import torch
 import torch.distributed as dist
 
 import detonation as dt
-from simulator.launch.team import run_on_local_ranks
 from tests.backend.ranks import run_on
-from tests.backend.toys import assert_same, prepared, snapshot, train, weights
+from tests.backend.toys import assert_same, prepared, train, weights
+from tests.benchmarks.gpu.checks import RESUMED, resumed
+from tests.schemes.harness import Mesh, random_weights
 
 GPUS = torch.cuda.device_count()
-MESHES = [(1, 1), (2, 1), (1, 2), (2, 2)]
+MESHES = [(2, 1), (1, 2), (2, 2)]
 SMOOTH = "full:update=sgd(momentum=0.9)"
-SCHEMES = ["demo:wire=sign", "random", "powersgd:rank=1", "diloco:period=4,delay=3,compress=demo"]
+RANK = """import pickle, sys, pathlib
+function, arguments = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
+pathlib.Path(sys.argv[2]).write_bytes(pickle.dumps(function(*arguments)))"""
 
 pytestmark = pytest.mark.skipif(not GPUS, reason="needs a GPU")
 
 
-def launch(function, replicas, shards, *arguments):
-    if replicas * shards > GPUS:
-        pytest.skip(f"needs {replicas * shards} GPUs")
-    return run_on_local_ranks(partial(function, shards, *arguments), replicas * shards, timeout=120)
+@contextmanager
+def started(folder, count, function, *arguments):
+    """Processes as torchrun would start them."""
+    (folder / "call").write_bytes(cloudpickle.dumps((function, arguments)))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1]}
+    shared |= {"WORLD_SIZE": count, "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+    ranks = []
+    try:
+        for rank in range(count):
+            own = shared | {"RANK": rank, "LOCAL_RANK": rank % GPUS}
+            own |= {"NCCL_HOSTID": f"host{rank}", "NCCL_IB_DISABLE": 1} if count > GPUS else {}
+            command = [sys.executable, "-c", RANK, folder / "call", folder / f"result{rank}"]
+            ranks.append(subprocess.Popen(command, env=os.environ | {k: str(own[k]) for k in own}))
+        yield ranks
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.wait()
+
+
+def launch(folder, count, function, *arguments):
+    with started(folder, count, function, *arguments) as ranks:
+        assert [rank.wait(240) for rank in ranks] == [0] * count
+    return [pickle.loads((folder / f"result{rank}").read_bytes()) for rank in range(count)]
 
 
 def smooth_run(shards):
@@ -32,29 +65,84 @@ def smooth_run(shards):
 
 
 @pytest.mark.parametrize(("replicas", "shards"), MESHES)
-def test_gpus_give_the_weights_that_cpus_give(replicas, shards):
-    device, actual = launch(smooth_run, replicas, shards)
+def test_gpus_give_the_weights_that_cpus_give(replicas, shards, tmp_path):
+    device, actual = launch(tmp_path, replicas * shards, smooth_run, shards)[0]
     assert device == "cuda"
     assert_same(actual, run_on(replicas * shards, smooth_run, shards)[0][1], tolerance=1e-4)
 
 
-def resume_every_scheme(shards, folder):
-    for number, scheme in enumerate(SCHEMES):
-        disk = folder / f"{number}-node{dist.get_rank() // shards}"
-        model, opt = prepared(scheme, shards, dropout=0.2, precision="bf16")
+def resume_every_scheme(shards, folder, backend):
+    warnings.filterwarnings("error", ".*NCCL can deadlock")
+    disk = folder / f"node{int(os.environ['RANK']) // shards}"
+    return [
+        resumed(scheme, shards, disk / str(number), "cpu", replica_backend=backend)
+        for number, scheme in enumerate(RESUMED)
+    ]
+
+
+@pytest.mark.parametrize(("shards", "backend"), [(1, None), (2, None), (2, "gloo")])
+def test_replicas_agree_and_resume_bit_for_bit(shards, backend, tmp_path):
+    for rows in launch(tmp_path, 2 * shards, resume_every_scheme, shards, tmp_path, backend):
+        assert [(r["on"], r["same bits"]) for r in rows] == [
+            (f"cuda, {backend or 'nccl'}", True)
+        ] * 4
+
+
+def wait_for_a_late_replica():
+    model, opt = prepared("demo", shards=1)
+    train(model, opt, 3)
+    before = opt.traffic.wait_seconds
+    time.sleep(4 * dist.get_rank())
+    train(model, opt, 4)
+    return opt.traffic.wait_seconds - before
+
+
+def test_waiting_on_the_stream_is_counted(tmp_path):
+    early, late = launch(tmp_path, 2, wait_for_a_late_replica)
+    assert early > late + 2
+
+
+def fail_beside_a_delayed_exchange(error):
+    model, opt = prepared("diloco:period=2,delay=1", shards=1)
+    train(model, opt, 5)
+    if dist.get_rank():
         train(model, opt, 6)
-        dt.save(disk, model, opt)
-        with opt.consensus():
-            weights(model)
-        train(model, opt, 13)
-        other, fresh = prepared(scheme, shards, seed=1, dropout=0.2, precision="bf16")
-        dt.load(disk, other, fresh)
-        train(other, fresh, 13)
-        assert_same(snapshot(other, fresh), snapshot(model, opt))
-        assert fresh.replicas_agree()
-    return fresh.steps_taken
+        raise error
+    time.sleep(600)
 
 
-@pytest.mark.parametrize(("replicas", "shards"), MESHES)
-def test_replicas_agree_and_resume_bit_for_bit(replicas, shards, tmp_path):
-    assert launch(resume_every_scheme, replicas, shards, tmp_path) == 13
+@pytest.mark.parametrize("error", [RuntimeError("on purpose"), SystemExit(1)])
+def test_a_rank_that_fails_ends_without_the_others(error, tmp_path):
+    with started(tmp_path, 2, fail_beside_a_delayed_exchange, error) as ranks:
+        assert ranks[1].wait(120) == 1
+        assert ranks[0].poll() is None
+
+
+@pytest.mark.parametrize("kernel", ["torch", "compiled"])
+def test_tf32_does_not_reach_the_transforms(kernel, monkeypatch):
+    monkeypatch.setenv("DETONATION_KERNEL", kernel)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    (g,) = (values.cuda() for values in random_weights((200, 256)))
+    mesh = Mesh("demo:topk=4096,update=sgd", [0 * g]).run(1, gradients=[[g], [g]], lr=1.0)
+    assert (mesh.weights[0][0] + g).norm() < 1e-5 * g.norm()
+    assert torch.backends.cuda.matmul.allow_tf32
+
+
+@pytest.mark.parametrize(
+    "scheme", ["demo", "demo:basis=random", "random", "full", "diloco:period=2"]
+)
+def test_the_host_waits_for_the_device_once_a_step(scheme):
+    parameters = [w.cuda().requires_grad_() for w in random_weights((130, 70), (70,), (64, 64))]
+    opt = dt.Optimizer(parameters, scheme)
+    for parameter in parameters:
+        parameter.grad = torch.randn_like(parameter)
+    opt.step()
+    opt.step()
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchronizing") as waits:
+            opt.step()
+            opt.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(waits) == 2

@@ -28,21 +28,22 @@ SCALED = ("demo:topk=32", "random:fraction=1/32", "striding:fraction=1/32")
 A_TENTH = {"layers": 1, "vocabulary": 5900}
 
 
-def on_two_ranks(cases, steps, code):
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    command += ["--local-addr=127.0.0.1", Path(__file__).with_name("timed_steps.py").absolute()]
-    command += [json.dumps({name: case | {"steps": steps} for name, case in cases.items()})]
+def timed(cases, steps, code, ranks=2, device="cpu"):
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    command += [f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
+    command += [Path(__file__).with_name("timed_steps.py").absolute()]
+    command += [json.dumps({name: case | {"steps": steps} for name, case in cases.items()}), device]
     environment = os.environ | {"PYTHONPATH": str(code), "OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr)
-    return json.loads(done.stdout)
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def rows(peer_folder):
-    peer = on_two_ranks(PEER, 3, Path(peer_folder).absolute())
+    peer = timed(PEER, 3, Path(peer_folder).absolute())
     small = {f"{name} small": OURS[name] | {"size": A_TENTH} for name in SCALED}
-    ours = on_two_ranks(OURS | small, 5, ROOT)
+    ours = timed(OURS | small, 5, ROOT)
     for name in list(OURS)[1:]:
         own, rival = ours[name], peer.get(name.partition(",")[0])
         tenth = ours.get(f"{name} small")

@@ -1,4 +1,4 @@
-"""Times whole optimizer steps on GPT-2-shaped parameters. Runs as each of two gloo ranks.
+"""Times whole optimizer steps on GPT-2-shaped parameters. Runs as each rank, under torchrun.
 
 The paper's own code has our import name, so this file imports `detonation` late and is started by
 its path: with the peer's folder on PYTHONPATH it measures the peer, and otherwise us.
@@ -21,11 +21,12 @@ import torch.distributed as dist
 WIDTH = 768
 
 
-def gpt2_shapes(layers=12, vocabulary=50257):
+def gpt2_shapes(layers=12, vocabulary=50257, shards=1):
     block = [(WIDTH,), (WIDTH,)] * 2
     for inputs, outputs in [(1, 3), (1, 1), (1, 4), (4, 1)]:
         block += [(inputs * WIDTH, outputs * WIDTH), (outputs * WIDTH,)]
-    return [(vocabulary, WIDTH), (1024, WIDTH), *block * layers, (WIDTH,), (WIDTH,)]
+    shapes = [(vocabulary, WIDTH), (1024, WIDTH), *block * layers, (WIDTH,), (WIDTH,)]
+    return [(-(-rows // shards), *rest) for rows, *rest in shapes]
 
 
 def our_optimizer(parameters, case):
@@ -54,8 +55,13 @@ def resident_bytes(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def temporary_bytes(step):
-    """How far the process's resident memory rises during a step, from a trimmed heap."""
+def temporary_bytes(step, device):
+    """How far memory rises during a step: the allocated on a GPU, else the resident."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - before
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     before = resident_bytes("VmRSS")
@@ -66,13 +72,16 @@ def temporary_bytes(step):
 def measure(case, noise):
     shapes = gpt2_shapes(**case.get("size", {}))
     shapes = [(math.prod(shape),) for shape in shapes] if case.get("flat") else shapes
-    parameters = [torch.full(shape, 0.5, requires_grad=True) for shape in shapes]
+    device, finish = noise.device.type, torch.get_device_module(noise.device).synchronize
+    parameters = [torch.full(shape, 0.5, requires_grad=True, device=device) for shape in shapes]
     optimizer = (peer_optimizer if "replicator" in case else our_optimizer)(parameters, case)
 
     def timed_step():
         dist.barrier()
+        finish()
         started = time.perf_counter()
         optimizer.step()
+        finish()
         return time.perf_counter() - started
 
     seconds = []
@@ -86,17 +95,18 @@ def measure(case, noise):
     result = {"seconds": statistics.median(seconds[1:]), "elements": sum(map(math.prod, shapes))}
     if hasattr(optimizer, "traffic"):
         result["collectives"] = optimizer.traffic.collectives / len(seconds)
-        result["temporary_bytes"] = temporary_bytes(timed_step)
+        result["temporary_bytes"] = temporary_bytes(timed_step, device)
     return result
 
 
 def main():
     torch.set_num_threads(1)
-    dist.init_process_group("gloo")
+    cases, device = json.loads(sys.argv[1]), sys.argv[2]
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
     torch.manual_seed(dist.get_rank())
-    noise = torch.randn(50257 * WIDTH + 2**20)
+    noise = torch.randn(50257 * WIDTH + 2**20, device=device)
     with contextlib.redirect_stdout(sys.stderr):
-        results = {name: measure(case, noise) for name, case in json.loads(sys.argv[1]).items()}
+        results = {name: measure(case, noise) for name, case in cases.items()}
     if dist.get_rank() == 0:
         print(json.dumps(results))
     dist.destroy_process_group()

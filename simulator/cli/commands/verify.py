@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from reference.conformance.report import Report
 
 Meshes = list[tuple[int, int]] | None
+Where = dict[str, Any]  # An adapter's meshes and device.
 Table = tuple[str, str, dict[str, Any]]  # Its title, and its report as text and as data.
 
 
@@ -46,6 +47,7 @@ def verify(
     ranks: Annotated[
         str, typer.Option(help="Which of our ranks to check: virtual, real or both.")
     ] = "both",
+    device: Annotated[str, typer.Option(help="Where our ranks compute: cpu or cuda.")] = "cpu",
     profile: Annotated[str, typer.Option(help="quick or thorough.")] = "quick",
     examples: Annotated[
         int | None, typer.Option(help="Examples for each cell, in place of the profile's.")
@@ -56,7 +58,8 @@ def verify(
     """Check an implementation against the oracle and the laws. Exits with 1 if it fails."""
     settings = {"checks": checks, "profile": profile, "examples": examples, "seed": seed}
     found = {}
-    for title, text, data in _tables(target, ranks, schemes or [], _read_meshes(meshes), settings):
+    where = {"meshes": _read_meshes(meshes), "device": device}
+    for title, text, data in _tables(target, ranks, schemes or [], where, settings):
         found[title] = data
         if not json:
             print(f"{title}\n{text}\n", flush=True)
@@ -69,25 +72,25 @@ def verify(
 
 
 def _tables(
-    target: str | None, ranks: str, rows: list[str], meshes: Meshes, settings: dict[str, Any]
+    target: str | None, ranks: str, rows: list[str], where: Where, settings: dict[str, Any]
 ) -> Iterator[Table]:
     from simulator.launch.pool import local_executor
 
-    adapters = _adapters(target, ranks, rows, meshes)
+    adapters = _adapters(target, ranks, rows, where)
     if target or ranks != "both" or settings["checks"]:
         yield from (_table(title, adapter, settings) for title, adapter in adapters.items())
         return
     with local_executor(1) as pool:  # Real ranks mostly wait for each other, which frees a core.
-        virtual = pool.submit(_virtual_table, rows, meshes, settings)
+        virtual = pool.submit(_virtual_table, rows, where, settings)
         real = _table("real ranks", adapters["real ranks"], settings)
         tables = virtual.result(), real
     yield from tables
 
 
-def _virtual_table(rows: list[str], meshes: Meshes, settings: dict[str, Any]) -> Table:
+def _virtual_table(rows: list[str], where: Where, settings: dict[str, Any]) -> Table:
     from simulator.launch.pool import one_thread
 
-    ((title, adapter),) = _adapters(None, "virtual", rows, meshes).items()
+    ((title, adapter),) = _adapters(None, "virtual", rows, where).items()
     with one_thread():
         return _table(title, adapter, settings | {"progress": iter})
 
@@ -114,7 +117,7 @@ def _read_meshes(texts: list[str] | None) -> Meshes:
 
 
 def _adapters(
-    target: str | None, ranks: str, rows: list[str], meshes: Meshes
+    target: str | None, ranks: str, rows: list[str], where: Where
 ) -> "dict[str, Adapter]":
     from reference.conformance import Adapter
     from reference.conformance.checks import choose
@@ -126,11 +129,11 @@ def _adapters(
     if isinstance(loaded, Adapter):
         if rows:
             loaded.schemes = {r: loaded.schemes[choose("scheme", r, loaded.schemes)] for r in rows}
-        loaded.meshes = meshes or loaded.meshes
+        loaded.meshes = where["meshes"] or loaded.meshes
         return {type(loaded).__name__: loaded}
     schemes = rows if loaded is None else [loaded, *rows]
     return {
-        f"{kind} ranks": adapter(*schemes, meshes=meshes)
+        f"{kind} ranks": adapter(*schemes, **where)
         for kind, adapter in (("virtual", OnVirtualRanks), ("real", OnRealRanks))
         if ranks in (kind, "both")
     }

@@ -8,8 +8,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
-import tomli_w
-
 from detonation.driver import whole_number
 from simulator.costs.hardware.devices import DEVICES, Device
 from simulator.costs.units import Quantity
@@ -33,6 +31,8 @@ def read_cluster(path: str | PathLike[str], kind: Callable[..., T], parts: Mappi
 
 
 def to_toml(options: Mapping[str, Any]) -> str:
+    import tomli_w  # Here, so that `make gpu` runs on an image that lacks it.
+
     return tomli_w.dumps({"version": VERSION} | to_table(options))
 
 
