@@ -27,7 +27,7 @@ class StandIn(Shard):
 
     def __init__(self, scheme: Scheme, layout: Layout, dtype: torch.dtype, device: str) -> None:
         self.device = torch.device(device)
-        self.noise = torch.Generator("cpu" if device == "meta" else device).manual_seed(0)
+        self.noise = torch.Generator().manual_seed(0)
         self.flops, self.spread, self.lr, self.weight_decay = 0.0, (0.0, 1.0), 1e-3, 0.0
         self.generators: list[Any] = []
         super().__init__(0, layout, self._made_up(layout.shape, dtype), scheme)
@@ -67,12 +67,10 @@ class StandIn(Shard):
         return run, partners
 
     def _made_up(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        values = torch.empty(shape, dtype=dtype, device=self.device)
-        if values.is_meta:
-            return values
-        if not dtype.is_floating_point:
-            return values.zero_()
-        return values.normal_(*self.spread, generator=self.noise)
+        if self.device.type == "meta" or not dtype.is_floating_point:
+            return torch.zeros(shape, dtype=dtype, device=self.device)
+        values = torch.empty(shape, dtype=dtype, device="cpu")
+        return values.normal_(*self.spread, generator=self.noise).to(self.device)
 
 
 def rehearse(stage: Stage, stand_in: StandIn, replicas: int) -> Trace:

@@ -45,6 +45,11 @@ class Slab:
             tensor.storage_offset() + self.corner,
         )
 
+    def as_matrix(self, blocks: Tensor) -> Tensor:
+        """Blocks that follow one another, in the shape of `window`."""
+        tiles = blocks.view(self.down, self.across, self.height, self.width)
+        return tiles.transpose(1, 2).reshape(self.down * self.height, -1)
+
     def coefficients(self, held: Tensor) -> Tensor:
         """This slab's part of the coefficients, with a row for each block."""
         size = self.height * self.width

@@ -111,7 +111,9 @@ class Selector(Compressor):
         if self.shared:
             sent = refit(values, found, counts)
             dropped = torch.zeros_like(sent) if wire.keeps_error else None
-            average = yield from wire.mean(shard, sent, dropped, zero_copy=True, counts=counts)
+            exchange = wire.mean(shard, sent, dropped, zero_copy=True, counts=counts)
+            del chosen, indices, values, sent
+            average = yield from exchange
             signal: Signal = Sparse(places, refit(average, counts, found))
         else:
             message = SparseMessage(indices, values, counts, shard.sizes, wire)

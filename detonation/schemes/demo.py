@@ -35,8 +35,8 @@ class Coefficients(State):
         held = held.double()
         elements = torch.empty_like(held)
         for slab in self.tiling.slabs:
-            tiles = slab.tiles(elements)
-            tiles.copy_(slabs.inverse(slab, self.basis, slab.coefficients(held)).view(tiles.shape))
+            blocks = slabs.inverse(slab, self.basis, slab.coefficients(held))
+            slab.window(elements).copy_(slab.as_matrix(blocks))
         return elements
 
     def restore(self, held: Tensor, values: Tensor) -> None:

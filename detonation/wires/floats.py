@@ -10,7 +10,6 @@ from torch import Tensor
 from detonation.core.exchange import Collective, Exchange
 from detonation.core.shard import Shard
 from detonation.core.wire import Wire
-from detonation.kernels.runs import joined
 
 
 class Float(Wire):
@@ -26,15 +25,15 @@ class Float(Wire):
         return self._clamp(values).to(self.dtype).view(torch.uint8)
 
     def decode(self, message: Tensor, count: int) -> Tensor:
-        # The copy aligns the floats, which may start at any byte of a bucket.
-        aligned = message.clone(memory_format=torch.contiguous_format).view(-1)
-        return aligned.view(self.dtype).view(*message.shape[:-1], count)
+        return self.receive([message[None]], [count])[0]
 
     def send(self, values: Tensor, counts: Sequence[int]) -> tuple[Sequence[Tensor], None]:
         return self.encode(values).split_with_sizes([n * self.dtype.itemsize for n in counts]), None
 
     def receive(self, messages: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
-        return self.decode(joined(messages), sum(counts))
+        # The copy also aligns the floats, which may start at any byte of a bucket.
+        aligned = torch.cat(list(messages), dim=1)
+        return aligned.view(-1).view(self.dtype).view(len(aligned), sum(counts))
 
     def _average(self, shard: Shard, values: Tensor, counts: Sequence[int]) -> Exchange[Tensor]:
         def share() -> Tensor:  # Dividing first keeps a 16-bit sum finite.

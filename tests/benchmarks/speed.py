@@ -5,7 +5,7 @@ import os
 
 from tabulate import tabulate
 
-from tests.benchmarks import link_use, step_cost, time_to_loss, virtual_speed
+from tests.benchmarks import launches, link_use, step_cost, time_to_loss, virtual_speed
 
 ON_LINKS = {
     "exchange": link_use.exchange_rows,
@@ -19,6 +19,7 @@ def main():
     parser.add_argument("--peer", default=".peer", help="the folder with the paper's own code")
     parts = {
         "step": lambda: step_cost.rows(arguments.peer),
+        "launches": launches.rows,
         "simulator": virtual_speed.rows,
         **ON_LINKS,
     }

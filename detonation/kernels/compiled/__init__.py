@@ -71,7 +71,7 @@ class NumbaKernels(Kernels):
         bases = basis.matrix(slab.height, values), basis.matrix(slab.width, values)
         sent = indices.contiguous().numpy(), values.contiguous().numpy()
         factors.factor_average(*sent, by_senders, *(t.numpy() for t in (*bases, left, right)))
-        return left.mT @ right if slab.height > 1 else right
+        return slab.as_matrix(left.mT @ right if slab.height > 1 else right)
 
 
 def load(device: torch.device) -> Kernels:

@@ -71,11 +71,12 @@ class Kernels:
         """
         if _is_crumbled(tiling, values.device):
             return padded.decode(tiling, basis, indices, values, by_senders)
+        if len(tiling.slabs) == 1:
+            return self._decode_slab(tiling.slabs[0], basis, indices, values, by_senders).flatten()
         elements = values.new_empty(tiling.size)
         for slab in tiling.slabs:
             sent = indices[:, slab.sent], values[:, slab.sent]
-            tiles = slab.tiles(elements)
-            tiles.copy_(self._decode_slab(slab, basis, *sent, by_senders).view(tiles.shape))
+            slab.window(elements).copy_(self._decode_slab(slab, basis, *sent, by_senders))
         return elements
 
     def _decode_slab(

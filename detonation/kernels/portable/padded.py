@@ -14,6 +14,7 @@ from torch import Tensor
 
 from detonation.core.layout import slab_size
 from detonation.kernels.bases import Basis
+from detonation.kernels.portable import slabs
 from detonation.kernels.runs import upload
 from detonation.kernels.tiling import Tiling
 
@@ -46,14 +47,8 @@ def encode(
 def decode(
     tiling: Tiling, basis: Basis, indices: Tensor, values: Tensor, by_senders: bool
 ) -> Tensor:
-    places, (average, out) = tiling.places(indices), values.new_zeros(2, tiling.size)
-    # One replica at a time: its places are distinct, so the order of the sum is fixed.
-    for own_places, own_values in zip(places, values, strict=True):
-        average.index_add_(0, own_places, own_values)
-    if by_senders:
-        out.index_add_(0, places.view(-1), values.new_ones(1).expand(places.numel()))
-    average.div_(out.clamp_(min=1) if by_senders else len(indices))
-    out.zero_()
+    average = slabs.average(tiling.places(indices), values, tiling.size, by_senders)
+    out = torch.zeros_like(average)
     for stack in _stacks(tiling, values.device):
         elements, coefficients = stack.places()
         out.index_add_(
@@ -109,6 +104,9 @@ class _Stack:
         return rows.masked_fill_(self.counting > self.last[:, 0], 0)
 
     def write(self, chosen: Tensor, indices: Tensor) -> None:
+        if not self.keeps_differ and chosen.numel() == len(indices) - 1:  # It has every block.
+            indices[:-1] = chosen.flatten()
+            return
         slots = self.sent[:, 0] + self.counting[: self.keep]
         if self.keeps_differ:
             chosen = chosen.sort().values

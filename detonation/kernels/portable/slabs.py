@@ -32,29 +32,44 @@ def inverse(slab: Slab, basis: Basis, coefficients: Tensor) -> Tensor:
 
 
 def decode(slab: Slab, basis: Basis, indices: Tensor, values: Tensor, by_senders: bool) -> Tensor:
-    """The `inverse` of the replicas' average."""
-    replicas = len(indices)
-    terms = replicas * slab.keep
-    indices = indices.long().view(replicas, slab.blocks, slab.keep)
-    totals, senders = _sum_by_index(slab, indices, values.view(indices.shape))
-    if basis.name == "identity" or terms > min(slab.height, slab.width):
-        return inverse(slab, basis, totals.div_(senders.clamp_(min=1) if by_senders else replicas))
-    # So few coefficients that a sum of products of basis rows is cheaper than a transform. Each
-    # sender carries an equal part of the average.
-    sent = indices.transpose(0, 1).flatten(1)
-    counts = senders.gather(1, sent)
-    parts = totals.gather(1, sent) / (counts * (counts if by_senders else replicas))
-    left = basis.matrix(slab.height, values).index_select(0, sent.flatten() // slab.width)
-    right = basis.matrix(slab.width, values).index_select(0, sent.flatten() % slab.width)
-    left = left.mul_(parts.view(-1, 1)).view(slab.blocks, terms, slab.height)
-    return left.mT @ right.view(slab.blocks, terms, slab.width)
+    """The `inverse` of the replicas' average, as a matrix."""
+    replicas, size = len(indices), slab.height * slab.width
+    firsts = torch.arange(0, slab.blocks * size, size, device=indices.device)
+    places = (indices.view(replicas, slab.blocks, slab.keep) + firsts[:, None]).flatten(1)
+    if basis.name == "identity" or replicas * slab.keep > min(slab.height, slab.width):
+        coefficients = average(places, values, slab.blocks * size, by_senders)
+        return slab.as_matrix(inverse(slab, basis, coefficients))
+    # With so few coefficients, a sum of products of basis rows beats a transform. Every sender
+    # carries an equal part of the average, which is found in a scratch that is mostly untouched.
+    sent, scratch = places.view(-1), values.new_empty(slab.blocks * size)
+    ones = values.new_ones(1).expand(len(sent))
+    senders = scratch.index_fill_(0, sent, 0).index_add_(0, sent, ones).index_select(0, sent)
+    totals = _add_in_order(scratch.index_fill_(0, sent, 0), places, values).index_select(0, sent)
+    parts = totals / (senders * (senders if by_senders else replicas))
+    del scratch
+    sent, parts = (
+        own.view(replicas, slab.blocks, -1).transpose(0, 1).flatten()
+        for own in (sent % size, parts)
+    )
+    left = (
+        basis.matrix(slab.height, values).index_select(0, sent // slab.width).mul_(parts[:, None])
+    )
+    right = basis.matrix(slab.width, values).index_select(0, sent % slab.width)
+    shape = (slab.blocks, replicas * slab.keep, -1)
+    return slab.as_matrix(left.view(shape).mT @ right.view(shape))
 
 
-def _sum_by_index(slab: Slab, indices: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """For every coefficient of every block, the sum of what was sent and the number of senders."""
-    totals, senders = values.new_zeros(2, slab.blocks, slab.height * slab.width)
-    # One replica at a time: its indices are distinct, so the order of the sum is fixed.
-    for own_indices, own_values in zip(indices, values, strict=True):
-        totals.scatter_add_(1, own_indices, own_values)
-    sent = indices.transpose(0, 1).flatten(1)
-    return totals, senders.scatter_add_(1, sent, values.new_ones(1).expand(sent.shape))
+def average(places: Tensor, values: Tensor, size: int, by_senders: bool) -> Tensor:
+    """Of the replicas' sparse vectors, which are the rows of `places` and `values`."""
+    totals = _add_in_order(values.new_zeros(size), places, values)
+    if not by_senders:
+        return totals.div_(len(places))
+    ones = values.new_ones(1).expand(places.numel())
+    return totals.div_(values.new_zeros(size).index_add_(0, places.view(-1), ones).clamp_(min=1))
+
+
+def _add_in_order(totals: Tensor, places: Tensor, values: Tensor) -> Tensor:
+    """One replica at a time: its places are distinct, so the order of each sum is fixed."""
+    for own_places, own_values in zip(places, values, strict=True):
+        totals.index_add_(0, own_places, own_values)
+    return totals

@@ -1,0 +1,117 @@
+"""Counts a step's operations and temporary memory on a stand-in GPU, at full size.
+
+The device is registered for the whole process, so `measure` runs in one of its own.
+"""
+
+import weakref
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from typing import NamedTuple
+
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+import detonation as dt
+from detonation.driver import Engine, Layout, StepInput
+from simulator.costs.models.describe import describe
+
+DEVICE = "privateuseone:0"
+SCHEMES = ("demo", "random", "full", "diloco:period=2")
+SMALL_TENSORS = [(64, 64), (64,), (96, 80)]
+
+
+class Step(NamedTuple):
+    operations: int  # Views are not among them, since they launch nothing.
+    views: int
+    waits: int
+    temporary_bytes: int
+
+
+class Counting(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.views, self.waits, self.alive, self.peak = Counter(), 0, 0, 0, 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        if operation is torch.ops.aten._local_scalar_dense.default:
+            self.waits += 1
+            return 0.0
+        result = operation(*arguments, **(keywords or {}))
+        if operation.is_view or operation is torch.ops.aten._unsafe_view.default:
+            self.views += 1
+        elif operation.namespace == "aten":
+            self.calls[operation] += 1
+            for tensor in () if operation._schema.is_mutable else tree_leaves(result):
+                self._hold(size := tensor.untyped_storage().nbytes())
+                weakref.finalize(tensor.untyped_storage(), self._hold, -size)
+        return result
+
+    def _hold(self, size):
+        self.alive += size
+        self.peak = max(self.peak, self.alive)
+
+
+class Echo(NamedTuple):
+    """A transport whose other replicas send what this one does."""
+
+    replicas: int
+    shards: int
+    replica: int = 0
+
+    def start(self, collective):
+        return Answer(collective.echo(self.replicas).contiguous())
+
+
+class Answer(NamedTuple):
+    tensor: torch.Tensor
+
+    def result(self):
+        return self.tensor
+
+
+def measure(shapes, scheme, shards=8, replicas=4, dtype=torch.float32):
+    """The worst of two steps after two others. Weight decay is on for the matrices alone."""
+    layouts = [Layout.of(shape, 0, shards) for shape in shapes]
+    weights, gradients = (
+        [torch.empty(layout.shape, dtype=dtype, device=DEVICE) for layout in layouts] for _ in "wg"
+    )
+    engine = Engine(weights, layouts, [dt.parse_scheme(scheme)] * len(shapes))
+    inputs = [
+        StepInput(w, g, 1e-3, 0.1 * (w.dim() > 1)) for w, g in zip(weights, gradients, strict=True)
+    ]
+    steps = []
+    for _ in range(4):
+        with Counting() as seen:
+            for _ in engine.step(inputs, Echo(replicas, shards)):
+                pass
+        steps.append((seen.calls.total(), seen.views, seen.waits, seen.peak))
+    return Step(*map(max, zip(*steps[2:], strict=True)))
+
+
+def stand_in_gpu():
+    """An executor for `measure`."""
+    return ProcessPoolExecutor(1, get_context("spawn"), _enter_stand_in)
+
+
+def _enter_stand_in():
+    _setup_privateuseone_for_python_backend()
+    FakeTensorMode(allow_non_fake_inputs=True).__enter__()
+
+
+def rows():
+    models = {name: describe(name).shapes for name in ("gpt2", "olmo2-1b", "llama-8b")}
+    models |= {f"{3 * n} small tensors": SMALL_TENSORS * n for n in (5, 50)}
+    with stand_in_gpu() as gpu:
+        for name, shapes in models.items():
+            for scheme in SCHEMES:
+                step = gpu.submit(measure, shapes, scheme).result()
+                yield {
+                    "model": name,
+                    "scheme": scheme,
+                    **dict(zip(step._fields[:3], step, strict=False)),
+                    "temporary, MiB": step.temporary_bytes / 2**20,
+                }
