@@ -17,9 +17,13 @@ class Rate(NamedTuple):
     lr: float
     weight_decay: float = 0.0
 
+    @property
+    def fading(self) -> float:
+        return 1.0 - self.lr * self.weight_decay
+
     def move(self, xs: list[Tensor], directions: list[Tensor] | None = None) -> None:
         if self.weight_decay:
-            torch._foreach_mul_(xs, 1 - self.lr * self.weight_decay)
+            torch._foreach_mul_(xs, self.fading)
         if directions is not None:
             torch._foreach_sub_(xs, directions, alpha=self.lr)
 

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from detonation.core.checks import flag, one_of, whole_number
+from detonation.core.descent import Rate
 from detonation.core.exchange import Exchange
 from detonation.core.rule import RuleInput
 from detonation.core.scheme import Knob
@@ -18,6 +20,7 @@ from detonation.kernels import kernels_for
 from detonation.kernels.bases import BASES, Basis
 from detonation.kernels.portable import slabs
 from detonation.kernels.tiling import Slab, Tiling, tile
+from detonation.rules import Sign
 from detonation.schemes.compressor import Compressor, boost
 from detonation.wires.sparse import SparseMessage
 
@@ -82,14 +85,7 @@ class DeMo(Compressor):
         return {"momentum": Coefficients(tiling=self._tiling(shard), basis=Basis(self.basis))}
 
     def combine(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
-        tiling = self._tiling(shard)
-        basis = Basis(self.basis, 0 if self._holds_coefficients else step)
-        message = self._encode(shard, tiling, basis, g)
-        del g  # A bundle's is a copy, which need not wait with the message.
-        gathered = yield from message.gather()
-        if not tiling.kept:
-            return shard.zeros()
-        return decoded(lambda: self._elements(shard, tiling, basis, *message.read(gathered)), shard)
+        return self._combine(shard, g, step, moves=False)
 
     @property
     def knob(self) -> Knob:
@@ -115,6 +111,32 @@ class DeMo(Compressor):
     def _tiling(self, shard: Shard) -> Tiling:
         shapes = tuple(own.layout.matrices for own in shard.parts)
         return tile(shapes, self.chunk, self.topk, self.flat, shard.slab)
+
+    def _step(self, shard: Shard, step: int) -> Exchange[None]:
+        """For a shard that is alone, and the default rule, decoding may move the weights as it goes."""
+        is_plain = shard.memo is None and shard.notes is None and type(self._rule) is Sign
+        if not is_plain or len(shard.parts) > 1:
+            yield from super()._step(shard, step)
+        elif (left := (yield from self._combine(shard, shard.gradient, step, True))) is not None:
+            yield from self._rule.descend(shard, left, "update")
+
+    def _combine(self, shard: Shard, g: Tensor, step: int, moves: bool) -> Exchange[Any]:
+        tiling = self._tiling(shard)
+        basis = Basis(self.basis, 0 if self._holds_coefficients else step)
+        message = self._encode(shard, tiling, basis, g)
+        del g  # A bundle's is a copy, which need not wait with the message.
+        gathered = yield from message.gather()
+
+        def decode() -> Any:
+            indices, values = message.read(gathered)
+            sent = tiling, basis, indices, values.to(shard.dtype)
+            if moves and kernels_for(sent[-1]).move_by_sign(
+                *sent, self.average == "senders", shard.weight, Rate(shard.lr, shard.weight_decay)
+            ):
+                return None
+            return self._elements(shard, *sent)
+
+        return decoded(decode, shard) if tiling.kept else shard.zeros()
 
     def _encode(self, shard: Shard, tiling: Tiling, basis: Basis, g: Tensor) -> SparseMessage:
         extract = partial(self._extract, shard, tiling, basis, g)
@@ -156,7 +178,6 @@ class DeMo(Compressor):
         self, shard: Shard, tiling: Tiling, basis: Basis, indices: Tensor, values: Tensor
     ) -> Signal:
         """The inverse of the average of these rows. A large shard's comes slab by slab."""
-        values = values.to(shard.dtype)
         decode = partial(kernels_for(values).decode, by_senders=self.average == "senders")
 
         def patch(slab: Slab) -> Patch:

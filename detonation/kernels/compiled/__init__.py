@@ -6,7 +6,9 @@ from typing import ClassVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
+from detonation.core.descent import Rate
 from detonation.kernels.bases import Basis, tile_bases
 from detonation.kernels.compiled import bits, factors, selection, shuffle, tiles
 from detonation.kernels.portable import Kernels
@@ -56,10 +58,24 @@ class NumbaKernels(Kernels):
     ) -> Tensor:
         if not _is_usual(tiling, basis):
             return super().decode(tiling, basis, indices, values, by_senders)
-        out, bases = values.new_empty(tiling.size), tile_bases(basis, values.device).numpy()
-        sent = indices.contiguous().numpy(), values.contiguous().numpy()
-        tiles.decode(tiling.blocks, bases, *sent, by_senders, out.numpy())
+        out = values.new_empty(tiling.size)
+        _decode(tiling, basis, indices, values, by_senders, out, None)
         return out
+
+    def move_by_sign(
+        self,
+        tiling: Tiling,
+        basis: Basis,
+        indices: Tensor,
+        values: Tensor,
+        by_senders: bool,
+        x: Tensor,
+        rate: Rate,
+    ) -> bool:
+        if usual := _is_usual(tiling, basis):
+            _decode(tiling, basis, indices, values, by_senders, x, (rate.fading, float(rate.lr)))
+            increment_version(x)  # As torch's operations do, so that autograd notices.
+        return usual
 
     def _decode_slab(
         self, slab: Slab, basis: Basis, indices: Tensor, values: Tensor, by_senders: bool
@@ -76,6 +92,22 @@ class NumbaKernels(Kernels):
 
 def load(device: torch.device) -> Kernels:
     return NumbaKernels()
+
+
+def _decode(
+    tiling: Tiling,
+    basis: Basis,
+    indices: Tensor,
+    values: Tensor,
+    by_senders: bool,
+    out: Tensor,
+    rate: tuple[float, float] | None,
+) -> None:
+    sent, bases = (
+        (indices.contiguous().numpy(), values.contiguous().numpy()),
+        tile_bases(basis, out.device).numpy(),
+    )
+    tiles.decode(tiling.blocks, bases, *sent, by_senders, out.numpy().ravel(), rate)
 
 
 def _is_usual(tiling: Tiling, basis: Basis) -> bool:

@@ -10,12 +10,15 @@ from detonation.kernels.compiled.jit import inlined, kernel
 from detonation.kernels.compiled.selection import extract_from_block, workspace
 from detonation.kernels.compiled.vectors import (
     LANES,
+    add_row,
     combine_rows,
     dct_strip,
     inverse_dct_strip,
     prefetch,
 )
 from detonation.kernels.tiling import SIDE
+
+FEW_TERMS = 256  # So many coefficients are quicker to add as rows of the basis than to transform.
 
 
 @kernel
@@ -38,7 +41,7 @@ def encode(
             _add_full_tile(elements[corner:], columns, ahead, beta, block, tile, spare)
         else:
             _gather(elements[corner:], columns, height, width, tile)
-            _multiply(bases[height, 0], tile, bases[width, 1], height, width, spare)
+            _multiply(bases[height, 0], tile, bases[width, 1], height, width, spare, tile)
             _fade_and_add(block, beta, height, width, tile)
         extract_from_block(block, alpha, indices[own], values[own], room)
     return indices, values
@@ -89,24 +92,47 @@ def decode(
     values: ndarray,
     by_senders: bool,
     out: ndarray,
+    rate: tuple[float, float] | None,
 ) -> None:
-    tile, spare, senders = _tile(), _tile(), _tile()
+    """Fill `out` with the elements q. Given a `rate` of (a, b), set it to a * out - b * sign(q)."""
+    tile, spare, totals, senders = _tile(), _tile(), _tile(), _tile()
     room = np.empty(len(indices) * blocks[:, 6].max(), np.uint32)
     for corner, columns, height, width, _, sent, keep in blocks:
-        for row in range(height):
-            for place in range(SIDE):
-                tile[row, place] = 0
-        own, places = slice(sent, sent + keep), room[: len(indices) * keep].reshape(-1, keep)
-        _average(indices[:, own], values[:, own], by_senders, width, tile, senders, places)
+        own, places = slice(sent, sent + keep), room[: len(indices) * keep]
+        _average(indices[:, own], values[:, own], by_senders, width, totals, senders, places)
         if height * width == SIDE * SIDE:
-            for source, target in ((tile, spare), (spare, tile)):
-                for strip in range(0, SIDE, LANES):
-                    inverse_dct_strip(source, strip, target, strip)
+            _invert_columns(totals, places, bases[SIDE, 0], spare)
+            for strip in range(0, SIDE, LANES):
+                prefetch(out, corner + strip * columns, columns, LANES)
+                inverse_dct_strip(spare, strip, tile, strip)
         else:
-            _multiply(bases[height, 1], tile, bases[width, 0], height, width, spare)
+            _multiply(bases[height, 1], totals, bases[width, 0], height, width, spare, tile)
+        for place in places:
+            totals.reshape(-1)[place] = 0
         for row in range(height):
+            q, x = tile[row], out[corner + row * columns :]
             for place in range(width):
-                out[np.uint64(corner + row * columns + place)] = tile[row, place]
+                if rate is None:
+                    x[place] = q[place]
+                else:
+                    sign = np.float32(q[place] > 0) - np.float32(q[place] < 0)
+                    x[place] = np.float32(rate[0]) * x[place] - np.float32(rate[1]) * sign
+
+
+@inlined
+def _invert_columns(tile: ndarray, places: ndarray, basis: ndarray, out: ndarray) -> None:
+    """out = tile^T @ basis, for a tile that is zero but at `places`. It may zero those too."""
+    if len(places) > FEW_TERMS:
+        for strip in range(0, SIDE, LANES):
+            inverse_dct_strip(tile, strip, out, strip)
+        return
+    flat = out.reshape(-1)
+    for place in range(SIDE * SIDE):
+        flat[place] = 0
+    for place in places:
+        row, column = place // np.uint32(SIDE), place % np.uint32(SIDE)
+        add_row(tile, place, basis[row], out[column])
+        tile[row, column] = 0
 
 
 @inlined
@@ -126,10 +152,10 @@ def _average(
             index = np.uint32(indices[replica, entry])
             if width < SIDE:
                 index = np.uint32(index // width * SIDE + index % width)
-            places[replica, entry] = index
+            places[replica * indices.shape[1] + entry] = index
             totals[index] += values[replica, entry]
             counts[index] += 1
-    for index in places.reshape(-1):
+    for index in places:
         if counts[index]:
             totals[index] /= counts[index] if by_senders else np.float32(len(indices))
             counts[index] = 0
@@ -137,13 +163,19 @@ def _average(
 
 @kernel
 def _multiply(
-    left: ndarray, tile: ndarray, right: ndarray, height: int, width: int, spare: ndarray
+    left: ndarray,
+    tile: ndarray,
+    right: ndarray,
+    height: int,
+    width: int,
+    spare: ndarray,
+    out: ndarray,
 ) -> None:
-    """tile = left @ tile @ right, on its height x width corner."""
+    """out = left @ tile @ right, on its height x width corner."""
     for row in range(height):
         combine_rows(tile[row], width, right, spare[row])
     for row in range(height):
-        combine_rows(left[row], height, spare, tile[row])
+        combine_rows(left[row], height, spare, out[row])
 
 
 @kernel

@@ -65,12 +65,17 @@ def combine_rows(builder: ir.IRBuilder, weights: Any, count: Any, tile: Any, out
     rows, total = _at(builder, tile, 0, _ROW), cgutils.alloca_once(builder, _ROW)
     builder.store(_ROW(None), total)
     with cgutils.for_range(builder, count) as loop:
-        weight = builder.load(builder.gep(weights, [loop.index]))
-        weight = builder.insert_element(_ROW(None), weight, _INT(0))
-        row = builder.load(builder.gep(rows, [loop.index]), align=4)
-        term = builder.fmul(_shuffle(builder, weight, weight, [0] * SIDE), row, flags=_FUSABLE)
+        term = _weighted(builder, *(builder.gep(own, [loop.index]) for own in (weights, rows)))
         builder.store(builder.fadd(builder.load(total), term, flags=_FUSABLE), total)
     builder.store(builder.load(total), _at(builder, out, 0, _ROW), align=4)
+
+
+@_inlined
+def add_row(builder: ir.IRBuilder, weights: Any, which: Any, row: Any, out: Any) -> None:
+    """out += weights.flat[which] * row."""
+    total = _at(builder, out, 0, _ROW)
+    term = _weighted(builder, builder.gep(weights, [which]), _at(builder, row, 0, _ROW))
+    builder.store(builder.fadd(builder.load(total, align=4), term, flags=_FUSABLE), total, align=4)
 
 
 @_inlined
@@ -88,6 +93,13 @@ def prefetch(builder: ir.IRBuilder, array: Any, start: Any, stride: Any, runs: A
 
 def _at(builder: ir.IRBuilder, start: Any, offset: int, kind: ir.Type = _STRIP) -> Any:
     return builder.bitcast(builder.gep(start, [_INT(offset)]), kind.as_pointer())
+
+
+def _weighted(builder: ir.IRBuilder, weight: Any, row: Any) -> Any:
+    """The product of what these point to."""
+    lane = builder.insert_element(_ROW(None), builder.load(weight), _INT(0))
+    spread = _shuffle(builder, lane, lane, [0] * SIDE)
+    return builder.fmul(spread, builder.load(row, align=4), flags=_FUSABLE)
 
 
 def _scale(builder: ir.IRBuilder, factor: float, strip: Any) -> Any:

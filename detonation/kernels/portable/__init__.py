@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from detonation.core.descent import Rate
 from detonation.core.layout import slab_size
 from detonation.kernels.bases import Basis
 from detonation.kernels.portable import bits, padded, selection, shuffle, slabs
@@ -78,6 +79,19 @@ class Kernels:
             sent = indices[:, slab.sent], values[:, slab.sent]
             slab.window(elements).copy_(self._decode_slab(slab, basis, *sent, by_senders))
         return elements
+
+    def move_by_sign(
+        self,
+        tiling: Tiling,
+        basis: Basis,
+        indices: Tensor,
+        values: Tensor,
+        by_senders: bool,
+        x: Tensor,
+        rate: Rate,
+    ) -> bool:
+        """Move `x` along the sign of what `decode` gives, in one pass. False if it cannot."""
+        return False
 
     def _decode_slab(
         self, slab: Slab, basis: Basis, indices: Tensor, values: Tensor, by_senders: bool
