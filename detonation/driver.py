@@ -8,6 +8,7 @@ To run schemes on ranks of your own kind
     `Layout` says, and a `Transport`, whose `start` returns a `Handle` for a collective along an
     `Axis`. The engine counts its `Traffic`. A newcomer starts from `mean_of` the others.
     `convolution_weights` finds the tensors whose layouts must not be stacks.
+    `slab_size` is how many elements to work on at a time.
 To price schemes without running them
     `make_plan` gives the `Plan` that the engine would carry out: `PlannedStage`s, each with its
     `Timing` and `Message`s. `find_blocks` says what FSDP would gather at a time.
@@ -33,7 +34,7 @@ from detonation.core.checks import flag, number, one_of, whole_number
 from detonation.core.engine import Engine, Handle, StepInput, Traffic, Transport
 from detonation.core.exchange import Axis, Message, Timing
 from detonation.core.groups import ParamGroups, parameter_names, read_groups
-from detonation.core.layout import Layout, convolution_weights
+from detonation.core.layout import Layout, convolution_weights, slab_size
 from detonation.core.options import Options, with_written, written
 from detonation.core.plan import Plan, PlannedStage, make_plan
 from detonation.core.state import mean_of

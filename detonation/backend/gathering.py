@@ -44,7 +44,7 @@ def reduce_unused_too(model: Any, units: Sequence[Any]) -> None:
 
 def _zero_unused_first(group: Any, reduce: Callable[..., None], *arguments: Any) -> None:
     for own in group.fsdp_params if group.reduce_grads else ():
-        whole = getattr(own, "_unsharded_param", None)
+        whole: Any = getattr(own, "_unsharded_param", None)
         is_unused = whole is not None and whole.grad is own.unsharded_accumulated_grad is None
         if is_unused and whole.requires_grad:
             whole.grad = torch.zeros_like(whole)

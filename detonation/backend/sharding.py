@@ -69,7 +69,7 @@ def describe_whole_gradients(model: nn.Module, mesh: DeviceMesh) -> None:
     if whole:
         if torch.__version__ < "2.13":
             # There this leaves such a gradient as it is, in silence, so it would not be clipped.
-            handlers = DTensor._op_dispatcher._custom_op_handlers
+            handlers: Any = DTensor._op_dispatcher._custom_op_handlers
             handlers[torch.ops.aten._foreach_mul_.Tensor] = _multiply_one_by_one
         model.register_forward_hook(partial(_zero_missing_in_backward, whole, mesh))
 

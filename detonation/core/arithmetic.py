@@ -10,9 +10,8 @@ import torch
 @contextmanager
 def in_full_precision(device: torch.device) -> Iterator[None]:
     """With autocast, TF32 or its like on a CPU, a transform would keep only three digits."""
-    matmul: Any = (
-        torch.backends.mkldnn.matmul if device.type == "cpu" else torch.backends.cuda.matmul
-    )
+    library: Any = torch.backends.mkldnn if device.type == "cpu" else torch.backends.cuda
+    matmul = library.matmul
     chosen = matmul.fp32_precision
     casts = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     is_coarse = chosen not in ("none", "ieee")

@@ -67,8 +67,8 @@ class Descent:
             self._move_in_pieces(xs[0], g, Rate(*self.rates[0]))
         elif self.is_fused:
             states = [[part.held[name] for part in shard.parts] for name in self.names]
-            for rate, (own, gs, *held) in self._by_rate(xs, to_parts(g, shard), *states):
-                self.rule.move_fused(own, gs, held, self.ages, rate)
+            for rate, (moved, gs, *held) in self._by_rate(xs, to_parts(g, shard), *states):
+                self.rule.move_fused(moved, gs, held, self.ages, rate)
         else:
             self._move_all(self._directions(g))
 

@@ -59,4 +59,5 @@ def for_each_entry(numbers: Sequence[int], lengths: Sequence[int], device: torch
 def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """Without making the host wait for the device."""
     tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    source = tensor.pin_memory() if device.type == "cuda" else tensor
+    return torch.empty_like(source, device=device).copy_(source, non_blocking=True)

@@ -113,7 +113,7 @@ class DeMo(Compressor):
         return tile(shapes, self.chunk, self.topk, self.flat, shard.slab)
 
     def _step(self, shard: Shard, step: int) -> Exchange[None]:
-        """For a shard that is alone, and the default rule, decoding may move the weights as it goes."""
+        """Under the default rule, decoding may move a lone shard's weights as it goes."""
         is_plain = shard.memo is None and shard.notes is None and type(self._rule) is Sign
         if not is_plain or len(shard.parts) > 1:
             yield from super()._step(shard, step)

@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from detonation.driver import mean_of
+from detonation.driver import mean_of, slab_size
 
 Gradients = list[Tensor | None]
-
-_IN_CACHE = 2**17  # Elements.
 
 
 class Replicas:
@@ -96,18 +94,13 @@ def _resized(stack: Tensor, count: int) -> Tensor:
 
 def _squared_deviations(stack: Tensor) -> float:
     """Offsets from replica 0 keep the sum accurate, and exactly zero where all agree."""
-    rows = stack.view(len(stack), stack[0].numel())
-    origin = rows[0].to(torch.promote_types(rows.dtype, torch.float32))
-    groups = rows[1:].split(_IN_CACHE // max(len(origin), 1) + 1)
-    squares, totals = 0.0, origin.new_zeros(groups[0].shape)
-    room = torch.empty_like(totals)
-    for group in groups:
-        offsets = torch.sub(group, origin, out=room[: len(group)])
-        if square := offsets.view(-1).dot(offsets.view(-1)).item():
-            squares += square
-            totals[: len(group)].add_(offsets)
-    total = totals.sum(dim=0)
-    return squares - total.dot(total).item() / len(rows)
+    rows, squares = stack.view(len(stack), stack[0].numel()), []
+    for columns in rows.split(slab_size(rows.device) // (2 * len(rows)) + 1, dim=1):
+        offsets = columns[1:] - columns[0].to(torch.promote_types(rows.dtype, torch.float32))
+        flat, total = offsets.view(-1), offsets.sum(dim=0)
+        squares += [flat.dot(flat), total.dot(total)]
+    own, of_total = torch.stack(squares).view(-1, 2).double().sum(dim=0).tolist()
+    return own - of_total / len(rows)
 
 
 def _mean_buffer(copies: Sequence[Tensor | None]) -> Tensor | None:

@@ -147,3 +147,53 @@ def test_a_deep_copy_goes_on_by_itself_and_a_pickle_says_that_it_cannot(scheme):
     assert_same(snapshot(twin, twin_opt), snapshot(model, opt))
     with pytest.raises(RuntimeError, match="unpickled optimizer cannot step; store its state_dict"):
         pickle.loads(pickle.dumps(opt)).step()
+
+
+@pytest.mark.parametrize("unlike", ["the version of torch", "the processor"])
+@on_ranks(2)
+def test_replicas_on_unlike_platforms_are_warned(unlike):
+    with pytest.MonkeyPatch.context() as patch:
+        if dist.get_rank() and unlike == "the processor":
+            patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "other")
+        elif dist.get_rank():
+            patch.setattr(torch, "__version__", type(torch.__version__)("2.99"))
+        with pytest.warns(RuntimeWarning, match=f"disagree on {unlike}.* round differently"):
+            prepared("demo", shards=1)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "ordered", "warns"),
+    [
+        ("diloco:period=2,delay=1", "0", True),
+        ("diloco:period=2,delay=1", "1", False),
+        ("diloco:period=2", "0", False),
+    ],
+)
+@on_ranks(4)
+def test_a_delayed_exchange_beside_fsdp_needs_ordered_nccl(scheme, ordered, warns):
+    model, opt = prepared(scheme, shards=2)
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        patch.setattr(dist, "get_backend_config", lambda group: "cpu:gloo,cuda:nccl")
+        patch.setenv("NCCL_LAUNCH_ORDER_IMPLICIT", ordered)
+        train(model, opt, 1)
+    assert any("NCCL can deadlock" in str(warning.message) for warning in caught) == warns
+
+
+@pytest.mark.parametrize("setting", [torch.backends, torch.backends.mkldnn.matmul])
+def test_coarse_products_are_off_inside_a_step_and_back_after_it(setting):
+    matmul, seen = torch.backends.mkldnn.matmul, set()
+
+    class Looking(dt.Rule):
+        def direction(self, g, states, ages):
+            seen.add((matmul.fp32_precision, (g @ g).dtype))
+
+    opt = dt.Optimizer([torch.ones(2, 2, requires_grad=True)], dt.Full(update=Looking()))
+    setting.fp32_precision = "tf32"
+    try:
+        with torch.autocast("cpu"):
+            opt.step()
+        assert (seen, matmul.fp32_precision) == ({("ieee", torch.float32)}, "tf32")
+    finally:
+        setting.fp32_precision = "none"
+    assert matmul.fp32_precision == "none"

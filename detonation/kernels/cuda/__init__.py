@@ -52,7 +52,9 @@ def load(device: torch.device) -> Kernels | None:
         return None
     kernels, zeros = TritonKernels(), torch.zeros(2, 4, dtype=torch.float32, device=device)
     try:
-        kernels.encode(tile(((1, 4),), SIDE, 1, False, 4), Basis("dct"), *zeros, 0.0, 0.0)
+        kernels.encode(
+            tile(((1, 4),), SIDE, 1, False, 4), Basis("dct"), zeros[0], zeros[1], 0.0, 0.0
+        )
     except Exception as error:  # Triton needs a C compiler, which many images leave out.
         message = (
             f"Triton {triton.__version__} cannot build DeMo's kernels, so slower ones are used"

@@ -66,7 +66,7 @@ def decode(
     tl.store(own, 0.0, senders > 0)
     _scatter(indices, values, out, replicas, kept, keep, columns, width, counting=False)
     x = tl.load(own, senders > 0, 0.0, volatile=True)
-    x /= tl.where(by_senders != 0, tl.maximum(senders, 1.0), replicas.to(tl.float32))
+    x /= tl.where(by_senders != 0, tl.maximum(senders, 1.0), replicas * 1.0)
     x = _between(bases, 2 * height + 1, x, 2 * width)
     tl.debug_barrier()
     tl.store(own, x, inside)

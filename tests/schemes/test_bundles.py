@@ -1,0 +1,171 @@
+"""Many tensors at once give what each gives alone, in operations that do not grow with them."""
+
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+
+import detonation as dt
+from detonation.core import engine
+from simulator.costs.models.describe import describe
+from tests.benchmarks import launches
+from tests.schemes.harness import Mesh, identical, random_weights
+
+SHAPES = [(70, 130), (3,), (64, 64), (), (1, 9), (2, 16, 17), (301,), (5, 2)]
+RATES = {"lr": [0.1, 0.01] * 4, "weight_decay": [0.5, 0.0, 0.0, 0.0] * 2}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scaled(dt.Wire):
+    """Would give other values if it saw two tensors at once."""
+
+    def encode(self, values):
+        size = values.abs().max()[None] + 1e-9
+        codes = (values / size * 100).round().to(torch.int8)
+        return torch.cat([size.view(torch.uint8), codes.view(torch.uint8)])
+
+    def decode(self, message, count):
+        return message[4:].view(torch.int8) * message[:4].view(torch.float32) / 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Normalised(dt.Rule):
+    """Likewise."""
+
+    def direction(self, g, states, ages):
+        return g / (g.norm() + 1e-9)
+
+
+class FirstAndLargest(dt.Selector):
+    def count(self, size):
+        return min(size, 3)
+
+    def select(self, momentum, step, tensor):
+        return momentum.abs().argsort(descending=True, stable=True)[:3]
+
+
+class Backwards(dt.Striding):
+    def select(self, momentum, step, tensor):
+        return len(momentum) - 1 - super().select(momentum, step, tensor)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flat(dt.Scheme):
+    """A user's scheme that takes bundles, and keeps hold of the weight while it waits."""
+
+    rule: dt.Rule = "adamw"
+    wire: dt.Wire = "fp32"
+
+    def states(self, shard):
+        return {"error": dt.State(), **self.rule.states("rule")}
+
+    def stages(self, sizes):
+        return [dt.Stage(self.learn, bundled=True), dt.Stage(self.meet, 2, bundled=True)]
+
+    def learn(self, shard, step):
+        shard.weight -= shard.lr * (shard.gradient + shard.weight_decay)
+        yield from self.rule.descend(shard, shard.gradient, "rule")
+
+    def meet(self, shard, step):
+        weight = shard.weight
+        mean = yield from self.wire.mean(shard, weight, shard.state["error"])
+        weight.lerp_(mean, 0.5)
+
+
+SCHEMES = [
+    *(f"demo:{options},update=sgd" for options in ("topk=5", "flat=true", "topk=70,average=all")),
+    *("demo:basis=random,chunk=16,update=sgd", "demo:basis=identity,wire=sign", "demo"),
+    *("random:wire=sign", "striding:update=adamw", "full:wire=bf16", "nosync:update=adopt"),
+    *("desloc:period=2", "diloco:period=3,fragments=2,delay=1,mix=0.5,compress=random"),
+    dt.Full(wire=Scaled(), update=Normalised()),
+    dt.DeMo(wire=Scaled(), basis="identity"),
+    FirstAndLargest(wire=Scaled()),
+    Backwards(wire=Scaled()),
+    Flat(),
+    Flat(wire=Scaled(), rule=Normalised()),
+]
+
+
+def run(scheme, replicas=3, dtype=torch.float32):
+    start = [weight.to(dtype) for weight in random_weights(*SHAPES)]
+    mesh = Mesh(scheme, start, replicas, shards=2).run(5 if replicas < 8 else 1, **RATES)
+    mesh.ranks.settle()
+    states = [shard.held for own in mesh.ranks.engines[-1] for shard in own.shards]
+    return mesh.weights, states, mesh.ranks.traffic
+
+
+def assert_bundles_change_nothing(monkeypatch, *arguments):
+    *together, traffic = run(*arguments)
+    monkeypatch.setattr(engine, "bundle", lambda shards, stages: shards)
+    *alone, same_traffic = run(*arguments)
+    torch.testing.assert_close(together, alone)
+    assert traffic == same_traffic
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_bundles_change_nothing(scheme, kernel, monkeypatch):
+    assert_bundles_change_nothing(monkeypatch, scheme)
+
+
+@pytest.mark.parametrize("replicas", [8, 128])
+def test_nor_when_signs_are_summed(replicas, monkeypatch):
+    assert_bundles_change_nothing(monkeypatch, "striding:wire=sign", replicas)
+
+
+@pytest.mark.parametrize("scheme", ["random", Flat(rule="sign")], ids=str)
+def test_nor_for_sixteen_bit_weights(scheme, monkeypatch):
+    assert_bundles_change_nothing(monkeypatch, scheme, 2, torch.bfloat16)
+
+
+def test_a_state_that_a_program_replaces_is_used():
+    def weights_after(change):
+        parameters = [weight.requires_grad_() for weight in random_weights((3,), (4,))]
+        opt = dt.Optimizer(parameters, "full:update=sgd(momentum=0.5)")
+        change(opt.state[parameters[1]])
+        opt.step()
+        return parameters
+
+    replaced = weights_after(lambda state: state.update({"update.m": torch.ones(4)}))
+    assert identical(replaced, weights_after(lambda state: state["update.m"].fill_(1)))
+    assert not identical(replaced, weights_after(lambda state: None))
+
+
+def test_what_cannot_be_bundled_is_named():
+    class Uneven(Flat):
+        def meet(self, shard, step):
+            if len(shard.shape) > 1:
+                yield dt.Collective("all_reduce", shard.weight)
+
+    with pytest.raises(ValueError, match="Muon needs whole matrices, so Flat cannot bundle"):
+        Mesh(replace(Flat(), rule="muon"), random_weights((3, 3), (4,))).step()
+    with pytest.raises(ValueError, match="Uneven bundles tensors that make different collectives"):
+        Mesh(Uneven(), random_weights((3, 3), (4,))).step()
+
+
+@pytest.fixture(scope="module")
+def on_gpu():
+    with launches.stand_in_gpu() as gpu:
+        yield lambda *arguments, **options: gpu.submit(
+            launches.measure, *arguments, **options
+        ).result()
+
+
+@pytest.mark.parametrize("scheme", launches.SCHEMES)
+@pytest.mark.parametrize("model", ["gpt2", "olmo2-1b"])
+def test_a_gpu_step_makes_few_operations_and_waits_once(model, scheme, on_gpu):
+    step = on_gpu(describe(model).shapes, scheme)
+    assert (step.operations <= 400, step.waits) == (True, 1), step
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("scheme", ["demo:wire=sign", "random", "striding", "desloc:period=2"])
+def test_more_small_tensors_add_no_operation(scheme, dtype, on_gpu):
+    few, many = (on_gpu(launches.SMALL_TENSORS * n, scheme, dtype=dtype) for n in (5, 50))
+    assert many.operations == few.operations
+
+
+@pytest.mark.parametrize("scheme", launches.SCHEMES)
+def test_temporary_memory_is_capped_for_a_large_model(scheme, on_gpu):
+    """2.7 billion weights in bf16, of which a float32 copy would be 10 GiB."""
+    step = on_gpu([(8192, 8192)] * 40, scheme, shards=1, dtype=torch.bfloat16)
+    assert step.temporary_bytes < 3 * 2**30
