@@ -43,7 +43,7 @@ NO_STEP = re.compile(
 )
 # The rows of the table that run a file. Judging by these alone saves time, and can only miss more.
 ROWS = {
-    "demo/|compiled/(?!shuffle|bits)|sparse": ["demo", "diloco"],
+    "demo|bases|tiling|/(selection|slabs|padded|tiles|vectors|factors|fast_dct)|sparse": ["demo", "diloco"],
     "subsampling|compressor|randomness|shuffle": ["random", "striding", "demo", "powersgd"],
     "powersgd": ["powersgd"],
     "local_|theory": ["desloc", "diloco", "localadam", "localsgd"],
@@ -91,11 +91,11 @@ def judge(folder, file):
 
     assert detonation.__file__.startswith(folder)
     rows = next(rows for pattern, rows in ROWS.items() if re.search(pattern, file))
-    if re.search("demo/scheme|compressor|sparse|dense", file):  # No built-in wire keeps its error.
+    if re.search("demo|compressor|sparse|dense", file):  # No built-in wire keeps its error.
         rows = [*rows, *(f"{name}:wire=nibbles" for name in ("demo", "random", "full"))]
         rows += ["demo:topk=2,chunk=32,basis=random,alpha=0.5,wire=nibbles"]
     adapter = OnVirtualRanks(*rows, twins=TWINS)
-    has_twin = re.search("demo/(?!fused)|kernels/(?!compiled)", file)
+    has_twin = re.search("demo|kernels/(?!compiled)", file)
     for profile, checks in (("quick", CHECKS), ("thorough", ["many", "large"])):
         for kernel in ("compiled", "torch") if has_twin else ("compiled",):
             os.environ["DETONATION_KERNEL"] = kernel
