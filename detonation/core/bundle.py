@@ -93,8 +93,9 @@ class Bundle(Shard):
             changed, self.own_weight = self.weights, None
             torch._foreach_copy_(self.weights, changed)
 
-    def adopt_replaced_states(self) -> None:
+    def refresh(self) -> None:
         """A program may put other tensors into an optimizer's `state`, as it does to offload it."""
+        self.own_weight = None  # A step that raised may have left its copy.
         for name, views in self._views.items():
             for part, view in zip(self._parts, views, strict=True):
                 if part.held[name] is not view:

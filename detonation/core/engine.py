@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -190,14 +190,15 @@ class Engine:
         for own in self._bundles.values():
             own.replica, own.replicas = transport.replica, transport.replicas
             if isinstance(own, Bundle):
-                own.adopt_replaced_states()
+                own.refresh()
             if own.residual:
                 stored = own.flatten([inputs[part.index].weight for part in own.parts])
                 own.held[own.residual].add_(stored)
+        zero = cache(partial(torch.zeros, ()))  # One serves all the gradients that are missing.
         for shard, given, gradient in zip(self.shards, inputs, gradients, strict=True):
             exact = shard.held[shard.residual] if shard.residual else given.weight.contiguous()
             if gradient is None:
-                gradient = _zero(shard.device, shard.weight_dtype).expand(shard.shape)
+                gradient = zero(dtype=shard.weight_dtype, device=shard.device).expand(shard.shape)
             shard.own_weight, shard.own_gradient = exact, gradient
             shard.lr, shard.weight_decay = given.lr, given.weight_decay
             shard.replica, shard.replicas = transport.replica, transport.replicas
@@ -234,11 +235,6 @@ class Engine:
             warnings.warn(f"{fault}; it counts as zero on this rank", RuntimeWarning, stacklevel=2)
             self.nonfinite_gradients += len(faulty)
         return [None if index in faulty else g for index, g in enumerate(gradients)]
-
-
-@cache
-def _zero(device: torch.device, dtype: torch.dtype) -> Tensor:
-    return torch.zeros((), device=device, dtype=dtype)
 
 
 def _is_surely_finite(tensors: list[Tensor]) -> bool:

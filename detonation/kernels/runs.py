@@ -60,4 +60,6 @@ def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """Without making the host wait for the device."""
     tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
     source = tensor.pin_memory() if device.type == "cuda" else tensor
-    return torch.empty(source.shape, dtype=source.dtype, device=device).copy_(source, non_blocking=True)
+    return torch.empty(source.shape, dtype=source.dtype, device=device).copy_(
+        source, non_blocking=True
+    )

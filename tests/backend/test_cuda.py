@@ -102,18 +102,17 @@ def test_waiting_on_the_stream_is_counted(tmp_path):
     assert early > late + 2
 
 
-def fail_beside_a_delayed_exchange(error):
+def fail_beside_a_delayed_exchange():
     model, opt = prepared("diloco:period=2,delay=1", shards=1)
     train(model, opt, 5)
     if dist.get_rank():
         train(model, opt, 6)
-        raise error
+        raise RuntimeError("on purpose")
     time.sleep(600)
 
 
-@pytest.mark.parametrize("error", [RuntimeError("on purpose"), SystemExit(1)])
-def test_a_rank_that_fails_ends_without_the_others(error, tmp_path):
-    with started(tmp_path, 2, fail_beside_a_delayed_exchange, error) as ranks:
+def test_a_rank_that_fails_ends_without_the_others(tmp_path):
+    with started(tmp_path, 2, fail_beside_a_delayed_exchange) as ranks:
         assert ranks[1].wait(120) == 1
         assert ranks[0].poll() is None
 

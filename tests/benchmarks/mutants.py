@@ -43,7 +43,10 @@ NO_STEP = re.compile(
 )
 # The rows of the table that run a file. Judging by these alone saves time, and can only miss more.
 ROWS = {
-    "demo|bases|tiling|/(selection|slabs|padded|tiles|vectors|factors|fast_dct)|sparse": ["demo", "diloco"],
+    "demo|bases|tiling|/(selection|slabs|padded|tiles|vectors|factors|fast_dct)|sparse": [
+        "demo",
+        "diloco",
+    ],
     "subsampling|compressor|randomness|shuffle": ["random", "striding", "demo", "powersgd"],
     "powersgd": ["powersgd"],
     "local_|theory": ["desloc", "diloco", "localadam", "localsgd"],
@@ -67,6 +70,8 @@ def sites():
     names = [n for n in sorted(plugins.operator_names()) if re.fullmatch(f"core/({OPERATORS})", n)]
     found = defaultdict(list)
     for path in sorted(path for folder in FOLDERS for path in (PACKAGE / folder).rglob("*.py")):
+        if "cuda" in path.relative_to(PACKAGE).parts:  # The judge runs on the CPU.
+            continue
         source = path.read_text("utf-8")
         nodes, spared = list(ast_nodes(get_ast(source))), list(spans_to_spare(source))
         for name in names:

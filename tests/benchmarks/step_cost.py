@@ -18,7 +18,6 @@ PEER = {
     },
 }
 OURS = {
-    "fused adamw": {"scheme": "fused adamw"},
     **{name: {"scheme": name, "flat": case.get("flat")} for name, case in PEER.items()},
     "demo:topk=32, torch only": {"scheme": "demo:topk=32", "kernel": "torch"},
     "demo:topk=8, torch only": {"scheme": "demo:topk=8", "kernel": "torch"},
@@ -44,7 +43,7 @@ def rows(peer_folder):
     peer = timed(PEER, 3, Path(peer_folder).absolute())
     small = {f"{name} small": OURS[name] | {"size": A_TENTH} for name in SCALED}
     ours = timed(OURS | small, 5, ROOT)
-    for name in list(OURS)[1:]:
+    for name in OURS:
         own, rival = ours[name], peer.get(name.partition(",")[0])
         tenth = ours.get(f"{name} small")
         yield {
@@ -52,7 +51,7 @@ def rows(peer_folder):
             "step, s": own["seconds"],
             "peer, s": rival and rival["seconds"],
             "peer / ours": rival and rival["seconds"] / own["seconds"],
-            "ours / fused AdamW": own["seconds"] / ours["fused adamw"]["seconds"],
+            "ours / fused AdamW": own["seconds"] / own["adamw_seconds"],
             "temporary / parameters": own["temporary_bytes"] / (4 * own["elements"]),
             "collectives": own["collectives"],
             "time a parameter, 124M / 12M": tenth and each(own) / each(tenth),

@@ -30,8 +30,6 @@ def gpt2_shapes(layers=12, vocabulary=50257, shards=1):
 
 
 def our_optimizer(parameters, case):
-    if case["scheme"] == "fused adamw":
-        return torch.optim.AdamW(parameters, fused=True)
     import detonation
 
     os.environ["DETONATION_KERNEL"] = case.get("kernel", "compiled")
@@ -76,7 +74,9 @@ def measure(case, noise):
     parameters = [torch.full(shape, 0.5, requires_grad=True, device=device) for shape in shapes]
     optimizer = (peer_optimizer if "replicator" in case else our_optimizer)(parameters, case)
 
-    def timed_step():
+    adamw = torch.optim.AdamW(parameters, fused=True)  # In turn with it, since a host drifts.
+
+    def timed_step(optimizer=optimizer):
         dist.barrier()
         finish()
         started = time.perf_counter()
@@ -91,8 +91,9 @@ def measure(case, noise):
             if parameter.grad is None:
                 parameter.grad = torch.empty_like(parameter)
             parameter.grad.view(-1).copy_(noise[start : start + size])
-        seconds.append(timed_step())
-    result = {"seconds": statistics.median(seconds[1:]), "elements": sum(map(math.prod, shapes))}
+        seconds.append((timed_step(), timed_step(adamw)))
+    own, fused = map(statistics.median, zip(*seconds[1:], strict=True))
+    result = {"seconds": own, "adamw_seconds": fused, "elements": sum(map(math.prod, shapes))}
     if hasattr(optimizer, "traffic"):
         result["collectives"] = optimizer.traffic.collectives / len(seconds)
         result["temporary_bytes"] = temporary_bytes(timed_step, device)

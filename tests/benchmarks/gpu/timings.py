@@ -17,7 +17,7 @@ from tests.benchmarks.step_cost import PEER, ROOT, timed
 
 DEMO, RANDOM = "demo:topk=32", "random:fraction=1/32"
 CASES = {
-    **{name: {"scheme": name} for name in ("fused adamw", DEMO)},
+    DEMO: {"scheme": DEMO},
     f"{DEMO}, torch only": {"scheme": DEMO, "kernel": "torch"},
     **{name: {"scheme": name} for name in (RANDOM, "full:wire=bf16", "diloco")},
 }
@@ -43,7 +43,7 @@ def steps(options):
                 "weights": model,
                 "optimizer": name,
                 "step, ms": 1e3 * own["seconds"],
-                "over fused AdamW": own["seconds"] / ours[f"{model}/fused adamw"]["seconds"],
+                "over fused AdamW": own["seconds"] / own["adamw_seconds"],
                 "paper's code over ours": rival and rival["seconds"] / own["seconds"],
                 "temporary, MiB": temporary and temporary / 2**20,
             }
