@@ -1,6 +1,5 @@
 """One rank's optimizer: it runs the stages that are due, and hands collectives to a driver."""
 
-import math
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,11 +13,12 @@ from detonation.core.arithmetic import in_full_precision
 from detonation.core.bundle import Bundle, bundle
 from detonation.core.checks import one_of
 from detonation.core.exchange import Collective, Exchange, Stage
-from detonation.core.layout import Layout, working_dtype
+from detonation.core.gradients import not_finite
+from detonation.core.layout import Layout
 from detonation.core.plan import Bucket, Plan, dealt_stages, make_plan
 from detonation.core.scheme import Scheme
 from detonation.core.shard import Shard
-from detonation.core.supervision import StageRun
+from detonation.core.supervision import StageRun, side_by_side
 
 NONFINITE_POLICIES = ("zero", "raise")
 _QUICKER_ON_META = 2**14  # Elements. A meta operation takes as long as a real one on about so many.
@@ -157,7 +157,7 @@ class Engine:
             for index, trace in zip(bucket.tensors, bucket.traces, strict=True)
         ]
         for _, positions in bucket.rounds:
-            yield from _joined([runs[position] for position in positions])
+            yield from side_by_side([runs[position] for position in positions])
 
     def _launch(
         self, exchange: Exchange[None], transport: Transport, reply: Any = None
@@ -221,11 +221,8 @@ class Engine:
                 )
 
     def _finite_gradients(self, gradients: list[Tensor | None]) -> list[Tensor | None]:
-        """The gradients, less those with a NaN or an infinity. Usually one wait for the device."""
-        if _is_surely_finite([g for g in gradients if g is not None]):
-            return gradients
-        faulty = [i for i, g in enumerate(gradients) if g is not None and not g.isfinite().all()]
-        if faulty:
+        """The gradients, less those with a NaN or an infinity."""
+        if faulty := not_finite(gradients):
             index = faulty[0]
             fault = (
                 f"the gradient of tensor {index}, {self.shards[index].layout.whole}, is not finite"
@@ -235,33 +232,3 @@ class Engine:
             warnings.warn(f"{fault}; it counts as zero on this rank", RuntimeWarning, stacklevel=2)
             self.nonfinite_gradients += len(faulty)
         return [None if index in faulty else g for index, g in enumerate(gradients)]
-
-
-def _is_surely_finite(tensors: list[Tensor]) -> bool:
-    """False too if a norm overflows."""
-    norms: list[Tensor] = []
-    for dtype in {tensor.dtype for tensor in tensors}:
-        own = [tensor for tensor in tensors if tensor.dtype == dtype]
-        norms += torch._foreach_norm(own, dtype=working_dtype(dtype))
-    return not norms or math.isfinite(torch.stack(norms).sum().item())
-
-
-def _joined(runs: list[StageRun]) -> Exchange[None]:
-    """Make one collective of what these runs wait for, and hand each its part of the result."""
-    asked = [run.asked for run in runs if run.asked is not None]
-    first = asked[0]
-    if first.kind == "swap" and len({own.partner for own in asked}) > 1:
-        runs[0].refuse("gives its tensors different partners; choose one for the whole step")
-    if first.kind == "all_to_all":
-        parts = [own.tensor.unsqueeze(-1).flatten(1) for own in asked]
-    else:
-        parts = [own.tensor if own.tensor.dim() == 1 else own.tensor.flatten() for own in asked]
-    alone = len(parts) == 1 and first.zero_copy
-    result = yield first._replace(tensor=parts[0] if alone else torch.cat(parts, dim=-1))
-    replies = result.split_with_sizes([part.shape[-1] for part in parts], dim=-1)
-    for run, own, reply in zip(runs, asked, replies, strict=True):
-        shape = own.tensor.shape
-        reply = reply if own.zero_copy else reply.clone(memory_format=torch.contiguous_format)
-        if len(shape) != 1 or own.kind == "all_to_all":
-            reply = reply.reshape((len(reply), *shape) if own.kind == "all_gather" else shape)
-        run.answer(reply)

@@ -1,4 +1,4 @@
-"""Runs one stage on one shard, and turns a method's mistakes into errors that name it."""
+"""Runs one stage on its shards, and turns a method's mistakes into errors that name it."""
 
 from collections.abc import Generator, Sequence
 from dataclasses import FrozenInstanceError
@@ -98,3 +98,24 @@ class StageRun:
             f"{self.shard.owner}, in its stage {self.stage.name!r} at step {self.step} on a shard"
             f" of shape {self.shard.shape}, {fault}"
         )
+
+
+def side_by_side(runs: list[StageRun]) -> Exchange[None]:
+    """Make one collective of what these runs wait for, and hand each its part of the result."""
+    asked = [run.asked for run in runs if run.asked is not None]
+    first = asked[0]
+    if first.kind == "swap" and len({own.partner for own in asked}) > 1:
+        runs[0].refuse("gives its tensors different partners; choose one for the whole step")
+    if first.kind == "all_to_all":
+        parts = [own.tensor.unsqueeze(-1).flatten(1) for own in asked]
+    else:
+        parts = [own.tensor if own.tensor.dim() == 1 else own.tensor.flatten() for own in asked]
+    alone = len(parts) == 1 and first.zero_copy
+    result = yield first._replace(tensor=parts[0] if alone else torch.cat(parts, dim=-1))
+    replies = result.split_with_sizes([part.shape[-1] for part in parts], dim=-1)
+    for run, own, reply in zip(runs, asked, replies, strict=True):
+        shape = own.tensor.shape
+        reply = reply if own.zero_copy else reply.clone(memory_format=torch.contiguous_format)
+        if len(shape) != 1 or own.kind == "all_to_all":
+            reply = reply.reshape((len(reply), *shape) if own.kind == "all_gather" else shape)
+        run.answer(reply)

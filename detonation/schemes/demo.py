@@ -1,9 +1,8 @@
 """The DeMo scheme: what is encoded, and how the replicas' messages become one update."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,12 +13,13 @@ from detonation.core.exchange import Exchange
 from detonation.core.rule import RuleInput
 from detonation.core.scheme import Knob
 from detonation.core.shard import Shard
-from detonation.core.signals import Patch, Signal, decoded, to_patches
+from detonation.core.signals import Signal, decoded
 from detonation.core.state import State
 from detonation.kernels import kernels_for
 from detonation.kernels.bases import BASES, Basis
+from detonation.kernels.kept import Kept
 from detonation.kernels.portable import slabs
-from detonation.kernels.tiling import Slab, Tiling, tile
+from detonation.kernels.tiling import Tiling, tile
 from detonation.rules import Sign
 from detonation.schemes.compressor import Compressor, boost
 from detonation.wires.sparse import SparseMessage
@@ -85,7 +85,10 @@ class DeMo(Compressor):
         return {"momentum": Coefficients(tiling=self._tiling(shard), basis=Basis(self.basis))}
 
     def combine(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
-        return self._combine(shard, g, step, moves=False)
+        message, read = self._encode(shard, g, step)
+        del g  # A bundle's is a copy, which need not wait with the message.
+        gathered = yield from message.gather()
+        return decoded(lambda: _elements(shard, read(gathered)), shard)
 
     @property
     def knob(self) -> Knob:
@@ -113,39 +116,35 @@ class DeMo(Compressor):
         return tile(shapes, self.chunk, self.topk, self.flat, shard.slab)
 
     def _step(self, shard: Shard, step: int) -> Exchange[None]:
-        """Under the default rule, decoding may move a lone shard's weights as it goes."""
-        is_plain = shard.memo is None and shard.notes is None and type(self._rule) is Sign
-        if not is_plain or len(shard.parts) > 1:
+        """Under the default rule, a lone shard's weights move while its tiles are in cache."""
+        is_watched = shard.memo is not None or shard.notes is not None
+        if type(self._rule) is not Sign or len(shard.parts) > 1 or is_watched:
             yield from super()._step(shard, step)
-        elif (left := (yield from self._combine(shard, shard.gradient, step, True))) is not None:
-            yield from self._rule.descend(shard, left, "update")
+            return
+        message, read = self._encode(shard, shard.gradient, step)
+        gathered = yield from message.gather()
+        x, rate = shard.weight, Rate(shard.lr, shard.weight_decay)
+        if x.numel():
+            shard.compute(lambda: kernels_for(x).move_by_sign(read(gathered), x, rate))
 
-    def _combine(self, shard: Shard, g: Tensor, step: int, moves: bool) -> Exchange[Any]:
+    def _encode(
+        self, shard: Shard, g: Tensor, step: int
+    ) -> tuple[SparseMessage, Callable[[Tensor], Kept]]:
+        """This replica's message, and a function that reads everybody's."""
         tiling = self._tiling(shard)
         basis = Basis(self.basis, 0 if self._holds_coefficients else step)
-        message = self._encode(shard, tiling, basis, g)
-        del g  # A bundle's is a copy, which need not wait with the message.
-        gathered = yield from message.gather()
-
-        def decode() -> Any:
-            indices, values = message.read(gathered)
-            sent = tiling, basis, indices, values.to(shard.dtype)
-            if moves and kernels_for(sent[-1]).move_by_sign(
-                *sent, self.average == "senders", shard.weight, Rate(shard.lr, shard.weight_decay)
-            ):
-                return None
-            return self._elements(shard, *sent)
-
-        return decoded(decode, shard) if tiling.kept else shard.zeros()
-
-    def _encode(self, shard: Shard, tiling: Tiling, basis: Basis, g: Tensor) -> SparseMessage:
         extract = partial(self._extract, shard, tiling, basis, g)
         chosen = shard.compute(extract) if tiling.kept else None
         indices, values = chosen or (g.new_zeros(tiling.kept).int(), g.new_zeros(tiling.kept))
         message = SparseMessage(indices, values, tiling.counts, tiling.largest_blocks, self._wire)
         if chosen and message.dropped is not None:
             self._add(shard, tiling, basis, indices, self.alpha * message.dropped)
-        return message
+
+        def read(gathered: Tensor) -> Kept:
+            indices, values = message.read(gathered)
+            return Kept(tiling, basis, indices, values.to(shard.dtype), self.average == "senders")
+
+        return message, read
 
     def _extract(
         self, shard: Shard, tiling: Tiling, basis: Basis, g: Tensor
@@ -170,20 +169,13 @@ class DeMo(Compressor):
         if self._holds_coefficients:
             momentum.view(-1).index_add_(0, tiling.places(indices), values)
             return
-        elements = self._elements(shard, tiling, basis, indices[None], values[None])
-        for window, own in to_patches(elements, shard):
-            window(momentum).add_(own)
+        kept = Kept(tiling, basis, indices[None], values[None], by_senders=True)
+        for window, elements in kernels_for(values).patches(kept):
+            window(momentum).add_(elements)
 
-    def _elements(
-        self, shard: Shard, tiling: Tiling, basis: Basis, indices: Tensor, values: Tensor
-    ) -> Signal:
-        """The inverse of the average of these rows. A large shard's comes slab by slab."""
-        decode = partial(kernels_for(values).decode, by_senders=self.average == "senders")
 
-        def patch(slab: Slab) -> Patch:
-            own = decode(tiling.alone(slab), basis, indices[:, slab.sent], values[:, slab.sent])
-            return Patch(slab.window, own.view(slab.down * slab.height, -1))
-
-        if tiling.size > shard.slab:
-            return map(patch, tiling.slabs)
-        return decode(tiling, basis, indices, values).view(shard.shape)
+def _elements(shard: Shard, kept: Kept) -> Signal:
+    kernels, size = kernels_for(kept.values), kept.tiling.size
+    if size > shard.slab:
+        return kernels.patches(kept)
+    return kernels.decode(kept).view(shard.shape) if size else shard.zeros()

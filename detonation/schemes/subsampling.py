@@ -14,6 +14,7 @@ from detonation.core.checks import number, whole_number
 from detonation.core.rule import RuleInput
 from detonation.core.scheme import LARGEST_SETTING, Knob
 from detonation.core.shard import Shard
+from detonation.core.text import is_ours
 from detonation.kernels import kernels_for
 from detonation.kernels.randomness import Draw, draw
 from detonation.kernels.runs import for_each_entry, starts
@@ -33,8 +34,7 @@ class Subsample(Selector):
         self._check("fraction", number, "[1e-9, 1]")
 
     def _select_all(self, shard: Shard, step: int, counts: list[int]) -> Selection:
-        is_own = type(self).select in (Random.select, Striding.select)
-        select = self._select_together if is_own else super()._select_all
+        select = self._select_together if is_ours(type(self)) else super()._select_all
         # Not for every shared selector: it would hide one that wrongly claims to be.
         return shard.compute(partial(select, shard, step, counts), once="select")
 

@@ -11,10 +11,11 @@ from torch.autograd.graph import increment_version
 from detonation.core.descent import Rate
 from detonation.kernels.bases import Basis, tile_bases
 from detonation.kernels.compiled import bits, factors, selection, shuffle, tiles
+from detonation.kernels.kept import Kept
 from detonation.kernels.portable import Kernels
 from detonation.kernels.randomness import Draw
 from detonation.kernels.runs import joined, packed_bytes, starts
-from detonation.kernels.tiling import SIDE, Slab, Tiling
+from detonation.kernels.tiling import SIDE, Tiling
 
 
 class NumbaKernels(Kernels):
@@ -53,40 +54,26 @@ class NumbaKernels(Kernels):
         indices, values = tiles.encode(tiling.blocks, bases, *flat, beta, alpha, tiling.kept)
         return torch.from_numpy(indices), torch.from_numpy(values)
 
-    def decode(
-        self, tiling: Tiling, basis: Basis, indices: Tensor, values: Tensor, by_senders: bool
-    ) -> Tensor:
-        if not _is_usual(tiling, basis):
-            return super().decode(tiling, basis, indices, values, by_senders)
-        out = values.new_empty(tiling.size)
-        _decode(tiling, basis, indices, values, by_senders, out, None)
-        return out
+    def decode(self, kept: Kept) -> Tensor:
+        if not _is_usual(kept.tiling, kept.basis):
+            return super().decode(kept)
+        return _decode_tiles(kept, kept.values.new_empty(kept.tiling.size), None)
 
-    def move_by_sign(
-        self,
-        tiling: Tiling,
-        basis: Basis,
-        indices: Tensor,
-        values: Tensor,
-        by_senders: bool,
-        x: Tensor,
-        rate: Rate,
-    ) -> bool:
-        if usual := _is_usual(tiling, basis):
-            _decode(tiling, basis, indices, values, by_senders, x, (rate.fading, float(rate.lr)))
-            increment_version(x)  # As torch's operations do, so that autograd notices.
-        return usual
+    def move_by_sign(self, kept: Kept, x: Tensor, rate: Rate) -> None:
+        if not _is_usual(kept.tiling, kept.basis):
+            super().move_by_sign(kept, x, rate)
+            return
+        _decode_tiles(kept, x, (rate.fading, float(rate.lr)))
+        increment_version(x)  # As torch's operations do, so that autograd notices.
 
-    def _decode_slab(
-        self, slab: Slab, basis: Basis, indices: Tensor, values: Tensor, by_senders: bool
-    ) -> Tensor:
+    def _decode_slab(self, kept: Kept) -> Tensor:
+        (slab,), basis, values = kept.tiling.slabs, kept.basis, kept.values
         if basis.name == "identity":
-            return super()._decode_slab(slab, basis, indices, values, by_senders)
-        terms = min(len(indices) * slab.keep, slab.height)
+            return super()._decode_slab(kept)
+        terms = min(len(values) * slab.keep, slab.height)
         left, right = (values.new_zeros(slab.blocks, terms, n) for n in (slab.height, slab.width))
         bases = basis.matrix(slab.height, values), basis.matrix(slab.width, values)
-        sent = indices.contiguous().numpy(), values.contiguous().numpy()
-        factors.factor_average(*sent, by_senders, *(t.numpy() for t in (*bases, left, right)))
+        factors.factor_average(*_arrays(kept), *(t.numpy() for t in (*bases, left, right)))
         return slab.as_matrix(left.mT @ right if slab.height > 1 else right)
 
 
@@ -94,20 +81,14 @@ def load(device: torch.device) -> Kernels:
     return NumbaKernels()
 
 
-def _decode(
-    tiling: Tiling,
-    basis: Basis,
-    indices: Tensor,
-    values: Tensor,
-    by_senders: bool,
-    out: Tensor,
-    rate: tuple[float, float] | None,
-) -> None:
-    sent, bases = (
-        (indices.contiguous().numpy(), values.contiguous().numpy()),
-        tile_bases(basis, out.device).numpy(),
-    )
-    tiles.decode(tiling.blocks, bases, *sent, by_senders, out.numpy().ravel(), rate)
+def _decode_tiles(kept: Kept, out: Tensor, rate: tuple[float, float] | None) -> Tensor:
+    bases = tile_bases(kept.basis, out.device).numpy()
+    tiles.decode(kept.tiling.blocks, bases, *_arrays(kept), out.numpy().ravel(), rate)
+    return out
+
+
+def _arrays(kept: Kept) -> tuple[np.ndarray, np.ndarray, bool]:
+    return kept.indices.contiguous().numpy(), kept.values.contiguous().numpy(), kept.by_senders
 
 
 def _is_usual(tiling: Tiling, basis: Basis) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from detonation.kernels.bases import Basis, tile_bases
 from detonation.kernels.cuda import tiles
+from detonation.kernels.kept import Kept
 from detonation.kernels.portable import Kernels
 from detonation.kernels.tiling import SIDE, Tiling, blocks_on, tile
 
@@ -32,11 +33,10 @@ class TritonKernels(Kernels):
             )
         return indices, values
 
-    def decode(
-        self, tiling: Tiling, basis: Basis, indices: Tensor, values: Tensor, by_senders: bool
-    ) -> Tensor:
+    def decode(self, kept: Kept) -> Tensor:
+        tiling, basis, indices, values, by_senders = kept
         if not _suits(tiling, basis):
-            return super().decode(tiling, basis, indices, values, by_senders)
+            return super().decode(kept)
         out, sent = values.new_empty(tiling.size), (indices.contiguous(), values.contiguous())
         tables = blocks_on(tiling, out.device), tile_bases(basis, out.device)
         with torch.cuda.device(out.device):

@@ -1,6 +1,6 @@
 """The kernels' protocol, implemented in plain torch for any device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 import torch
@@ -8,10 +8,12 @@ from torch import Tensor
 
 from detonation.core.descent import Rate
 from detonation.core.layout import slab_size
+from detonation.core.signals import Patch
 from detonation.kernels.bases import Basis
+from detonation.kernels.kept import Kept
 from detonation.kernels.portable import bits, padded, selection, shuffle, slabs
 from detonation.kernels.randomness import Draw
-from detonation.kernels.tiling import Slab, Tiling
+from detonation.kernels.tiling import Tiling
 
 
 class Kernels:
@@ -63,40 +65,35 @@ class Kernels:
             indices[slab.sent] = chosen.flatten()
         return indices, values
 
-    def decode(
-        self, tiling: Tiling, basis: Basis, indices: Tensor, values: Tensor, by_senders: bool
-    ) -> Tensor:
-        """The elements of the replicas' average, as a vector. The inputs have a row for each.
+    def decode(self, kept: Kept) -> Tensor:
+        """The elements of the replicas' average, as a vector.
 
         Coefficients are summed before the transform, so that what cancels is exactly zero.
         """
-        if _is_crumbled(tiling, values.device):
-            return padded.decode(tiling, basis, indices, values, by_senders)
-        if len(tiling.slabs) == 1:
-            return self._decode_slab(tiling.slabs[0], basis, indices, values, by_senders).flatten()
-        elements = values.new_empty(tiling.size)
-        for slab in tiling.slabs:
-            sent = indices[:, slab.sent], values[:, slab.sent]
-            slab.window(elements).copy_(self._decode_slab(slab, basis, *sent, by_senders))
+        if len(kept.tiling.slabs) == 1:
+            return self._decode_slab(kept).flatten()
+        if _is_crumbled(kept.tiling, kept.values.device):
+            return padded.decode(kept)
+        elements = kept.values.new_empty(kept.tiling.size)
+        for slab in kept.tiling.slabs:
+            slab.window(elements).copy_(self._decode_slab(kept.of(slab)))
         return elements
 
-    def move_by_sign(
-        self,
-        tiling: Tiling,
-        basis: Basis,
-        indices: Tensor,
-        values: Tensor,
-        by_senders: bool,
-        x: Tensor,
-        rate: Rate,
-    ) -> bool:
-        """Move `x` along the sign of what `decode` gives, in one pass. False if it cannot."""
-        return False
+    def patches(self, kept: Kept) -> Iterator[Patch]:
+        """The same elements, in pieces that are no larger than a slab."""
+        if kept.tiling.size <= slab_size(kept.values.device):
+            yield Patch(Tensor.flatten, self.decode(kept))
+            return
+        for slab in kept.tiling.slabs:
+            yield Patch(slab.window, self.decode(kept.of(slab)).view(slab.down * slab.height, -1))
 
-    def _decode_slab(
-        self, slab: Slab, basis: Basis, indices: Tensor, values: Tensor, by_senders: bool
-    ) -> Tensor:
-        return slabs.decode(slab, basis, indices, values, by_senders)
+    def move_by_sign(self, kept: Kept, x: Tensor, rate: Rate) -> None:
+        """Move a contiguous `x` along their signs."""
+        for window, elements in self.patches(kept):
+            rate.move([window(x)], [elements.sign_()])
+
+    def _decode_slab(self, kept: Kept) -> Tensor:
+        return slabs.decode(kept)
 
 
 def _is_crumbled(tiling: Tiling, device: torch.device) -> bool:

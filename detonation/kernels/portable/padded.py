@@ -14,6 +14,7 @@ from torch import Tensor
 
 from detonation.core.layout import slab_size
 from detonation.kernels.bases import Basis
+from detonation.kernels.kept import Kept
 from detonation.kernels.portable import slabs
 from detonation.kernels.runs import upload
 from detonation.kernels.tiling import Tiling
@@ -44,9 +45,8 @@ def encode(
     return indices[:-1], values
 
 
-def decode(
-    tiling: Tiling, basis: Basis, indices: Tensor, values: Tensor, by_senders: bool
-) -> Tensor:
+def decode(kept: Kept) -> Tensor:
+    tiling, basis, indices, values, by_senders = kept
     average = slabs.average(tiling.places(indices), values, tiling.size, by_senders)
     out = torch.zeros_like(average)
     for stack in _stacks(tiling, values.device):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from detonation.kernels.bases import Basis
+from detonation.kernels.kept import Kept
 from detonation.kernels.tiling import Slab
 
 
@@ -31,32 +32,27 @@ def inverse(slab: Slab, basis: Basis, coefficients: Tensor) -> Tensor:
     return basis.matrix(slab.height, x).T @ x if slab.height > 1 else x
 
 
-def decode(slab: Slab, basis: Basis, indices: Tensor, values: Tensor, by_senders: bool) -> Tensor:
-    """The `inverse` of the replicas' average, as a matrix."""
-    replicas, size = len(indices), slab.height * slab.width
-    firsts = torch.arange(0, slab.blocks * size, size, device=indices.device)
-    places = (indices.view(replicas, slab.blocks, slab.keep) + firsts[:, None]).flatten(1)
+def decode(kept: Kept) -> Tensor:
+    """The `inverse` of the replicas' average on a tiling of one slab, as a matrix."""
+    tiling, basis, indices, values, by_senders = kept
+    (slab,), replicas, size = tiling.slabs, len(indices), tiling.size
+    indices = indices.view(replicas, slab.blocks, slab.keep)
+    firsts = torch.arange(0, size, slab.height * slab.width, device=indices.device)
+    places = (indices + firsts[:, None]).flatten(1)
     if basis.name == "identity" or replicas * slab.keep > min(slab.height, slab.width):
-        coefficients = average(places, values, slab.blocks * size, by_senders)
-        return slab.as_matrix(inverse(slab, basis, coefficients))
+        return slab.as_matrix(inverse(slab, basis, average(places, values, size, by_senders)))
     # With so few coefficients, a sum of products of basis rows beats a transform. Every sender
     # carries an equal part of the average, which is found in a scratch that is mostly untouched.
-    sent, scratch = places.view(-1), values.new_empty(slab.blocks * size)
-    ones = values.new_ones(1).expand(len(sent))
+    sent = places.view(indices.shape).transpose(0, 1).flatten()
+    scratch, ones = values.new_empty(size), values.new_ones(1).expand(len(sent))
     senders = scratch.index_fill_(0, sent, 0).index_add_(0, sent, ones).index_select(0, sent)
     totals = _add_in_order(scratch.index_fill_(0, sent, 0), places, values).index_select(0, sent)
     parts = totals / (senders * (senders if by_senders else replicas))
     del scratch
-    sent, parts = (
-        own.view(replicas, slab.blocks, -1).transpose(0, 1).flatten()
-        for own in (sent % size, parts)
-    )
-    left = (
-        basis.matrix(slab.height, values).index_select(0, sent // slab.width).mul_(parts[:, None])
-    )
+    sent, shape = indices.transpose(0, 1).flatten(), (slab.blocks, replicas * slab.keep, -1)
+    left = basis.matrix(slab.height, values).index_select(0, sent // slab.width)
     right = basis.matrix(slab.width, values).index_select(0, sent % slab.width)
-    shape = (slab.blocks, replicas * slab.keep, -1)
-    return slab.as_matrix(left.view(shape).mT @ right.view(shape))
+    return slab.as_matrix(left.mul_(parts[:, None]).view(shape).mT @ right.view(shape))
 
 
 def average(places: Tensor, values: Tensor, size: int, by_senders: bool) -> Tensor:
