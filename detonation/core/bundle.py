@@ -1,6 +1,7 @@
 """Small tensors that a stage works on as one, so that operations grow with bytes, not tensors."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,6 +36,11 @@ class Bundle(Shard):
         for name, views in self._views.items():
             for part, view in zip(parts, views, strict=True):
                 part.held[name] = view
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        """For `deepcopy`, less the slots that are properties here."""
+        state: Any = super().__getstate__()
+        return None, {n: own for n, own in state[1].items() if n not in ("lr", "weight_decay")}
 
     @property
     def parts(self) -> Sequence[Shard]:

@@ -1,5 +1,6 @@
 """Many tensors at once give what each gives alone, in operations that do not grow with them."""
 
+import copy
 from dataclasses import dataclass, replace
 
 import pytest
@@ -128,6 +129,21 @@ def test_a_state_that_a_program_replaces_is_used():
     replaced = weights_after(lambda state: state.update({"update.m": torch.ones(4)}))
     assert identical(replaced, weights_after(lambda state: state["update.m"].fill_(1)))
     assert not identical(replaced, weights_after(lambda state: None))
+
+
+def test_a_copy_made_in_mid_run_keeps_its_own_bundles():
+    parameters = [weight.requires_grad_() for weight in random_weights((3, 5), (4,))]
+    opt = dt.Optimizer(parameters, "demo:topk=1,update=adamw")
+
+    def step(own):
+        for parameter in own.param_groups[0]["params"]:
+            parameter.grad = parameter.detach().sin()
+        own.step()
+        return own.param_groups[0]["params"], own.state_dict()["state"]
+
+    step(opt)
+    twin = copy.deepcopy(opt)
+    torch.testing.assert_close(step(twin), step(opt), rtol=0, atol=0)
 
 
 def test_what_cannot_be_bundled_is_named():
