@@ -18,7 +18,7 @@ class Bundle(Shard):
     `weight_decay` are vectors where they differ between the parts.
     """
 
-    __slots__ = ("_parts", "_views")
+    __slots__ = ("_parts",)
 
     def __init__(self, parts: Sequence[Shard]) -> None:
         first = parts[0]
@@ -30,12 +30,9 @@ class Bundle(Shard):
         self.own_weight = self.own_gradient = self.notes = None
         self.is_lent = True
         self.declared = {name: own for name, own in first.declared.items() if own.shape is None}
-        self.held = {name: self.flatten([p.held[name] for p in parts]) for name in self.declared}
+        self.held = {name: self.zeros() for name in self.declared}
         self.state = States(self.owner, self.held, self.held.keys() - {self.residual})
-        self._views = {name: self.split(flat) for name, flat in self.held.items()}
-        for name, views in self._views.items():
-            for part, view in zip(parts, views, strict=True):
-                part.held[name] = view
+        self.refresh()
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         """For `deepcopy`, less the slots that are properties here."""
@@ -100,11 +97,13 @@ class Bundle(Shard):
             torch._foreach_copy_(self.weights, changed)
 
     def refresh(self) -> None:
-        """A program may put other tensors into an optimizer's `state`, as it does to offload it."""
+        """Take in the states that are not views of its own: at first, and after a program has
+        replaced some in the optimizer's `state`, as it does to offload them."""
         self.own_weight = None  # A step that raised may have left its copy.
-        for name, views in self._views.items():
-            for part, view in zip(self._parts, views, strict=True):
-                if part.held[name] is not view:
+        for name, flat in self.held.items():
+            storage = flat.untyped_storage()
+            if any(part.held[name].untyped_storage() is not storage for part in self._parts):
+                for part, view in zip(self._parts, self.split(flat), strict=True):
                     part.held[name] = view.copy_(part.held[name])
 
     def _for_each_element(self, numbers: list[float]) -> float | Tensor:

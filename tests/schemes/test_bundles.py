@@ -128,6 +128,7 @@ def test_a_state_that_a_program_replaces_is_used():
 
     replaced = weights_after(lambda state: state.update({"update.m": torch.ones(4)}))
     assert identical(replaced, weights_after(lambda state: state["update.m"].fill_(1)))
+    assert identical(replaced, weights_after(lambda own: own["update.m"].set_(torch.ones(4))))
     assert not identical(replaced, weights_after(lambda state: None))
 
 
