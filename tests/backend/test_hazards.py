@@ -154,7 +154,7 @@ def test_a_deep_copy_goes_on_by_itself_and_a_pickle_says_that_it_cannot(scheme):
 def test_replicas_on_unlike_platforms_are_warned(unlike):
     with pytest.MonkeyPatch.context() as patch:
         if dist.get_rank() and unlike == "the processor":
-            patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "other")
+            patch.setattr("torch.backends.cpu.get_cpu_capability", lambda: "other")
         elif dist.get_rank():
             patch.setattr(torch, "__version__", type(torch.__version__)("2.99"))
         with pytest.warns(RuntimeWarning, match=f"disagree on {unlike}.* round differently"):

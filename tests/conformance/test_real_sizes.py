@@ -53,7 +53,9 @@ def sizes(case):
     ],
     ids=["whole tiles", "late tensors", "8 replicas", "late steps", "one step"],
 )
-def test_a_fault_is_shrunk_to_where_it_begins(name, when, smallest):
+def test_a_fault_is_shrunk_to_where_it_begins(name, when, smallest, monkeypatch):
+    # Or the result would depend on the machine's speed.
+    monkeypatch.setattr("reference.conformance.checks.SHRINK_SECONDS", 3600)
     result = search(wrong_rate(when), name, "full")
     assert sizes(result.case) == smallest
     with pytest.raises(AssertionError, match="differ from the oracle"):

@@ -18,36 +18,13 @@ from detonation.core.state import State
 from detonation.kernels import kernels_for
 from detonation.kernels.bases import BASES, Basis
 from detonation.kernels.kept import Kept
-from detonation.kernels.portable import slabs
 from detonation.kernels.tiling import Tiling, tile
 from detonation.rules import Sign
 from detonation.schemes.compressor import Compressor, boost
+from detonation.schemes.demo.momentum import Coefficients
 from detonation.wires.sparse import SparseMessage
 
 MAX_CHUNK = 4096  # A basis is a dense chunk x chunk matrix.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Coefficients(State):
-    """A momentum that is held transformed, block after block."""
-
-    tiling: Tiling
-    basis: Basis
-
-    def export(self, held: Tensor) -> Tensor:
-        held = held.double()
-        elements = torch.empty_like(held)
-        for slab in self.tiling.slabs:
-            blocks = slabs.inverse(slab, self.basis, slab.coefficients(held))
-            slab.window(elements).copy_(slab.as_matrix(blocks))
-        return elements
-
-    def restore(self, held: Tensor, values: Tensor) -> None:
-        elements = values.to(held.device, torch.float64).contiguous()
-        for slab in self.tiling.slabs:
-            coefficients = elements.new_zeros(slab.blocks, slab.height * slab.width)
-            slabs.accumulate(slab, self.basis, elements, coefficients, 0.0)
-            slab.coefficients(held).copy_(coefficients)
 
 
 @dataclass(frozen=True, kw_only=True)
