@@ -117,9 +117,7 @@ def test_a_rank_that_fails_ends_without_the_others(tmp_path):
         assert ranks[0].poll() is None
 
 
-@pytest.mark.parametrize("kernel", ["torch", "compiled"])
-def test_tf32_does_not_reach_the_transforms(kernel, monkeypatch):
-    monkeypatch.setenv("DETONATION_KERNEL", kernel)
+def test_tf32_does_not_reach_the_transforms(monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
     (g,) = (values.cuda() for values in random_weights((200, 256)))
     mesh = Mesh("demo:topk=4096,update=sgd", [0 * g]).run(1, gradients=[[g], [g]], lr=1.0)

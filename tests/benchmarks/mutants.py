@@ -70,8 +70,6 @@ def sites():
     names = [n for n in sorted(plugins.operator_names()) if re.fullmatch(f"core/({OPERATORS})", n)]
     found = defaultdict(list)
     for path in sorted(path for folder in FOLDERS for path in (PACKAGE / folder).rglob("*.py")):
-        if "cuda" in path.relative_to(PACKAGE).parts:  # The judge runs on the CPU.
-            continue
         source = path.read_text("utf-8")
         nodes, spared = list(ast_nodes(get_ast(source))), list(spans_to_spare(source))
         for name in names:

@@ -77,10 +77,6 @@ class NumbaKernels(Kernels):
         return slab.as_matrix(left.mT @ right if slab.height > 1 else right)
 
 
-def load(device: torch.device) -> Kernels:
-    return NumbaKernels()
-
-
 def _decode_tiles(kept: Kept, out: Tensor, rate: tuple[float, float] | None) -> Tensor:
     bases = tile_bases(kept.basis, out.device).numpy()
     tiles.decode(kept.tiling.blocks, bases, *_arrays(kept), out.numpy().ravel(), rate)

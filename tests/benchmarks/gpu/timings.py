@@ -16,11 +16,7 @@ from tests.backend.ranks import Runner, run_on
 from tests.benchmarks.step_cost import PEER, ROOT, timed
 
 DEMO, RANDOM = "demo:topk=32", "random:fraction=1/32"
-CASES = {
-    DEMO: {"scheme": DEMO},
-    f"{DEMO}, torch only": {"scheme": DEMO, "kernel": "torch"},
-    **{name: {"scheme": name} for name in (RANDOM, "full:wire=bf16", "diloco")},
-}
+CASES = {name: {"scheme": name} for name in (DEMO, RANDOM, "full:wire=bf16", "diloco")}
 SIZES = {"GPT-2": {}, "an eighth of each tensor": {"shards": 8}}
 SMALL = {"a small one": {"layers": 1, "vocabulary": 512, "shards": 16}}
 PREDICTED = ("demo", "full:wire=bf16", "diloco")
@@ -37,7 +33,7 @@ def steps(options):
     rows = []
     for key, own in ours.items():
         model, name = key.split("/", 1)
-        rival, temporary = peer.get(key.removesuffix(", torch only")), own.get("temporary_bytes")
+        rival, temporary = peer.get(key), own.get("temporary_bytes")
         rows.append(
             {
                 "weights": model,
