@@ -108,15 +108,31 @@ def decode(
         else:
             _multiply(bases[height, 1], totals, bases[width, 0], height, width, spare, tile)
         for place in places:
-            totals.reshape(-1)[place] = 0
+            totals[place // np.uint32(SIDE), place % np.uint32(SIDE)] = 0
         for row in range(height):
-            q, x = tile[row], out[corner + row * columns :]
-            for place in range(width):
-                if rate is None:
-                    x[place] = q[place]
-                else:
-                    sign = np.float32(q[place] > 0) - np.float32(q[place] < 0)
-                    x[place] = np.float32(rate[0]) * x[place] - np.float32(rate[1]) * sign
+            first = np.uint64(corner + row * columns)
+            if width == SIDE:  # A constant length is faster.
+                _put_row(tile, row, SIDE, out, first, rate)
+            else:
+                _put_row(tile, row, width, out, first, rate)
+
+
+@inlined
+def _put_row(
+    tile: ndarray,
+    row: int,
+    width: int,
+    out: ndarray,
+    first: np.uint64,
+    rate: tuple[float, float] | None,
+) -> None:
+    for place in range(width):
+        q, at = tile[row, place], first + np.uint64(place)
+        if rate is None:
+            out[at] = q
+        else:
+            sign = np.float32(q > 0) - np.float32(q < 0)
+            out[at] = np.float32(rate[0]) * out[at] - np.float32(rate[1]) * sign
 
 
 @inlined
