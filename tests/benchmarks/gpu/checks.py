@@ -1,6 +1,7 @@
 """The conformance kit, and a run that is saved and resumed, on the device."""
 
 import os
+import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
@@ -29,15 +30,15 @@ RESUMED = ["demo:wire=sign", "random", "powersgd:rank=1", "diloco:period=4,delay
 
 
 def kit(options):
-    """The default profile, in a process for every two cores."""
+    """The default profile, in three processes for every four cores."""
     schemes = ["demo"] if options.small else list(strategies.SCHEMES)
     settings = {"checks": ["oracle"], "examples": 2} if options.small else {}
-    workers = min(max(1, os.cpu_count() // 2), 8)
+    workers = min(max(1, 3 * os.cpu_count() // 4), 12)
     with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
-        rows = {
-            title: [pool.submit(_row, title, s, options.device, settings) for s in schemes]
-            for title in RANKS
-        }
+        rows = {title: [] for title in RANKS}
+        for scheme in schemes:
+            for title, own in rows.items():
+                own.append(pool.submit(_row, title, scheme, options.device, settings))
         reports = {title: _joined([row.result() for row in own]) for title, own in rows.items()}
     text = "\n\n".join(f"{title}\n\n```text\n{report}\n```" for title, report in reports.items())
     return text, all(report.passed for report in reports.values())
@@ -47,7 +48,10 @@ def _row(title, scheme, device, settings):
     torch.set_num_threads(1)
     kind, meshes = RANKS[title]
     with kind(scheme, meshes=meshes, device=device) as adapter:
-        return verify(adapter, **settings)
+        report = verify(adapter, **settings)
+    verdict = f"{report.examples} examples passed" if report.passed else str(report)
+    print(f"{title}, {scheme}: {verdict}", file=sys.stderr, flush=True)
+    return report
 
 
 def _joined(reports):
