@@ -14,12 +14,15 @@ from detonation.core.scheme import Knob, Scheme, parse_scheme
 from detonation.core.shard import Shard
 from detonation.core.state import State
 from detonation.core.wire import Wire
-from detonation.rules import SGD, AdamW, Adopt, Muon, Sign
+from detonation.rules import SGD, AdamW, Adopt, Lion, Muon, Sign
 from detonation.schemes.compressor import Selector
 from detonation.schemes.demo import DeMo
 from detonation.schemes.dense import Full, NoSync
+from detonation.schemes.gossip import Gossip
 from detonation.schemes.local_recipes import DesLoc, DiLoCo, LocalAdam, LocalSGD
+from detonation.schemes.muloco import MuLoCo
 from detonation.schemes.powersgd import PowerSGD
+from detonation.schemes.sparseloco import SparseLoCo
 from detonation.schemes.subsampling import Random, Striding
 from detonation.schemes.theory import drift_bounds, half_life, psi
 
@@ -37,9 +40,12 @@ __all__ = [
     "DesLoc",
     "DiLoCo",
     "Full",
+    "Gossip",
     "Knob",
+    "Lion",
     "LocalAdam",
     "LocalSGD",
+    "MuLoCo",
     "Muon",
     "NoSync",
     "Optimizer",
@@ -51,6 +57,7 @@ __all__ = [
     "Selector",
     "Shard",
     "Sign",
+    "SparseLoCo",
     "Stage",
     "State",
     "Striding",

@@ -16,6 +16,8 @@ To read options as `prepare` does
     `read_groups` reads `ParamGroups`, given `parameter_names`. `whole_number`, `number`, `flag` and
     `one_of` check single options. `written` says which of a method's `Options` the user chose,
     and `with_written` carries that over to a copy.
+    `settle` lets schemes choose by each tensor's `Role`, which `roles_in`, `roles_by_name` or
+    `role_of_shape` finds, and `say` tells the user what they chose.
 To work beside the backend on real ranks
     `gather` and `require_agreement` span ranks, and `local_part` is a rank's shard of a tensor.
     Inside `naming_lost_peers`, a dead or silent rank gives one plain error.
@@ -37,4 +39,6 @@ from detonation.core.groups import ParamGroups, parameter_names, read_groups
 from detonation.core.layout import Layout, convolution_weights, slab_size
 from detonation.core.options import Options, with_written, written
 from detonation.core.plan import Plan, PlannedStage, make_plan
+from detonation.core.roles import Role, role_of_shape, roles_by_name, roles_in
+from detonation.core.scheme import say, settle
 from detonation.core.state import mean_of

@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from reference import demo
-from reference.options import Decoupled, DeMo, Matrices, Random, Striding, Wire
+from reference.low_bit import coded_mean, is_elementwise, keeps_error
+from reference.options import Decoupled, DeMo, Matrices, Random, Striding
 from reference.randomness import random_elements
-from reference.wire import Array, arrives, wire_mean
+from reference.wire import Array, wire_mean
 
 
 def stride(scheme: Striding) -> int:
@@ -32,27 +33,25 @@ def algorithm_1(
     m = scheme.beta * m + g
     if isinstance(scheme, DeMo):
         q, Q = demo.exchange(scheme, m, t, view, choose)
-    elif not isinstance(scheme.wire, str):
-        q, Q = _on_authored_wire(scheme, scheme.wire, m, t, i)
-    else:
+    elif isinstance(scheme.wire, str) and is_elementwise(scheme.wire):
         selected = np.zeros(m.shape[1:], dtype=bool)
         selected.flat[shared_elements(scheme, selected.size, t, i)] = True
         q = np.where(selected, m, 0.0)
         Q = wire_mean(q, scheme.wire)
+    else:
+        q, Q = _coded(scheme, m, t, i)
     return m - scheme.alpha * q, Q
 
 
-def _on_authored_wire(
-    scheme: Decoupled, wire: Wire, m: Array, t: int, i: int
-) -> tuple[Array, Array]:
+def _coded(scheme: Decoupled, m: Array, t: int, i: int) -> tuple[Array, Array]:
     """q and Q where a value's rounding may depend on its place in the message."""
-    R, flat = len(m), m.reshape(len(m), -1)
+    flat = m.reshape(len(m), -1)
     n = flat.shape[1]
     elements = shared_elements(scheme, n, t, i)
     k = math.ceil(n / stride(scheme)) if isinstance(scheme, Striding) else len(elements)
     message = np.pad(flat[:, elements], ((0, 0), (0, k - len(elements))))
-    arrived = arrives(message, wire)[:, : len(elements)]
+    mean, error = coded_mean(message, scheme.wire)
+    leaves = message - error if keeps_error(scheme.wire) else message
     q, Q = np.zeros_like(flat), np.zeros_like(flat)
-    q[:, elements] = arrived if wire.keeps_error else flat[:, elements]
-    Q[:, elements] = arrived.sum(axis=0) / R
+    q[:, elements], Q[:, elements] = leaves[:, : len(elements)], mean[:, : len(elements)]
     return q.reshape(m.shape), Q.reshape(m.shape)

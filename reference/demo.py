@@ -9,9 +9,10 @@ from functools import lru_cache, singledispatch
 import numpy as np
 import scipy.fft
 
+from reference.low_bit import arrives, is_elementwise, keeps_error
 from reference.options import Basis, DeMo, Matrices, Wire, WireName
 from reference.randomness import gaussian
-from reference.wire import Array, keeps_error, round_to
+from reference.wire import Array
 
 
 @dataclass(frozen=True)
@@ -83,15 +84,14 @@ def largest(C: Array, topk: int, block: Block | None = None) -> Array:
 
 
 def _rounded(Cs: list[Array], choices: list[Array], wire: Wire | WireName) -> list[Array]:
-    """What arrives of the kept coefficients. An author's wire takes them all as one message."""
-    if isinstance(wire, str):
-        return [round_to(C, wire) for C in Cs]
+    """What arrives of the kept coefficients. A coding wire takes them all as one message."""
+    if is_elementwise(wire):
+        return [arrives(C, wire) for C in Cs]
     rounded = [np.zeros_like(C) for C in Cs]
     for r in range(len(Cs[0])):
         masks = [kept[r] > 0 for kept in choices]
-        arrived = wire.round(
-            np.concatenate([C[r][mask] for C, mask in zip(Cs, masks, strict=True)])
-        )
+        message = np.concatenate([C[r][mask] for C, mask in zip(Cs, masks, strict=True)])
+        (arrived,) = arrives(message[None], wire)
         for C, mask in zip(rounded, masks, strict=True):
             C[r, mask], arrived = arrived[: mask.sum()], arrived[mask.sum() :]
     return rounded

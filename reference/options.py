@@ -7,12 +7,13 @@ An author's own method is a subclass of `Rule`, `Wire` or `Scheme` that does.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
 
-WireName = Literal["fp32", "bf16", "fp16", "sign"]
+LowBit = Literal["int8", "int4", "int2", "codebook2", "codebook3", "codebook4"]
+WireName = Literal["fp32", "bf16", "fp16", "sign", LowBit]
 Dtype = Literal["fp32", "bf16", "fp16"]
 Basis = Literal["dct", "identity", "random"]
 Average = Literal["senders", "all"]
@@ -104,7 +105,18 @@ class Muon(Rule):
         return {"m": self.momentum}
 
 
-RULES = {rule.__name__.lower(): rule() for rule in (Sign, SGD, AdamW, Adopt, Muon)}
+@dataclass(frozen=True, kw_only=True)
+class Lion(Rule):
+    """The sign of a blend of the momentum and the input (arXiv 2302.06675)."""
+
+    betas: tuple[float, float] = (0.9, 0.99)
+
+    @property
+    def decays(self) -> dict[str, float]:
+        return {"m": self.betas[1]}
+
+
+RULES = {rule.__name__.lower(): rule() for rule in (Sign, SGD, AdamW, Adopt, Muon, Lion)}
 
 
 def _require(option: str, value: object, choices: tuple[object, ...]) -> None:
@@ -124,7 +136,7 @@ class Scheme:
         for option, value in list(vars(self).items()) if not is_authored(self) else ():
             if option in choices and (isinstance(value, str) or option != "wire"):
                 _require(option, value, get_args(choices[option]))
-            elif option in ("update", "inner", "outer") and isinstance(value, str):
+            elif option in ("update", "inner", "outer", "rest") and isinstance(value, str):
                 _require(option, value, tuple(RULES))
                 object.__setattr__(self, option, RULES[value])
 
@@ -165,6 +177,7 @@ class PowerSGD(Scheme):
 
     rank: int = 4
     update: Rule = AdamW()
+    wire: Wire | WireName = "fp32"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -219,6 +232,14 @@ class Local(Scheme):
     fragments: int = 1
     delay: int = 0
     mix: float = 0.0
+    eager: bool = False
+
+    @property
+    def compressor(self) -> Decoupled | None:
+        """`compress`, on the wire that it really uses."""
+        if self.compress is not None and self.compress.wire == "fp32":
+            return replace(self.compress, wire=self.wire)
+        return self.compress
 
     def default_state_periods(self) -> tuple[Period, Period]:
         """The periods of the inner rule's first state and of any other, unless given."""
@@ -262,6 +283,46 @@ class DiLoCo(Local):
 
     def default_state_periods(self) -> tuple[Period, Period]:
         return "never", "never"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseLoCo(DiLoCo):
+    """DiLoCo that sends each tile's largest values, in two bits each (arXiv 2508.15706)."""
+
+    period: int = 30
+    outer: Rule = SGD()
+    outer_lr: float = 1.0
+    wire: Wire | WireName = "codebook2"
+    topk: int = 64
+    chunk: int = 64
+    beta: float = 0.95
+
+    @property
+    def compressor(self) -> Decoupled:
+        tiles = DeMo(topk=self.topk, chunk=self.chunk, basis="identity", average="all")
+        return replace(tiles, beta=self.beta, wire=self.wire)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MuLoCo(DiLoCo):
+    """DiLoCo with Muon on the hidden matrices, and AdamW on the rest (arXiv 2505.23725)."""
+
+    period: int = 30
+    inner: Rule = Muon(momentum=0.9)
+    outer: Rule = SGD(momentum=0.8, nesterov=True)
+    outer_lr: float = 0.9
+    rest: Rule = AdamW()
+    rest_lr_factor: float = 1.0
+    hidden: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gossip(DiLoCo):
+    """Replicas meet in random pairs (NoLoCo, arXiv 2506.10911)."""
+
+    period: int = 50
+    outer: Rule = SGD(momentum=0.5)
+    seed: int = 0
 
 
 def is_stack(shape: tuple[int, ...]) -> bool:

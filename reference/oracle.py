@@ -13,9 +13,11 @@ from numpy.typing import ArrayLike
 
 from reference import demo
 from reference.decoupled import algorithm_1
+from reference.low_bit import arrives, coded_mean, is_elementwise, keeps_error
 from reference.options import (
     Decoupled,
     Full,
+    Gossip,
     Local,
     NoSync,
     PowerSGD,
@@ -28,10 +30,10 @@ from reference.options import (
     is_stack,
 )
 from reference.powersgd import power_step, shrinks
-from reference.randomness import gaussian
+from reference.randomness import gaussian, partners
 from reference.rules import descend, direction
 from reference.schedule import Schedule
-from reference.wire import Array, arrives, clamp, keeps_error, wire_mean
+from reference.wire import Array, clamp, wire_mean
 
 State = list[dict[str, Array]]
 Gradients = Sequence[Sequence[Array | None]]
@@ -58,17 +60,18 @@ def started(setup: Setup, i: int, w: ArrayLike) -> dict[str, Array]:
         case Decoupled():
             own, zero = scheme.update.states("update", x), ["momentum"]
         case PowerSGD(rank=k):
-            own = scheme.update.states("update", x)
+            own, zero = scheme.update.states("update", x), ["error"] * keeps_error(scheme.wire)
             views = [tensor.matrices(rows) for rows in tensor.rows(setup.shards)]
             if any(shrinks(matrices, k) for matrices in views):
                 factor = gaussian(views[0][2], k, "powersgd", i)
                 factor = np.stack([factor] * len(w)) if is_stack(w.shape) else factor
                 own["factor"], zero = np.stack([factor] * setup.replicas), ["error"]
         case Local():
-            own = {"anchor": x.copy()} | scheme.inner.states("inner", x)
+            own = {"anchor": x.copy()} | Schedule.of(setup, i).inner[0].states("inner", x)
             own |= scheme.outer.states("outer", x)
-            zero = ["momentum"] if scheme.compress else ["error"] * keeps_error(scheme.wire)
-            zero += ["pending"] * (scheme.delay > 0)
+            has_error = keeps_error(scheme.wire) and not isinstance(scheme, Gossip)
+            zero = ["momentum"] if scheme.compressor else ["error"] * has_error
+            zero += ["pending", "previous"] if scheme.eager else ["pending"] * (scheme.delay > 0)
         case _:
             raise TypeError(f"{scheme!r} is not one of the oracle's schemes")
     for name in own.keys() & tensor.per_shard:
@@ -128,7 +131,7 @@ class TensorStep:
             case Decoupled():
                 Q = self.selected_mean(scheme, g, self.t)
             case Local():
-                self.local_step(Schedule.of(scheme, self.setup, self.i), g)
+                self.local_step(Schedule.of(self.setup, self.i), g)
                 return
             case _:
                 raise TypeError(f"{scheme!r} is not one of the oracle's schemes")
@@ -152,13 +155,13 @@ class TensorStep:
 
     def mean(self, v: Array, wire: Wire | WireName, error: str = "error") -> Array:
         """The mean over replicas through a wire, which may keep its error in the state `error`."""
-        if isinstance(wire, str):
+        if isinstance(wire, str) and is_elementwise(wire):
             return wire_mean(v, wire)
-        v = self.state[error] + v if wire.keeps_error else v
-        q = np.concatenate([arrives(v[:, rows], wire) for rows in self.shards], axis=1)
-        if wire.keeps_error:
-            self.state[error] = v - q
-        return np.broadcast_to(q.sum(axis=0) / len(v), v.shape)
+        v = self.state[error] + v if keeps_error(wire) else v
+        means, errors = zip(*(coded_mean(v[:, rows], wire) for rows in self.shards), strict=True)
+        if keeps_error(wire):
+            self.state[error] = np.concatenate(errors, axis=1)
+        return np.concatenate(means, axis=1)
 
     def selected_mean(self, scheme: Decoupled, g: Array, t: int) -> Array:
         m, Q = self.state["momentum"].copy(), np.zeros_like(g)
@@ -171,13 +174,14 @@ class TensorStep:
         return Q
 
     def low_rank_mean(self, scheme: PowerSGD, g: Array) -> Array:
-        Q = wire_mean(g, "fp32").copy()
+        before = self.state.get("error", g)
+        Q = self.mean(g, scheme.wire).copy()
         for s, rows in enumerate(self.shards):
             if shrinks(self.tensor.matrices(rows), scheme.rank):
                 own = s if self.tensor.per_shard else rows
                 error, factor = self.state["error"].copy(), self.state["factor"].copy()
                 Q[:, rows], error[:, rows], factor[:, own] = power_step(
-                    g[:, rows], error[:, rows], factor[:, own]
+                    g[:, rows], before[:, rows], factor[:, own], scheme.wire
                 )
                 self.state.update(error=error, factor=factor)
         return Q
@@ -189,7 +193,8 @@ class TensorStep:
         if scheme.clip is not None:
             g = clamp(g, scheme.clip)
         ages = [schedule.age(name, t) for name in schedule.state_periods]
-        self.descend(scheme.inner, g, "inner", ages=ages)
+        inner, factor = schedule.inner
+        self.descend(inner, g, "inner", lr=factor * self.tensor.lr, ages=ages)
         if scheme.order == "after":
             self.synchronise(schedule, t + 1)
 
@@ -203,18 +208,29 @@ class TensorStep:
 
         if schedule.is_turn(c):
             drift = state["anchor"] - state["x"]
-            if schedule.compressor is None:
-                state["pending"] = self.mean(drift, scheme.wire)
-            else:
-                state["pending"] = self.selected_mean(schedule.compressor, drift, schedule.round(c))
+            d = self.exchanged(scheme, drift, schedule.round(c))
+            if scheme.eager:
+                estimate = state["pending"] + (drift - state["previous"]) / len(drift)
+                state["pending"], state["previous"], d = d, drift, estimate
+            if scheme.delay:
+                state["pending"] = d
 
         if schedule.is_turn(c - scheme.delay):
-            d = state.pop("pending")
+            if scheme.delay:
+                d, state["pending"] = state["pending"], np.zeros_like(state["pending"])
             ages = [schedule.round(c - scheme.delay)] * len(scheme.outer.decays)
             self.descend(scheme.outer, d, "outer", x="anchor", lr=scheme.outer_lr, ages=ages)
             state["x"] = scheme.mix * state["x"] + (1 - scheme.mix) * state["anchor"]
-            if scheme.delay:
-                state["pending"] = np.zeros_like(d)
+
+    def exchanged(self, scheme: Local, drift: Array, round: int) -> Array:
+        """The d of a turn."""
+        if isinstance(scheme, Gossip):
+            x = self.state["x"]
+            q = np.concatenate([arrives(x[:, rows], scheme.wire) for rows in self.shards], axis=1)
+            return drift + (q - q[partners(len(x), scheme.seed, round)]) / 2
+        if scheme.compressor is None:
+            return self.mean(drift, scheme.wire)
+        return self.selected_mean(scheme.compressor, drift, round)
 
 
 def step(

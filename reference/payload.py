@@ -7,9 +7,11 @@ from typing import Any
 
 from reference.decoupled import stride
 from reference.demo import as_cut
+from reference.low_bit import RUN, SLICED_FROM, is_low_bit
 from reference.options import (
     DeMo,
     Full,
+    Gossip,
     Local,
     Matrices,
     NoSync,
@@ -39,9 +41,22 @@ def has_closed_form(scheme: object) -> bool:
     return is_ours and isinstance(getattr(scheme, "wire", ""), str)
 
 
-def wire_mean_bytes(k: int, wire: Any, R: int) -> int:
-    if wire != "sign" or R < 8:
+def vector_bytes(k: int, wire: Any) -> int:
+    """
+    >>> 8 * vector_bytes(6400, "int4") / 6400
+    4.25
+    """
+    if not is_low_bit(wire):
         return packed(k, BITS[wire])
+    b = int(wire[-1])
+    return packed(k, b) + (2 * math.ceil(k / RUN) if wire.startswith("int") else 4 * 2**b * (k > 0))
+
+
+def wire_mean_bytes(k: int, wire: Any, R: int) -> int:
+    if is_low_bit(wire) and R >= SLICED_FROM:
+        return R * vector_bytes(math.ceil(k / R), wire)
+    if wire != "sign" or R < 8:
+        return vector_bytes(k, wire)
     if R <= 127:
         return k
     L = 63 // (2 * R).bit_length()
@@ -72,7 +87,10 @@ def message_bytes(scheme: Scheme, view: Matrices, R: int) -> int:
         case Full():
             return wire_mean_bytes(n, scheme.wire, R)
         case PowerSGD(rank=k):
-            return 4 * count * k * (a + b) if shrinks(view, k) else 4 * n
+            lengths = [count * k * a, count * k * b] if shrinks(view, k) else [n]
+            return sum(wire_mean_bytes(length, scheme.wire, R) for length in lengths)
+        case Gossip():
+            return vector_bytes(n, scheme.wire)
         case Random():
             return wire_mean_bytes(random_count(n, scheme.fraction), scheme.wire, R)
         case Striding():
@@ -80,7 +98,7 @@ def message_bytes(scheme: Scheme, view: Matrices, R: int) -> int:
         case DeMo():
             k = demo_coefficients(scheme, view)
             z = math.prod(min(scheme.chunk, side) for side in as_cut(scheme, view)[1:])
-            return packed(k, (z - 1).bit_length()) + packed(k, BITS[scheme.wire])
+            return packed(k, (z - 1).bit_length()) + vector_bytes(k, scheme.wire)
     raise TypeError(f"{scheme!r} is not one of the oracle's schemes")
 
 
@@ -89,8 +107,9 @@ def _messages(setup: Setup, i: int) -> Sequence[tuple[Scheme, int, Schedule | No
     scheme = setup.tensors[i].scheme
     if not isinstance(scheme, Local):
         return [(scheme, 1, None)]
-    schedule = Schedule.of(scheme, setup, i)
-    return [(schedule.compressor or Full(wire=scheme.wire), scheme.period, schedule)] + [
+    schedule = Schedule.of(setup, i)
+    like = scheme if isinstance(scheme, Gossip) else scheme.compressor or Full(wire=scheme.wire)
+    return [(like, scheme.period, schedule)] + [
         (Full(wire=schedule.state_wire), K, schedule)
         for K in schedule.state_periods.values()
         if isinstance(K, int)

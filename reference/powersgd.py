@@ -4,8 +4,9 @@ from functools import singledispatch
 
 import numpy as np
 
-from reference.options import Matrices
-from reference.wire import Array, wire_mean
+from reference.low_bit import any_mean
+from reference.options import Matrices, Wire, WireName
+from reference.wire import Array
 
 
 def shrinks(matrices: Matrices, k: int) -> bool:
@@ -37,10 +38,12 @@ def orthonormalise(P: Array) -> Array:
     return np.concatenate(done, axis=-1)
 
 
-def power_step(g: Array, error: Array, factor: Array) -> tuple[Array, Array, Array]:
+def power_step(
+    g: Array, error: Array, factor: Array, wire: Wire | WireName
+) -> tuple[Array, Array, Array]:
     """The low-rank mean P Qᵀ, the new error and the new factor."""
     M = (g + error).reshape(*factor.shape[:-2], -1, factor.shape[-2])
-    P = orthonormalise(wire_mean(M @ factor, "fp32"))
-    Q = wire_mean(M.swapaxes(-1, -2) @ P, "fp32")
+    P = orthonormalise(any_mean(M @ factor, wire))
+    Q = any_mean(M.swapaxes(-1, -2) @ P, wire)
     mean = P @ Q.swapaxes(-1, -2)
     return mean.reshape(g.shape), (M - mean).reshape(g.shape), normalise(Q, 0.0, factor)

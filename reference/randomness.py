@@ -19,6 +19,16 @@ def gaussian(rows: int, columns: int, *key: object) -> Array:
     return np.reshape(ndtri((u + 0.5) / 2**32), (rows, columns))
 
 
+def partners(R: int, seed: int, round: int) -> list[int]:
+    """Whom each replica meets in a round of gossip."""
+    numbers = np.frombuffer(stream("gossip", seed, round, length=8 * R), dtype="<u8")
+    order = np.argsort(numbers, kind="stable").tolist()
+    met = list(range(R))
+    for one, other in zip(order[::2], order[1::2], strict=False):
+        met[one], met[other] = other, one
+    return met
+
+
 def random_count(n: int, fraction: float) -> int:
     """How many of n elements Random selects.
 

@@ -6,7 +6,7 @@ from functools import singledispatch
 
 import numpy as np
 
-from reference.options import SGD, AdamW, Adopt, Muon, Rule, Sign, is_stack
+from reference.options import SGD, AdamW, Adopt, Lion, Muon, Rule, Sign, is_stack
 from reference.wire import Array, clamp
 
 NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
@@ -64,6 +64,11 @@ def direction(
             c1 = 1 - β1 ** (age_m + 1) if rule.bias_correction else 1
             c2 = 1 - β2 ** (age_v + 1) if rule.bias_correction else 1
             return (state[m] / c1) / (np.sqrt(state[v] / c2) + ε)
+
+        case Lion(betas=(β1, β2)):
+            blend = β1 * state[m] + (1 - β1) * g
+            state[m] = β2 * state[m] + (1 - β2) * g
+            return np.sign(blend)
 
         case Adopt() if age_v == 0:
             state[v] = np.square(g)

@@ -2,8 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import cast
 
-from reference.options import Decoupled, Local, Period, Setup, WireName
+from reference.options import Local, MuLoCo, Period, Rule, Scheme, Setup, Tensor, WireName
 
 
 def half_life(β: float) -> int:
@@ -15,10 +16,17 @@ def half_life(β: float) -> int:
     return max(1, math.floor(math.log(0.5) / math.log(β) + 0.5)) if β > 0 else 1
 
 
+def settled(tensor: Tensor) -> Scheme:
+    """Its scheme, with MuLoCo's choice made."""
+    if isinstance(tensor.scheme, MuLoCo) and tensor.scheme.hidden is None:
+        return replace(tensor.scheme, hidden=sum(side > 1 for side in tensor.shape) > 1)
+    return tensor.scheme
+
+
 def fragment(setup: Setup, i: int, F: int) -> int:
     """The fragment that tensor i is dealt to."""
     tensors = setup.tensors
-    peers = [j for j, tensor in enumerate(tensors) if tensor.scheme == tensors[i].scheme]
+    peers = [j for j, tensor in enumerate(tensors) if settled(tensor) == settled(tensors[i])]
     elements = [0] * F
     dealt = {}
     for j in sorted(peers, key=lambda j: (-tensors[j].size, j)):
@@ -35,31 +43,31 @@ class Schedule:
     offset: int
 
     @classmethod
-    def of(cls, scheme: Local, setup: Setup, i: int) -> "Schedule":
+    def of(cls, setup: Setup, i: int) -> "Schedule":
+        scheme = cast(Local, settled(setup.tensors[i]))
         F = scheme.fragments
         return cls(scheme, fragment(setup, i, F) * scheme.period // F)
 
     @property
+    def inner(self) -> tuple[Rule, float]:
+        """The inner rule, and the factor on its rate."""
+        if isinstance(self.scheme, MuLoCo) and not self.scheme.hidden:
+            return self.scheme.rest, self.scheme.rest_lr_factor
+        return self.scheme.inner, 1.0
+
+    @property
     def state_periods(self) -> dict[str, Period]:
         """Each inner state's period: a number, "never" or "reset"."""
-        first, others = self.scheme.default_state_periods()
-        given = self.scheme.state_periods or (first, *[others] * len(self.scheme.inner.decays))
+        (first, others), decays = self.scheme.default_state_periods(), self.inner[0].decays
+        given = self.scheme.state_periods or (first, *[others] * len(decays))
         return {
             f"inner.{name}": half_life(β) if period == "half-life" else period
-            for (name, β), period in zip(self.scheme.inner.decays.items(), given, strict=False)
+            for (name, β), period in zip(decays.items(), given, strict=False)
         }
 
     @property
     def state_wire(self) -> WireName:
         return "fp32" if self.scheme.wire == "fp32" else "bf16"
-
-    @property
-    def compressor(self) -> Decoupled | None:
-        """`compress`, on the wire that it really uses."""
-        compress = self.scheme.compress
-        if compress is not None and compress.wire == "fp32":
-            return replace(compress, wire=self.scheme.wire)
-        return compress
 
     @property
     def cycle(self) -> int:

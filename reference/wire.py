@@ -9,7 +9,7 @@ from functools import singledispatch
 import numpy as np
 from numpy.typing import NDArray
 
-from reference.options import Wire, WireName
+from reference.options import WireName
 
 Array = NDArray[np.float64]
 
@@ -46,17 +46,6 @@ def all_reduce(v: Array, wire: WireName) -> Array:
     for term in v[1:]:
         total = nearest(total + term, wire)
     return total
-
-
-def keeps_error(wire: Wire | WireName) -> bool:
-    return not isinstance(wire, str) and wire.keeps_error
-
-
-def arrives(messages: Array, wire: Wire) -> Array:
-    """What each replica's values become on an author's wire, which takes them as one vector."""
-    if 0 in messages.shape:
-        return messages
-    return np.stack([wire.round(v.reshape(-1)).reshape(v.shape) for v in messages])
 
 
 def wire_mean(v: Array, wire: WireName) -> Array:

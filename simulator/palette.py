@@ -16,6 +16,9 @@ FAMILY_COLOURS = {
     "desloc": "#D55E00",
     "localadam": "#CC79A7",
     "localsgd": "#882255",
+    "sparseloco": "#332288",
+    "muloco": "#CC3311",
+    "gossip": "#44AA99",
 }
 OTHER_COLOUR = "#8844EE"
 LINE_STYLES = ("-", "--", ":", "-.")

@@ -38,7 +38,8 @@ from detonation.backend.transport import GroupTransport, Pending
 from detonation.core.engine import Engine, Handle, StepInput, Traffic
 from detonation.core.groups import checked_settings
 from detonation.core.layout import convolution_weights
-from detonation.core.scheme import Scheme, parse_scheme
+from detonation.core.roles import role_of_shape, roles_in
+from detonation.core.scheme import Scheme, parse_scheme, say, settle
 from detonation.core.shard import Shard
 
 
@@ -91,6 +92,7 @@ class Optimizer(torch.optim.Optimizer):
         self._roster = Roster(self._model)
         self._lending_weights = False
         self._nonfinite = nonfinite
+        self._asked: list[Scheme] = []  # By the groups, before schemes have chosen.
         self._trained: list[tuple[Tensor, Scheme]] = []
         self._engine = self._new_engine([])
         self._refresh()
@@ -273,10 +275,20 @@ class Optimizer(torch.optim.Optimizer):
         if not members:
             raise ValueError("none of the optimizer's parameters requires a gradient")
         members.sort(key=lambda member: self._positions.get(member[0], len(self._positions)))
-        trained = [(p, parse_scheme(group["scheme"])) for p, group in members]
-        if [(id(p), s) for p, s in trained] != [(id(p), s) for p, s in self._trained]:
-            self._rebuild(trained)
+        asked = [parse_scheme(group["scheme"]) for _, group in members]
+        if asked != self._asked or [id(p) for p, _ in members] != [id(p) for p, _ in self._trained]:
+            self._rebuild(self._settled([p for p, _ in members], asked))
+            self._asked = asked
         return [group for _, group in members]
+
+    def _settled(
+        self, parameters: list[Tensor], asked: list[Scheme]
+    ) -> list[tuple[Tensor, Scheme]]:
+        known = roles_in(self._model)
+        schemes, notes = settle(asked, [known.get(p) or role_of_shape(p.shape) for p in parameters])
+        if not (self._transport.replica or self._transport.shard):
+            say(notes)
+        return list(zip(parameters, schemes, strict=True))
 
     def _rebuild(self, trained: list[tuple[Tensor, Scheme]]) -> None:
         self._drive(self._engine.settle())

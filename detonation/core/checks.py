@@ -39,3 +39,9 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if choice is None or choice not in choices:
         raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
     return choice
+
+
+def two_decays(name: str, value: object) -> tuple[float, ...]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise ValueError(f"{name} must be two numbers in [0, 1), not {value!r}")
+    return tuple(number("a beta", beta, "[0, 1)") for beta in value)

@@ -39,12 +39,13 @@ class Descent:
         ages: Sequence[int],
         x: Tensor | None,
         lr: float | None,
+        lr_factor: float,
     ) -> None:
         self.rule, self.shard, self.names, self.ages = rule, shard, names, ages
         self.states = [shard.state[name] for name in names]
         self.xs = shard.weights if x is None else shard.split(x)
         self.rates = [
-            (part.lr if lr is None else lr, part.weight_decay if x is None else 0.0)
+            (lr_factor * (part.lr if lr is None else lr), part.weight_decay if x is None else 0.0)
             for part in shard.parts
         ]
         self.is_fused = shard.device.type in rule.fused_on

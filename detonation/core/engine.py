@@ -1,5 +1,6 @@
 """One rank's optimizer: it runs the stages that are due, and hands collectives to a driver."""
 
+import math
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from torch import Tensor
 from detonation.core.arithmetic import in_full_precision
 from detonation.core.bundle import Bundle, bundle
 from detonation.core.checks import one_of
-from detonation.core.exchange import Collective, Exchange, Stage
+from detonation.core.exchange import Collective, Exchange, Message, Stage
 from detonation.core.gradients import not_finite
 from detonation.core.layout import Layout
 from detonation.core.plan import Bucket, Plan, dealt_stages, make_plan
@@ -68,6 +69,7 @@ class _Flight(NamedTuple):
     exchange: Exchange[None]
     transport: Transport
     awaited: Handle | Tensor
+    deadlines: Sequence[int]  # The steps at which this result is needed, and each later one.
 
 
 class Engine:
@@ -95,26 +97,25 @@ class Engine:
         self.traffic = Traffic()
         self._plans: dict[int, Plan] = {}  # By the number of replicas.
         self._work: dict[int, list[tuple[Stage, list[Bucket]]]] = {}  # Likewise, with bundles.
-        self._in_flight: dict[int, list[_Flight]] = {}  # By the step at which they are due.
+        self._in_flight: dict[int, list[_Flight]] = {}  # By the step at which they are next due.
 
     def step(self, inputs: Sequence[StepInput], transport: Transport) -> Iterator[Handle]:
         step, work = self.steps_taken, self._work_for(transport.replicas)
         self._bind(inputs, transport)
         for flight in self._in_flight.pop(step, ()):
-            yield from self._finish(flight)
+            yield from self._finish(flight, step)
         for stage, buckets in work:
             if not stage.timing.due(step):
                 continue
             flights: list[_Flight] = []
             for bucket in buckets:
-                flights += self._launch(self._run(stage, bucket, step), transport)
+                deadlines = [step + later for later in bucket.deadlines(stage.delay)]
+                flights += self._launch(self._run(stage, bucket, step), transport, deadlines)
                 # Two at a time: one bucket travels while the next is encoded.
-                if len(flights) > 1 and not stage.delay:
-                    yield from self._finish(flights.pop(0))
-            if stage.delay:
-                self._in_flight.setdefault(step + stage.delay, []).extend(flights)
-            elif flights:
-                yield from self._finish(flights[0])
+                if len(flights) > 1:
+                    yield from self._finish(flights.pop(0), step)
+            if flights:
+                yield from self._finish(flights[0], step)
         self._release(inputs)
         self.steps_taken += 1
 
@@ -122,7 +123,7 @@ class Engine:
         """Wait for delayed exchanges. Their results go into the state, and land when due."""
         for due in sorted(self._in_flight):
             for flight in self._in_flight.pop(due):
-                yield from self._finish(flight)
+                yield from self._finish(flight, math.inf)
 
     def plan(self, replicas: int) -> Plan:
         if replicas not in self._plans:
@@ -160,7 +161,11 @@ class Engine:
             yield from side_by_side([runs[position] for position in positions])
 
     def _launch(
-        self, exchange: Exchange[None], transport: Transport, reply: Any = None
+        self,
+        exchange: Exchange[None],
+        transport: Transport,
+        deadlines: Sequence[int],
+        reply: Any = None,
     ) -> list[_Flight]:
         """Run an exchange until it has started a collective. The list is empty if it ended."""
         try:
@@ -170,20 +175,24 @@ class Engine:
             return []
         ranks = transport.replicas if collective.axis == "replica" else transport.shards
         if ranks == 1 or not collective.tensor.numel():
-            return [_Flight(exchange, transport, collective.echo(ranks))]
+            return [_Flight(exchange, transport, collective.echo(ranks), deadlines)]
         if collective.axis == "replica":
-            self.traffic.payload_bytes += collective.tensor.nbytes
+            self.traffic.payload_bytes += Message.of(collective).payload(ranks)
             self.traffic.collectives += 1
-        return [_Flight(exchange, transport, transport.start(collective))]
+        return [_Flight(exchange, transport, transport.start(collective), deadlines)]
 
-    def _finish(self, flight: _Flight) -> Iterator[Handle]:
+    def _finish(self, flight: _Flight, now: float) -> Iterator[Handle]:
+        """As much of it as is due by the step `now`. The rest stays in flight."""
         flights = [flight]
         while flights:
-            exchange, transport, awaited = flights.pop()
+            exchange, transport, awaited, (due, *later) = flights[0]
+            if due > now:
+                self._in_flight.setdefault(due, []).extend(flights)
+                return
             if not isinstance(awaited, Tensor):
                 yield awaited
                 awaited = awaited.result()
-            flights = self._launch(exchange, transport, awaited)
+            flights = self._launch(exchange, transport, later, awaited)
 
     def _bind(self, inputs: Sequence[StepInput], transport: Transport) -> None:
         gradients = self._finite_gradients([given.gradient for given in inputs])

@@ -67,6 +67,10 @@ class Message(NamedTuple):
         tensor = collective.tensor
         return cls(collective.kind, collective.axis, tensor.dtype, tensor.nbytes)
 
+    def payload(self, ranks: int) -> int:
+        """Its bytes, less the row of an all-to-all that stays at home."""
+        return self.nbytes - self.nbytes // ranks * (self.kind == "all_to_all")
+
     def __str__(self) -> str:
         return f"{self.kind} of {self.nbytes // self.dtype.itemsize:,} {self.dtype}"
 
@@ -92,6 +96,7 @@ class Stage(Options):
             period - 1, the last step of the first period.
         delay: Steps that go on while its messages travel, at most `period`. What follows its
             first yield has run by the start of the step that is due, and may only store a state.
+            Several collectives, one after another, share the delay equally.
         name: For timelines and errors. The default is the function's.
         members: The positions, among the scheme's tensors, that it works on. The default is all.
         dense: False if its messages are far smaller than the tensors, to join more of them.

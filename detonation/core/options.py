@@ -39,6 +39,8 @@ class Options(_Sealed):
     """A frozen record that checks itself when built. `str()` gives the text that rebuilds it."""
 
     _written_last: ClassVar[tuple[str, ...]] = ()
+    # For a built-in that came after users could write their own, which may have its name.
+    _yields_its_name: ClassVar[bool] = False
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
         self = super().__new__(cls)

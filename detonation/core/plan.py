@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -36,6 +37,13 @@ class Bucket(NamedTuple):
     def of(cls, tensors: list[int], traces: list[Trace]) -> "Bucket":
         return cls(tensors, traces, _fuse(traces))
 
+    def deadlines(self, delay: int) -> list[int]:
+        """For each round, the steps after the stage's start at which its result is needed."""
+        # Shards differ in their rounds, so those that wait for each other do so at one step.
+        waits_inside = any(message.axis == "shard" for message, _ in self.rounds)
+        count = len(self.rounds)
+        return [delay if waits_inside else -(-delay * (n + 1) // count) for n in range(count)]
+
     def bundled(self, bundles: Mapping[int, Shard]) -> "Bucket":
         """With each bundle in the place of its tensors. `bundles` has them by their first."""
         traces = dict(zip(self.tensors, self.traces, strict=True))
@@ -55,6 +63,7 @@ class PlannedStage:
     buckets: list[Bucket]
     messages: list[list[Message]]  # For each bucket, those that really travel.
     elements: int  # Of this rank's shards, in the tensors that the stage works on.
+    replicas: int
 
     @property
     def timing(self) -> Timing:
@@ -63,7 +72,27 @@ class PlannedStage:
     @cached_property
     def payload(self) -> list[int]:
         """The bytes of each of its collectives between replicas."""
-        return [m.nbytes for bucket in self.messages for m in bucket if m.axis == "replica"]
+        between = (m for bucket in self.messages for m in bucket if m.axis == "replica")
+        return [message.payload(self.replicas) for message in between]
+
+    @cached_property
+    def legs(self) -> list["PlannedStage"]:
+        """A delayed stage as one for each stretch of steps in which some of its messages travel."""
+        if not self.stage.delay:
+            return [self]
+        legs: dict[tuple[int, int], list[list[Message]]] = {}
+        for n, (bucket, sent) in enumerate(zip(self.buckets, self.messages, strict=True)):
+            spans = pairwise([0, *bucket.deadlines(self.stage.delay)])
+            for (message, _), span in zip(bucket.rounds, spans, strict=True):
+                if message in sent:
+                    legs.setdefault(span, [[] for _ in self.buckets])[n].append(message)
+        first, stage = self.timing.first, self.stage
+        return [
+            replace(
+                self, stage=replace(stage, first=first + start, delay=end - start), messages=own
+            )
+            for (start, end), own in legs.items()
+        ]
 
 
 @dataclass(frozen=True)
@@ -131,7 +160,7 @@ def make_plan(
         buckets = [Bucket.of(own, [trace(stage, i, layouts[i]) for i in own]) for own in dealt]
         sent = [[m for m, _ in b.rounds if m.nbytes and ranks[m.axis] > 1] for b in buckets]
         elements = sum(math.prod(layouts[index].shape) for index in members)
-        planned.append(PlannedStage(stage, scheme, buckets, sent, elements))
+        planned.append(PlannedStage(stage, scheme, buckets, sent, elements, replicas))
         if replicas > 1 and (caution := _caution(members, layouts, partial(trace, stage))):
             cautions.setdefault(scheme, f"{scheme} {caution}")
     stand_ins = list(map(stand_in, schemes, layouts, dtypes))

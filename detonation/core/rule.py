@@ -111,14 +111,15 @@ class Rule(Options, ABC):
         x: Tensor | None = None,
         lr: float | None = None,
         ages: Sequence[int] | None = None,
+        lr_factor: float = 1.0,
     ) -> Exchange[None]:
         """Move the shard's weight along `g`. A stage calls it with `yield from`.
 
         Given `x`, it moves that instead, without weight decay. The rate is the shard's unless `lr`
-        is given, and the states are as old as the stage unless `ages` is.
+        is given, times `lr_factor`. The states are as old as the stage unless `ages` is given.
         """
         names, layout, flops = [f"{role}.{name}" for name in self.decays], shard.layout, 0.0
-        descent = Descent(self, shard, names, ages or [shard.age] * len(names), x, lr)
+        descent = Descent(self, shard, names, ages or [shard.age] * len(names), x, lr, lr_factor)
         if self.needs_whole_matrix:
             count, *shape = layout.shape if layout.is_stack else (1, *layout.whole)
             flops = count * self.flops(tuple(shape))

@@ -1,8 +1,10 @@
 """What a scheme is: declared state for each tensor, and the stages of a step."""
 
+import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
@@ -11,6 +13,7 @@ import torch
 from detonation.core.checks import one_of
 from detonation.core.exchange import Stage
 from detonation.core.options import Options
+from detonation.core.roles import Role
 from detonation.core.rule import UNIT_STEP_LR, Rule
 from detonation.core.shard import Shard
 from detonation.core.state import State
@@ -18,6 +21,7 @@ from detonation.core.text import is_ours, resolve
 from detonation.core.wire import Wire
 
 LARGEST_SETTING = 2**20
+_SAID: set[str] = set()
 Likeness = Literal["equal", "close", "own"]
 
 
@@ -96,6 +100,14 @@ class Scheme(Options, ABC):
     def stages(self, sizes: Sequence[int]) -> Sequence[Stage]:
         """The parts of a step, in order. `sizes` has the elements of each of its whole tensors."""
 
+    def for_tensors(self, tensors: Sequence[Role]) -> tuple[Sequence["Scheme"], str]:
+        """The scheme for each of its tensors, and a sentence on that choice if there was one.
+
+        A tensor has a `name`, a `shape` and a `kind`: "hidden", "embedding", "head" or "vector".
+        The schemes that it returns must return themselves.
+        """
+        return [self] * len(tensors), ""
+
     @property
     def knob(self) -> Knob | None:
         """What `at_budget` turns: by default an option called fraction, topk, rank or period."""
@@ -115,6 +127,27 @@ class Scheme(Options, ABC):
     def requirements(self, device: torch.device) -> Mapping[str, str]:
         """What must be alike on all nodes, beyond the scheme itself, for replicas to agree."""
         return {}
+
+
+def settle(schemes: Sequence[Scheme], tensors: Sequence[Role]) -> tuple[list[Scheme], list[str]]:
+    """Each tensor's scheme once all have chosen, and what they say about it."""
+    settled, notes, members = list(schemes), [], defaultdict(list)
+    for index, scheme in enumerate(schemes):
+        members[scheme].append(index)
+    for scheme, indices in members.items():
+        chosen, note = scheme.for_tensors([tensors[index] for index in indices])
+        notes += [note] if note else []
+        for index, own in zip(indices, chosen, strict=True):
+            settled[index] = own
+    return settled, notes
+
+
+def say(notes: Iterable[str]) -> None:
+    """Each note once in a process. Only a warning's level is shown without any set-up."""
+    for note in notes:
+        if note not in _SAID:
+            _SAID.add(note)
+            logging.getLogger("detonation").warning("%s.", note)
 
 
 def part(name: str, value: object, kind: type[Options]) -> Any:

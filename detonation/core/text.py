@@ -42,9 +42,10 @@ def resolve(value: Any, kind: type[Kind]) -> Kind:
 
 
 def _by_name(kind: type[Kind]) -> dict[str, type[Kind]]:
-    """Every concrete subclass. A user's newest class wins over older ones, never over ours."""
+    """Every concrete subclass. A user's newest class wins over older ones, and over those of ours
+    that yield their names."""
     concrete = [cls for cls in _subclasses(kind) if not inspect.isabstract(cls)]
-    concrete.sort(key=is_ours)
+    concrete.sort(key=lambda cls: is_ours(cls) * (-1 if cls._yields_its_name else 1))
     return {cls._name(): cls for cls in concrete}
 
 

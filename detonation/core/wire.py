@@ -71,10 +71,26 @@ class Wire(Options, ABC):
         """
         if self.keeps_error and error is None:
             raise ValueError(f"{shard.owner} must give mean() a state for the error of {self}")
-        counts = counts or (shard.sizes if len(shard.parts) > 1 else [values.numel()])
+        counts = counts or _counts(shard, values)
         if sum(counts) != values.numel():
             raise ValueError(f"{shard.owner} must give mean() the counts of {describe(values)}")
         return shard.awaited(self._mean(shard, values, error, zero_copy, counts))
+
+    def swap(self, shard: Shard, values: Tensor, partner: int) -> Exchange[tuple[Tensor, Tensor]]:
+        """What arrives of `values` at the replica `partner`, and what arrives of its own here.
+
+        A stage calls it with `yield from`. No error is kept.
+        """
+        counts, shape, dtype = _counts(shard, values), values.shape, values.dtype
+        messages, _ = self.send(values.reshape(-1), counts)
+        sizes, own = [len(message) for message in messages], torch.cat(list(messages))
+
+        def exchange() -> Exchange[tuple[Tensor, Tensor]]:
+            both = torch.stack([own, (yield Collective("swap", own, partner))])
+            there, here = self.receive(both.split_with_sizes(sizes, dim=1), counts).to(dtype)
+            return there.view(shape), here.view(shape)
+
+        return shard.awaited(exchange())
 
     def message_format(self, replicas: int) -> Hashable:
         """Numbers of replicas with the same format send messages of the same sizes."""
@@ -146,3 +162,7 @@ class Wire(Options, ABC):
                 f" says, not {describe(values)}"
             )
         return values
+
+
+def _counts(shard: Shard, values: Tensor) -> Sequence[int]:
+    return shard.sizes if len(shard.parts) > 1 else [values.numel()]

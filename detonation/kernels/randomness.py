@@ -1,6 +1,7 @@
 """Randomness that every replica shares: a pure function of a key, alike on every device."""
 
 import hashlib
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,13 @@ def gaussian(key: str, rows: int, columns: int) -> Tensor:
     """A float64 matrix of standard normal values, on the CPU."""
     words = torch.frombuffer(_stream(key, 4 * rows * columns), dtype=torch.uint32)
     return torch.special.ndtri((words.double() + 0.5) / 2**32).view(rows, columns)
+
+
+@lru_cache(maxsize=4)
+def partners(key: str, count: int) -> tuple[int, ...]:
+    """Each replica's partner in a random pairing. An odd one out is its own."""
+    order = np.frombuffer(_stream(key, 8 * count), "<u8").argsort(kind="stable")
+    return tuple(order[np.minimum(order.argsort() ^ 1, count - 1)].tolist())
 
 
 class Draw(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from detonation.core.checks import flag, number
+from detonation.core.checks import flag, number, two_decays
 from detonation.core.descent import Rate
 from detonation.core.options import Range
 from detonation.core.rule import Rule
@@ -24,9 +24,7 @@ class TwoMoments(Rule):
     eps: float
 
     def __post_init__(self) -> None:
-        if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
-            self._refuse("betas", "two numbers in [0, 1)")
-        self._check("betas", lambda _, betas: tuple(number("a beta", b, "[0, 1)") for b in betas))
+        self._check("betas", two_decays)
         self._check("eps", number, "[1e-30, inf)")  # Float32 must not round it to zero.
 
     @property

@@ -23,12 +23,13 @@ class DiLoCo(LocalSteps):
 
         every `period` steps:  anchor -= outer_lr * outer(mean(anchor - x));  x = anchor
 
-    `fragments`, `delay` and `mix` give Streaming DiLoCo (arXiv 2501.18512), and `compress` gives
-    SparseLoCo (arXiv 2508.15706):
+    `fragments`, `delay` and `mix` give Streaming DiLoCo (arXiv 2501.18512), and `compress` sends
+    only part of anchor - x. With `eager` (arXiv 2502.12996) the mean D travels during the whole
+    next round, and each replica meanwhile takes its outer step on D + (d - d_previous) / replicas,
+    where d is its own anchor - x.
 
-    >>> sparse = "demo(topk=64,basis=identity,average=all,beta=0.95)"
-    >>> DiLoCo(period=15, compress=sparse, outer="sgd", outer_lr=1.0).compress.topk
-    64
+    >>> print(DiLoCo(period=30, eager=True, wire="int4"))
+    diloco:period=30,wire=int4,eager=true
     """
 
     period: int = 100

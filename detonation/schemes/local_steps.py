@@ -4,11 +4,12 @@ from abc import abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
+from torch import Tensor
 
-from detonation.core.checks import number, whole_number
+from detonation.core.checks import flag, number, whole_number
 from detonation.core.exchange import Exchange, Stage
 from detonation.core.rule import Rule
 from detonation.core.scheme import LARGEST_SETTING, Knob, Scheme, part, wire_option
@@ -28,6 +29,7 @@ class Recipe(NamedTuple):
     state_periods: tuple[int | str, ...]  # For each inner state: a period, "never" or "reset".
     clip: float | None
     sync_first: bool
+    lr_factor: float = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,8 @@ class LocalSteps(Scheme):
     The clock of a synchronisation is the number of inner steps that come before it.
     """
 
+    _meets_all: ClassVar[bool] = True
+
     period: int
     inner: Rule | str
     outer: Rule | str
@@ -47,6 +51,7 @@ class LocalSteps(Scheme):
     fragments: int = 1
     delay: int = 0
     mix: float = 0.0
+    eager: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -60,6 +65,9 @@ class LocalSteps(Scheme):
         self._check("fragments", whole_number, 1, self.period)
         self._check("delay", whole_number, 0, self.period - 1)
         self._check("mix", number, "[0, 1]")
+        self._check("eager", flag)
+        if self.eager and self.delay:
+            self._refuse("delay", "0 with eager, whose exchange already takes a whole round")
         if self.compress is not None:
             self._check("compress", part, Compressor)
             if resolve(self.compress, Compressor).update != resolve(Compressor.update, Rule):
@@ -69,12 +77,14 @@ class LocalSteps(Scheme):
     def recipe(self) -> Recipe: ...
 
     def states(self, shard: Shard) -> Mapping[str, State]:
+        agreed = self._meets_all and not self.eager
         return {
-            "anchor": State(start="weights", agreed=True),
-            **({"pending": State(agreed=True)} if self.delay else {}),
+            "anchor": State(start="weights", agreed=agreed),
+            **({"pending": State(agreed=self._meets_all)} if self.delay or self.eager else {}),
+            **({"previous": State()} if self.eager else {}),
             **self._averager.own_states(shard),
             **self._inner_rule.states("inner"),
-            **self._outer_rule.states("outer", agreed=True),
+            **self._outer_rule.states("outer", agreed),
         }
 
     def stages(self, sizes: Sequence[int]) -> list[Stage]:
@@ -122,8 +132,11 @@ class LocalSteps(Scheme):
         ]
         whole = self._outer_rule.needs_whole_matrix
         outer = partial(Stage, period=self.period, bundled=not whole)
-        dense = whole or self.compress is None
-        turn = outer(self._take_turn, delay=self.delay, name="parameters", dense=dense)
+        dense = whole or not self._averager.compresses
+        delay = self.period if self.eager else self.delay
+        turn = outer(self._take_turn, delay=delay, name="parameters", dense=dense)
+        if self.eager:
+            return [*stages, outer(self._land_eagerly, name="landing"), turn]
         landing = outer(self._land_pending, first=self.delay, name="landing")
         return [*stages, turn, landing] if self.delay else [*stages, turn]
 
@@ -132,21 +145,31 @@ class LocalSteps(Scheme):
         g = shard.gradients if clip is None else shard.gradient.clamp(-clip, clip)
         since_turn = min(step, (step - offset) % self.period)
         ages = [since_turn if period == "reset" else step for period in self._recipe.state_periods]
-        return self._inner_rule.descend(shard, g, "inner", ages=ages)
+        return self._inner_rule.descend(
+            shard, g, "inner", ages=ages, lr_factor=self._recipe.lr_factor
+        )
 
     def _take_turn(self, shard: Shard, step: int) -> Exchange[None]:
         for name, period in self._state_periods.items():
             if period == "reset":
                 shard.state[name].zero_()
-        # Selectors count rounds. Counting steps, a stride that divides the period would stick.
-        progress = shard.state["anchor"] - shard.flatten(shard.weights)
-        exchange = self._averager.combine_and_note(shard, progress, shard.age)
-        del progress  # It need not wait with the message.
-        average = yield from exchange
-        if self.delay:
+        average = yield from self._exchange(shard)
+        if "pending" in shard.state:
             shard.state["pending"] = to_dense(average, shard)
         else:
             yield from self._land(shard, average)
+
+    def _exchange(self, shard: Shard) -> Exchange[Signal]:
+        progress = shard.state["previous"] if self.eager else _progress(shard)
+        # Selectors count rounds. Counting steps, a stride that divides the period would stick.
+        return self._averager.combine_and_note(shard, progress, shard.age)
+
+    def _land_eagerly(self, shard: Shard, step: int) -> Exchange[None]:
+        """The last round's mean, with this replica's share in it brought up to date."""
+        state, progress = shard.state, _progress(shard)
+        estimate = (progress - state["previous"]).div_(shard.replicas).add_(state["pending"])
+        state["previous"] = progress
+        return self._land(shard, estimate)
 
     def _land_pending(self, shard: Shard, step: int) -> Exchange[None]:
         yield from self._land(shard, shard.state["pending"])
@@ -186,6 +209,10 @@ class LocalSteps(Scheme):
             return Full(wire=self.wire)
         compressor = resolve(self.compress, Compressor)
         return replace(compressor, wire=self.wire) if compressor.wire == "fp32" else compressor
+
+
+def _progress(shard: Shard) -> Tensor:
+    return shard.state["anchor"] - shard.flatten(shard.weights)
 
 
 def _average_state(name: str, wire: Wire, shard: Shard, step: int) -> Exchange[None]:

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from detonation.core.checks import whole_number
 from detonation.core.exchange import Exchange
+from detonation.core.scheme import wire_option
 from detonation.core.shard import Shard
 from detonation.core.signals import Signal
 from detonation.core.state import State
+from detonation.core.wire import Wire
 from detonation.kernels.randomness import gaussian
 from detonation.schemes.every_step import EveryStep
 
@@ -37,15 +39,19 @@ class PowerSGD(EveryStep):
     takes_bundles: ClassVar[bool] = False
 
     rank: int = 4
+    wire: Wire | str = "fp32"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check("rank", whole_number)
+        self._check("wire", wire_option)
+        if not self._wire.keeps_sizes:
+            self._refuse("wire", "one that keeps sizes, since the factors are multiplied")
 
     def own_states(self, shard: Shard) -> Mapping[str, State]:
         *stack, rows, columns = shard.layout.matrices
         if not math.prod(shard.shape) or self.rank * (rows + columns) >= rows * columns:
-            return {}
+            return {"error": State()} if self._wire.keeps_error else {}
         factor = State(
             shape=(*stack, columns, self.rank),
             start=partial(gaussian, f"powersgd,{shard.index}", columns, self.rank),
@@ -55,9 +61,13 @@ class PowerSGD(EveryStep):
         return {"error": State(), "factor": factor}
 
     def combine(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
-        mean = partial(self._wire.mean, shard, zero_copy=True)
+        def mean(values: Tensor) -> Exchange[Tensor]:
+            # What the wire drops of a factor stays in M - P Q^T.
+            unkept = torch.zeros_like(values) if self._wire.keeps_error else None
+            return self._wire.mean(shard, values, unkept, zero_copy=True)
+
         if "factor" not in shard.state:
-            return (yield from mean(g))
+            return (yield from self._wire.mean(shard, g, shard.state.get("error"), zero_copy=True))
         factor, m = shard.state["factor"], shard.state["error"].add_(g).view(shard.layout.matrices)
         sketch = yield from mean(m @ factor)
         p = shard.compute(lambda: _orthonormalise(sketch), like=sketch.shape, once="p")

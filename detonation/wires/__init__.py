@@ -1,6 +1,5 @@
 """The built-in wires. Importing them makes their names known to the text form."""
 
-from detonation.wires.floats import Bf16, Fp16, Fp32
-from detonation.wires.signs import Signs
+from detonation.wires import codebooks, floats, integers, signs
 
-__all__ = ["Bf16", "Fp16", "Fp32", "Signs"]
+__all__ = ["codebooks", "floats", "integers", "signs"]

@@ -53,7 +53,7 @@ class Adapter(ABC):
     @property
     def takes_any_options(self) -> bool:
         """Whether a law may change a scheme's options. Not if `schemes` has narrowed them."""
-        return all(scheme in strategies.SCHEMES.values() for scheme in self.schemes.values())
+        return all(scheme in strategies.ALL_SCHEMES.values() for scheme in self.schemes.values())
 
     def supports(self, setup: Setup) -> bool:
         """Optional: whether to run a generated setup, for limits the attributes cannot state."""
@@ -119,6 +119,7 @@ def resized(state: oracle.State, replicas: int) -> oracle.State:
 class Oracle(Adapter):
     """The oracle itself as an implementation: an adapter to read, and one to try the kit on."""
 
+    schemes = strategies.ALL_SCHEMES
     dtypes = get_args(Dtype)
 
     def start(self, setup: Setup, weights: Sequence[Array]) -> None:

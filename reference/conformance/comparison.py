@@ -96,7 +96,7 @@ class Comparison:
     def finish(self) -> None:
         """An example does not count as passed if any step of any tensor could not be judged."""
         if not self.is_whole:
-            raise NotApplicable("at some step, rounding could send the twin down two paths")
+            raise NotApplicable("at some step, rounding could send the oracle down two paths")
 
     def resize(self, change: int) -> None:
         """Those who stay keep what they hold, and a newcomer starts from their mean."""

@@ -39,7 +39,7 @@ def _with_schemes(adapter: Adapter, case: Case, schemes: Sequence[Any], **rates:
 
 
 def conserves_momentum(adapter: Adapter, case: Case, tally: Tally) -> None:
-    """What is kept, plus alpha times what was selected, is the momentum.
+    """Nothing is lost: what is held, plus alpha times what was applied, is what came in.
 
     When all ranks have the same gradient, plain SGD at rate 1 moves by what each selected.
     """
@@ -53,19 +53,28 @@ def conserves_momentum(adapter: Adapter, case: Case, tally: Tally) -> None:
     before = run.state
     for _ in range(case.steps):
         gradients: Any = run.step()
+        due = {}
         for rank, i in run.shards():
             old, new = before[rank][i], run.state[rank][i]
             g = np.atleast_1d(gradients[rank][i])
             g = g[setup.tensors[i].rows(setup.shards)[rank % setup.shards]]
             if g.size:
-                _, name, beta, alpha = ledgers[i]
+                _, name, beta, alpha, _ = ledgers[i]
                 m = beta * old.get(name, 0.0) + g
                 q = (old["x"] - new["x"]).reshape(g.shape)
                 size = sum(float(np.linalg.norm(v)) for v in (m, g, old["x"]))
                 # A transform there and back, a mean, and a conversion of the state.
-                error = 4 * transform_error(setup.replicas, g.size) * size
-                kept = m - alpha * q
-                run.expect(f"are not {name} - alpha x selected", rank, i, name, kept, error)
+                due[rank, i] = m - alpha * q, 4 * transform_error(setup.replicas, g.size) * size
+        for (rank, i), (kept, error) in due.items():
+            name, peers = ledgers[i].state, range(rank % setup.shards, setup.ranks, setup.shards)
+            if ledgers[
+                i
+            ].pooled:  # What one replica holds too much, the others must hold too little.
+                others = [
+                    run.state[peer][i][name] - due[peer, i][0] for peer in peers if peer != rank
+                ]
+                kept, error = kept - sum(others), sum(due[peer, i][1] for peer in peers)
+            run.expect(f"are not {name} - alpha x selected", rank, i, name, kept, error)
         before = run.state
 
 
@@ -127,12 +136,13 @@ def bytes_as_predicted(adapter: Adapter, case: Case, tally: Tally) -> None:
     if specified:
         totals["the closed form"] = float(max(mean_payload_bytes(setup)) * cycle)
     if cycle <= SHORT_CYCLE or not specified:
-        for _ in range(max(own.warm_up for own in promises)):
-            run.step()
-        start = np.array(adapter.payload_bytes())
-        for _ in range(cycle):
-            run.step()
-        totals["counted"] = float((adapter.payload_bytes() - start).max())
+        sent = []
+        for steps in (max(own.warm_up for own in promises), cycle):
+            for _ in range(steps):
+                run.step()
+            _ = run.state  # This ends delayed exchanges, whose later collectives have yet to start.
+            sent.append(np.array(adapter.payload_bytes()))
+        totals["counted"] = float((sent[1] - sent[0]).max())
     # A mean times its cycle is a whole number but for float64's rounding.
     if not math.isclose(min(totals.values()), max(totals.values()), rel_tol=1e-13):
         figures = ", ".join(f"{name} {total:.15g}" for name, total in totals.items())

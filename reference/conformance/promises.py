@@ -4,19 +4,33 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from reference.options import Full, Local, NoSync, PowerSGD, Random, Setup, Striding
+from reference.low_bit import is_elementwise, is_low_bit, keeps_error
+from reference.options import (
+    DiLoCo,
+    Full,
+    Gossip,
+    Local,
+    LocalSGD,
+    MuLoCo,
+    NoSync,
+    PowerSGD,
+    Random,
+    Setup,
+    SparseLoCo,
+    Striding,
+)
 from reference.schedule import Schedule
-from reference.wire import keeps_error
 
 
 class Ledger(NamedTuple):
     """Under `scheme`, which moves by what it sends, `state` becomes m - alpha * sent, where
-    m = beta * state + g."""
+    m = beta * state + g. If it is `pooled`, that holds for the mean over the replicas."""
 
     scheme: Any
     state: str
     beta: float = 1.0
     alpha: float = 1.0
+    pooled: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,15 +62,18 @@ def promises_of(setup: Setup, i: int) -> Promises:
         return replace(usual, agreed=None)
     if not isinstance(scheme, Local):
         return usual
-    schedule, returns = Schedule.of(scheme, setup, i), scheme.order == "after" and scheme.mix == 0
+    schedule, returns = Schedule.of(setup, i), scheme.order == "after" and scheme.mix == 0
 
     def agreed(name: str, steps: int) -> bool:
+        if schedule.scheme.eager:
+            return name == "pending"
         if name == "x":
             return returns and schedule.is_turn(steps - schedule.scheme.delay)
         return name.startswith(("anchor", "outer.", "pending"))
 
     calendar: Any = {"period": scheme.period, "cycle": schedule.cycle, "warm_up": 1}
-    return replace(usual, agreed=agreed, moving=("x", "anchor"), **calendar)
+    together = None if isinstance(scheme, Gossip) else agreed
+    return replace(usual, agreed=together, moving=("x", "anchor"), **calendar)
 
 
 def _is_algorithm_1(scheme: Any) -> bool:
@@ -64,20 +81,38 @@ def _is_algorithm_1(scheme: Any) -> bool:
 
 
 def _ledger(scheme: Any) -> Ledger | None:
+    if isinstance(scheme, Local):
+        return _outer_ledger(scheme)
     if _is_algorithm_1(scheme):
-        wire = scheme.wire if keeps_error(scheme.wire) else "fp32"
+        wire: Any = scheme.wire if keeps_error(scheme.wire) else "fp32"
         plain = replace(scheme, wire=wire, update="sgd")
-        return Ledger(plain, "momentum", scheme.beta, scheme.alpha)
-    if isinstance(scheme, Full) and keeps_error(scheme.wire):
-        return Ledger(replace(scheme, update="sgd"), "error")  # type: ignore[arg-type]
+        return Ledger(plain, "momentum", scheme.beta, scheme.alpha, is_low_bit(wire))
+    if isinstance(scheme, Full | PowerSGD) and keeps_error(scheme.wire):
+        return Ledger(replace(scheme, update="sgd"), "error", pooled=is_low_bit(scheme.wire))  # type: ignore[arg-type]
     return None
+
+
+def _outer_ledger(scheme: Local) -> Ledger | None:
+    """With plain steps inside and out, a round of one step sends the gradient."""
+    sender = scheme.compressor or Full(wire=scheme.wire)
+    if isinstance(scheme, Gossip) or not keeps_error(sender.wire) or not (own := _ledger(sender)):
+        return None
+    plain = LocalSGD(period=1)
+    names = ("period", "inner", "outer", "outer_lr", "fragments", "delay", "mix", "eager")
+    shared = {name: getattr(plain, name) for name in names}
+    if not isinstance(scheme, DiLoCo):
+        shared |= {"order": "after", "clip": None, "state_periods": None}
+    shared |= {"rest": plain.inner, "rest_lr_factor": 1.0} if isinstance(scheme, MuLoCo) else {}
+    return own._replace(scheme=replace(scheme, **shared))
 
 
 def _with_error_feedback(scheme: Any) -> Any:
     """What looks at values may rightly starve a coordinate for good if the rest of it fades."""
     if isinstance(scheme, Local) and scheme.compress is not None:
         return replace(scheme, compress=_with_error_feedback(scheme.compress))
-    is_blind = isinstance(scheme, Random | Striding) and isinstance(scheme.wire, str)
+    if isinstance(scheme, SparseLoCo):
+        return replace(scheme, beta=max(scheme.beta, 0.999))
+    is_blind = isinstance(scheme, Random | Striding) and is_elementwise(scheme.wire)
     if is_blind or not _is_algorithm_1(scheme):
         return scheme
     return replace(scheme, alpha=1.0, beta=max(scheme.beta, 0.999))

@@ -125,7 +125,7 @@ def _local(record: type[options.Local], **usual: Any) -> Callable[..., SearchStr
         "delay": _of(0, 1, 0, 2),
         "mix": _of(0.0, 0.5, 0.0, 0.25),
     }
-    return _options(within_limits, **shared, **usual)
+    return _options(within_limits, **(shared | usual))
 
 
 _OUTER = {"outer": rules, "outer_lr": _of(1.0, 0.7)}
@@ -158,6 +158,45 @@ SCHEMES: dict[str, SearchStrategy[Any]] = {
 SCHEMES["groups"] = st.tuples(*[st.one_of(list(SCHEMES.values()))] * 2)
 _WITH_DEFAULTS[SCHEMES["groups"]] = lambda wanted: st.tuples(
     *(with_defaults(SCHEMES[name], wanted) for name in ("random", "diloco"))
+)
+
+# An adapter's default is `SCHEMES`, so what follows is asked only of those that name it.
+low_bit_wires = _of("int4", "codebook2", "int2", "int8", "codebook3", "codebook4")
+lions = st.builds(options.Lion, betas=_of((0.9, 0.99), (0.5, 0.75), (0.0, 0.9)))
+_WIRES, _RULES = st.one_of(_FLOAT_WIRES, low_bit_wires), st.one_of(rules, lions)
+_ANY_PARTS = {"wire": _WIRES, "inner": _RULES, "outer": _RULES, "outer_lr": _OUTER["outer_lr"]}
+sparseloco = _local(
+    options.SparseLoCo,
+    topk=_of(2, 1, 5, 64),
+    chunk=_of(4, 3, 64),
+    beta=_of(0.95, 0.5, 1.0),
+    **_ANY_PARTS | {"wire": st.one_of(_of("codebook2"), _WIRES), "compress": None},
+)
+muloco = _local(
+    options.MuLoCo,
+    rest=_RULES,
+    rest_lr_factor=_of(1.0, 0.25),
+    hidden=_of(None, None, True, False),
+    **_ANY_PARTS,
+)
+gossip = _local(options.Gossip, seed=_of(0, 1), compress=None, **_ANY_PARTS)
+_EAGER = _local(options.DiLoCo, **_ANY_PARTS)
+
+ALL_SCHEMES = SCHEMES | {
+    "low-bit": st.one_of(
+        [
+            each(wire=low_bit_wires)
+            for each in (full, random, striding, demo, powersgd, diloco, desloc)
+        ]
+    ),
+    "lion": desloc(inner=lions),
+    "sparseloco": sparseloco(),
+    "muloco": muloco(),
+    "eager": _EAGER(eager=True, delay=0),
+    "gossip": gossip(),
+}
+_WITH_DEFAULTS[ALL_SCHEMES["low-bit"]] = lambda wanted: st.tuples(
+    *(with_defaults(full(wire=wire), wanted) for wire in ("int4", "codebook2"))
 )
 
 _MATRICES = st.tuples(st.integers(1, 12), st.integers(1, 8))

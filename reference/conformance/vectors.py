@@ -15,11 +15,12 @@ from reference.conformance import real_sizes, strategies
 from reference.conformance.adapter import Oracle, with_lrs
 from reference.conformance.cases import Case
 from reference.conformance.comparison import allowed, exactly, step_bounds
+from reference.conformance.rounding import Undecided
 from reference.conformance.run import NotApplicable, Run
 from reference.conformance.sampling import sampled_steps
 from reference.options import Local, Setup
 from reference.payload import payload_bytes
-from reference.schedule import Schedule
+from reference.schedule import Schedule, settled
 from reference.wire import nearest
 
 GENERATED = 12  # Cases for each scheme, besides the chosen ones.
@@ -41,12 +42,14 @@ def vectors(scheme: str, seed: int = 0) -> Iterator[Vector]:
         wanted = {t for t in sampled_steps(run) if t >= min(case.steps - 2, LATE)}
         for t in range(case.steps):
             if t in wanted:
-                yield _vector(with_lrs(case.setup, case.lrs(t)), t, adapter.held, case.gradients(t))
+                setup = with_lrs(case.setup, case.lrs(t))
+                with suppress(Undecided):  # A near tie, on a wire that codes the whole message.
+                    yield _vector(setup, t, adapter.held, case.gradients(t))
             run.step()
 
 
 def _cases(scheme: str, seed: int) -> Iterator[Case]:
-    schemes = strategies.SCHEMES[scheme]
+    schemes = strategies.ALL_SCHEMES[scheme]
     yield from real_sizes.draw(strategies.cases(strategies.setups(schemes)), GENERATED, seed)
     examples = real_sizes.Examples(Oracle(), schemes, thorough=True, seed=seed, left_out=[])
     # Small files matter more here than large tensors do.
@@ -72,7 +75,7 @@ def _vector(setup: Setup, t: int, state: oracle.State, gradients: oracle.Gradien
             parts |= {"low": -_rounded_up(-room.lo), "high": _rounded_up(room.hi)}
             arrays |= {f"{part}/{i}/{name}": values for part, values in parts.items()}
     description = {"step": t, "replicas": setup.replicas, "shards": setup.shards}
-    tensors = [_as_data(replace(own, scheme=_spelled_out(own.scheme))) for own in setup.tensors]
+    tensors = [_as_data(replace(own, scheme=_spelled_out(settled(own)))) for own in setup.tensors]
     return Vector(
         description | {"tensors": tensors, "payload_bytes": payload_bytes(setup, t)},
         {name: np.array(values, np.float32, order="C") for name, values in arrays.items()},

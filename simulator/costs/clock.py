@@ -35,8 +35,8 @@ class Clock:
     ) -> None:
         self.cluster = cluster
         self.job = make_job(describe(model), cluster, options)
-        assignment = assign_schemes(self.job.architecture, schemes, param_groups, model)
-        self.plan = find_demand(self.job, assignment)
+        self.assignment = assign_schemes(self.job.architecture, schemes, param_groups, model)
+        self.plan = find_demand(self.job, self.assignment)
         self.cost = price_step(self.job, self.plan, cluster.network())
 
     def played(self, each_node: bool = False) -> Iterator[Played]:

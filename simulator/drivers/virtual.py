@@ -8,7 +8,16 @@ import torch
 from torch import Tensor
 
 from detonation import Scheme
-from detonation.driver import Engine, Handle, Layout, StepInput, Traffic, mean_of
+from detonation.driver import (
+    Engine,
+    Handle,
+    Layout,
+    StepInput,
+    Traffic,
+    mean_of,
+    role_of_shape,
+    settle,
+)
 from simulator.drivers.lockstep import Mismatch, Port, Switchboard, run_in_lockstep
 
 Value = TypeVar("Value")
@@ -39,7 +48,8 @@ class VirtualRanks:
         convolutions: Collection[int] = (),
     ) -> None:
         self.shards = shards
-        self._schemes = _for_each(schemes, len(weights[0]))
+        roles = [role_of_shape(weight.shape) for weight in weights[0]]
+        self._schemes, _ = settle(_for_each(schemes, len(roles)), roles)
         self._layouts = [
             [
                 Layout.of(weight.shape, shard, shards, may_stack=index not in convolutions)

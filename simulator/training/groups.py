@@ -5,7 +5,15 @@ from typing import NamedTuple
 from torch import nn
 
 import detonation as dt
-from detonation.driver import ParamGroups, number, parameter_names, read_groups
+from detonation.driver import (
+    ParamGroups,
+    number,
+    parameter_names,
+    read_groups,
+    roles_in,
+    say,
+    settle,
+)
 
 
 class Settings(NamedTuple):
@@ -41,4 +49,7 @@ def assign_settings(
         assigned |= dict.fromkeys(
             group["params"], make_settings(scheme, group.get("lr", lr), decay)
         )
-    return [assigned[name] for name, p in model.named_parameters() if p.requires_grad]
+    roles = [role for p, role in roles_in(model).items() if p.requires_grad]
+    schemes, notes = settle([assigned[role.name].scheme for role in roles], roles)
+    say(notes)
+    return [assigned[r.name]._replace(scheme=own) for r, own in zip(roles, schemes, strict=True)]

@@ -29,6 +29,7 @@ class OurAdapter(Adapter):
     `device` is "cpu" or "cuda".
     """
 
+    schemes: Mapping[str, st.SearchStrategy[Any]] = strategies.ALL_SCHEMES
     takes_any_options = True
     dtypes = tuple(DTYPES)
 
@@ -88,8 +89,8 @@ class OurAdapter(Adapter):
         }
 
     def _row(self, scheme: dt.Scheme | str) -> tuple[str, st.SearchStrategy[Any]]:
-        if isinstance(scheme, str) and scheme in strategies.SCHEMES:
-            return scheme, strategies.SCHEMES[scheme]
+        if isinstance(scheme, str) and scheme in strategies.ALL_SCHEMES:
+            return scheme, strategies.ALL_SCHEMES[scheme]
         scheme = dt.parse_scheme(scheme)
         return str(scheme), st.just(translate(scheme, dt, reference, self._twins))
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 import detonation as dt
-from reference.conformance.strategies import SCHEMES
+from reference.conformance.strategies import ALL_SCHEMES
 from simulator.drivers.virtual import VirtualRanks
 from simulator.verification import vector_files
 
@@ -18,7 +18,7 @@ KINDS = {name.lower(): getattr(dt, name) for name in dt.__all__}
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vectors")
-    vector_files.write(folder, SCHEMES, seed=0)
+    vector_files.write(folder, ALL_SCHEMES, seed=0)
     return folder
 
 
@@ -81,7 +81,7 @@ def test_our_backend_passes_every_vector(folder, command, tmp_path):
         0,
         f"Vectors passed: {len(vectors)}. Failed: 0. Without a result: 0.\n",
     )
-    for scheme in SCHEMES:
+    for scheme in ALL_SCHEMES:
         own = [vector for vector in vectors if vector["file"].startswith(f"{scheme}-")]
         assert max(v["step"] for v in own) > 1000 and max(v["replicas"] for v in own) > 128
 

@@ -18,8 +18,8 @@ from reference.conformance import strategies as some
 from reference.conformance.adapter import with_lrs
 from reference.conformance.checks import search
 
-MODULES = ["wire", "randomness", "rules", "demo", "decoupled", "powersgd", "schedule", "oracle"]
-MODULES += ["payload"]
+MODULES = ["wire", "low_bit", "randomness", "rules", "demo", "decoupled", "powersgd", "schedule"]
+MODULES += ["oracle", "payload"]
 
 
 def mutated_oracle(old, new):

@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 
 from reference.conformance import check, strategies
 
-ANY_SCHEME = st.one_of(list(strategies.SCHEMES.values()))
+ANY_SCHEME = st.one_of(list(strategies.ALL_SCHEMES.values()))
 SELECTING = st.one_of(strategies.demo(), strategies.random(), strategies.striding())
 
 
-@pytest.mark.parametrize("scheme", strategies.SCHEMES)
+@pytest.mark.parametrize("scheme", strategies.ALL_SCHEMES)
 def test_counted_predicted_and_closed_form_bytes_are_equal(ours, scheme, effort):
     ours.meshes = [(2, 1), (2, 2), (3, 1), (1, 2)]
     assert check(ours, "bytes", scheme, **effort(3)).examples

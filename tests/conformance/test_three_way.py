@@ -14,8 +14,8 @@ from simulator.drivers.dry_run import dry_run
 from simulator.verification import OnVirtualRanks
 from simulator.verification.twins import translate
 
-SCHEMES = list(strategies.SCHEMES)
-ANY_SCHEME = st.one_of(list(strategies.SCHEMES.values()))
+SCHEMES = list(strategies.ALL_SCHEMES)
+ANY_SCHEME = st.one_of(list(strategies.ALL_SCHEMES.values()))
 
 
 @pytest.fixture(params=["default", "torch"])

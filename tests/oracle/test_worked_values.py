@@ -183,7 +183,7 @@ def test_a_compressed_outer_step_counts_rounds_and_feeds_back():
 def test_fragments_are_dealt_by_size():
     scheme = ref.DiLoCo(period=5, fragments=2)
     setup = ref.Setup(tuple(ref.Tensor((n,), scheme) for n in (2, 5, 3, 2)))
-    assert [Schedule.of(scheme, setup, i).offset for i in range(4)] == [2, 0, 2, 0]
+    assert [Schedule.of(setup, i).offset for i in range(4)] == [2, 0, 2, 0]
 
 
 def test_a_newcomer_starts_from_the_mean():

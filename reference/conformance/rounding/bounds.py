@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from reference import demo, powersgd, rules, wire
-from reference.conformance.rounding.interval import SLACK, UNIT, Interval
+from reference import demo, low_bit, powersgd, rules, wire
+from reference.conformance.rounding.interval import SLACK, UNDERFLOW, UNIT, Interval
 from reference.options import WireName
 from reference.wire import Array
 
@@ -49,6 +49,31 @@ def _all_reduce(v: Interval, to: WireName) -> Interval:
     additions = np.maximum(np.count_nonzero(v.magnitude, axis=0) - 1, 0)
     growth = (1 + 2.0 ** -wire.SIGNIFICANT_BITS[to]) ** additions - 1
     return v.map(lambda end: end.sum(axis=0)).widened(growth * v.magnitude.sum(axis=0))
+
+
+@_in_place_of(low_bit.total)
+def _total(v: Interval) -> Interval:
+    return v.map(low_bit.total).widened(2.0**-19 * low_bit.total(v.magnitude))
+
+
+@_in_place_of(low_bit.means_by_code)
+def _means_by_code(v: Interval, codes: Interval, B: int) -> Interval:
+    def most(values: Array) -> Array:
+        """Values whose code is in doubt can pull a mean only so far from that of the sure ones."""
+        decoded = np.full(v.shape, -np.inf)
+        for code in range(B):
+            may = (codes.lo <= code) & (code <= codes.hi)
+            sure = may & (codes.lo == codes.hi)
+            count = low_bit.total(sure)
+            mean = low_bit.total(values * sure) / np.maximum(count, 1)
+            pull = low_bit.total((values - mean).clip(min=0) * (may & ~sure)) / (count + 1)
+            largest = values.max(axis=-1, keepdims=True, where=may, initial=-np.inf)
+            size = v.magnitude.max(axis=-1, keepdims=True, where=may, initial=0)
+            bound = np.minimum(mean + pull, largest) + 2.0**-18 * size + UNDERFLOW * (size > 0)
+            decoded = np.where(may, np.maximum(decoded, bound), decoded)
+        return decoded
+
+    return Interval(-most(-v.lo), most(v.hi))
 
 
 def transform_error(h: int, w: int) -> float:

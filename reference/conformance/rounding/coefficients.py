@@ -8,6 +8,7 @@ from reference import demo
 from reference.conformance.rounding.bounds import transform_error
 from reference.conformance.rounding.interval import Interval, Undecided
 from reference.conformance.rounding.ties import admissible
+from reference.low_bit import is_elementwise, keeps_error
 from reference.options import DeMo, Local, Setup
 from reference.wire import Array
 
@@ -25,7 +26,7 @@ class Coefficients:
             after,
         )
         scheme = self.tensor.scheme
-        self.scheme: Any = scheme.compress if isinstance(scheme, Local) else scheme
+        self.scheme: Any = scheme.compressor if isinstance(scheme, Local) else scheme
         # The relative error in a momentum that is held as coefficients and reported as elements.
         self.error = 0.0
         if isinstance(self.scheme, DeMo) and self.scheme.basis != "identity":
@@ -46,17 +47,16 @@ class Coefficients:
         left = demo.one_below_another(left, scheme, self.tensor.matrices(rows))
         # An inner step, or a sum of three gradients, may treat equal inputs unequally.
         twins_tie = scheme.basis == "identity" and scheme is outer and self.shards <= 2
-        wire = getattr(outer, "wire", None) if scheme.wire == "fp32" else scheme.wire
+        alpha = None if keeps_error(scheme.wire) else scheme.alpha
 
         def choose(C: Interval, topk: int, block: demo.Block) -> Interval | Array:
-            if isinstance(wire, str) and self.after:
-                seen: Any = demo.transform(left[:, block.rows, block.columns], block)
-                return admissible(C, topk, seen, scheme.alpha, twins_tie)
-            anything = Interval.around(np.zeros(C.shape), np.inf)
-            kept = admissible(C, topk, anything, scheme.alpha, twins_tie)
-            if isinstance(wire, str):
+            seen: Any = Interval.around(np.zeros(C.shape), np.inf)
+            if self.after:
+                seen = demo.transform(left[:, block.rows, block.columns], block)
+            kept = admissible(C, topk, seen, alpha, twins_tie)
+            if is_elementwise(scheme.wire):
                 return kept
-            # An author's wire sees the whole message, so one doubtful choice puts all in doubt.
+            # A coding wire sees the whole message, so one doubtful choice puts all in doubt.
             if kept.radius.any():
                 raise Undecided
             return kept.lo

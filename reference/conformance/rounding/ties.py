@@ -10,11 +10,14 @@ from reference.conformance.rounding.interval import Interval
 from reference.demo import largest
 
 
-def admissible(C: Interval, topk: int, left: Interval, alpha: float, twins_tie: bool) -> Interval:
+def admissible(
+    C: Interval, topk: int, left: Interval, alpha: float | None, twins_tie: bool
+) -> Interval:
     """For each replica's coefficients C: 1 if kept, 0 if not, and [0, 1] if nothing can tell.
 
-    `left` is what the implementation's momentum holds of C afterwards. With `twins_tie`, equal
-    intervals are an exact tie, since they come from equal inputs through the same arithmetic.
+    `left` is what the implementation's momentum holds of C afterwards. A kept one has lost the
+    share `alpha`, or with None any amount. With `twins_tie`, equal intervals are an exact tie,
+    since they come from equal inputs through the same arithmetic.
     """
     R = len(C)
     if C.lo[0].size <= topk:
@@ -26,7 +29,8 @@ def admissible(C: Interval, topk: int, left: Interval, alpha: float, twins_tie: 
     for r in np.flatnonzero((weakest <= strongest_rival) & size.radius.any(axis=1)):
         rivals = np.flatnonzero(size.hi[r] >= weakest[r])  # The others cannot be kept.
         own, seen = C[r].reshape(-1)[rivals], left[r].reshape(-1)[rivals]
-        looks_kept, looks_dropped = seen.overlaps(own - alpha * own), seen.overlaps(own)
+        looks_dropped = seen.overlaps(own)
+        looks_kept = seen.overlaps(seen if alpha is None else own - alpha * own)
         choice = _follow(
             _beats(size[r, rivals], twins_tie),
             topk,

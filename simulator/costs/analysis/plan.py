@@ -24,6 +24,7 @@ BASELINE = "full:wire=bf16"
 # Every family, at its defaults and at the lighter and heavier settings of its kind.
 CANDIDATES = (
     BASELINE,
+    "full:wire=int4",
     "demo:topk=128,wire=bf16",
     "demo:wire=bf16",
     "demo:topk=8,wire=sign",
@@ -34,9 +35,14 @@ CANDIDATES = (
     "diloco:period=30,wire=bf16",
     "diloco:wire=bf16",
     "diloco:wire=bf16,fragments=8,delay=5,mix=0.5",
-    "diloco:period=30,outer=sgd,compress=demo(topk=64)",
+    "diloco:period=30,wire=int4",
+    "diloco:period=30,wire=bf16,eager=true",
+    "sparseloco",
+    "muloco:wire=int4",
+    "gossip:wire=bf16",
     "desloc:wire=bf16",
     "desloc:period=256,wire=bf16",
+    "desloc:inner=lion,wire=bf16",
     "localadam:wire=bf16",
     "localsgd:wire=bf16",
 )

@@ -14,7 +14,7 @@ from simulator.costs.analysis.figures import figures
 from simulator.costs.hardware.cluster import Cluster
 from simulator.costs.hardware.cluster_file import to_table
 from simulator.costs.models.describe import Model, describe
-from simulator.costs.step.demand import Schemes, assign_schemes, find_demand, name_schemes
+from simulator.costs.step.demand import Schemes, assign_schemes, find_demand, name_schemes, settled
 from simulator.costs.step.job import Options, make_job
 from simulator.costs.step.playback import Pace
 from simulator.costs.units import Count, Duration, Size
@@ -117,14 +117,15 @@ def predict(
     (3162368.0, True, 'bandwidth')
     """
     job = make_job(describe(model), cluster, options)
-    plan = find_demand(job, assign_schemes(job.architecture, scheme, param_groups, model))
+    assignment = assign_schemes(job.architecture, scheme, param_groups, model)
+    plan, (_, choices) = find_demand(job, assignment), settled(job.architecture, assignment)
     numbers = figures(job, plan, cluster.network(), Pace.of(cluster, job.shards))
     return Prediction(
         model=job.architecture.name,
         parameters=job.architecture.parameters,
-        scheme=name_schemes(plan),
+        scheme=name_schemes(assignment),
         cluster=cluster,
-        assumptions=tuple(assumptions(job, plan, cluster)),
+        assumptions=(*assumptions(job, plan, cluster), *choices),
         **_plain(numbers),
     )
 

@@ -132,7 +132,7 @@ def timeline(
     spans = pd.DataFrame(_spans(clock, whole_number("steps", steps, high=MAX_STEPS)))
     spans = spans[spans["end_seconds"] > spans["start_seconds"]]
     spans = spans.sort_values("lane", key=lambda lanes: lanes == "link", kind="stable")
-    name = name_schemes(clock.plan)
+    name = name_schemes(clock.assignment)
     return Timeline(name, cluster, spans.reset_index(drop=True))
 
 

@@ -1,9 +1,11 @@
 """A model reduced to its sizes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
+
+from detonation.driver import Role, roles_by_name
 
 Shape = tuple[int, ...]
 
@@ -14,6 +16,7 @@ class Architecture:
     tensors: Mapping[str, Shape] = field(repr=False)  # the trainable ones, in order, by name
     # Every name of a parameter, tied and frozen ones too, with its first. Only a module has them.
     names: Mapping[str, str] | None = field(default=None, repr=False)
+    known_roles: tuple[Role, ...] = field(default=(), repr=False)  # where names do not tell them
     frozen: int = 0  # parameters that are held but not trained
     multiplied: int  # weights that one token is multiplied by: no look-ups, no idle experts
     blocks: tuple[int, ...] = field(default=(), repr=False)  # parameters in each repeated block
@@ -27,6 +30,10 @@ class Architecture:
     @cached_property
     def shapes(self) -> tuple[Shape, ...]:
         return tuple(self.tensors.values())
+
+    @cached_property
+    def roles(self) -> Sequence[Role]:
+        return self.known_roles or roles_by_name(self.tensors)
 
     @cached_property
     def trainable(self) -> int:

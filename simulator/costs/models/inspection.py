@@ -10,7 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from detonation.driver import convolution_weights, find_blocks, parameter_names, whole_number
+from detonation.driver import (
+    convolution_weights,
+    find_blocks,
+    parameter_names,
+    role_of_shape,
+    roles_in,
+    whole_number,
+)
 from simulator.costs.models.architecture import Architecture, Shape
 from simulator.text_files import read_text
 from simulator.workloads.hugging_face import import_transformers
@@ -28,6 +35,7 @@ def from_shapes(shapes: Iterable[Any]) -> Architecture:
     return Architecture(
         name=f"{len(tensors)} tensors",
         tensors=tensors,
+        known_roles=tuple(map(role_of_shape, tensors.values())),
         multiplied=sum(map(prod, tensors.values())),
         width=_usual_width(tensors.values()),
         seq_len=DEFAULT_SEQUENCE,
@@ -63,6 +71,7 @@ def from_module(model: nn.Module, name: str | None = None) -> Architecture:
         name=name or type(model).__name__,
         tensors=tensors,
         names=parameter_names(model),
+        known_roles=tuple(role for p, role in roles_in(model).items() if p.requires_grad),
         frozen=sum(p.numel() for p in model.parameters() if not p.requires_grad),
         multiplied=_multiplied(model, config),
         blocks=tuple(sum(p.numel() for p in b.parameters()) for b in find_blocks(model, None)),

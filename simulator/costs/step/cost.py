@@ -49,7 +49,7 @@ def price_step(job: Job, plan: Plan, network: Network) -> StepCost:
     (seconds, node_bytes), exposed = fsdp_cost(job, network)
     every_step = sum(stage.elements for stage in plan.stages if stage.timing.period == 1)
     transfers = []
-    for stage in plan.stages:
+    for stage in (leg for whole in plan.stages for leg in whole.legs):
         gathers = _stage_cost(stage, "shard", job, network, shape)
         seconds = seconds + gathers.seconds / stage.timing.period
         node_bytes = node_bytes + gathers.node_bytes / stage.timing.period

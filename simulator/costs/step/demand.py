@@ -1,9 +1,10 @@
 """What the schemes ask of one rank. Every byte comes from a dry run of their own code."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import detonation as dt
-from detonation.driver import ParamGroups, Plan, read_groups
+from detonation.driver import ParamGroups, Plan, read_groups, settle
 from simulator.costs.models.architecture import Architecture
 from simulator.costs.step.job import Job
 from simulator.drivers.dry_run import dry_run
@@ -37,8 +38,18 @@ def assign_schemes(
 
 
 def find_demand(job: Job, assignment: Assignment) -> Plan:
-    return dry_run(job.architecture.shapes, assignment, replicas=job.replicas, shards=job.shards)
+    schemes, _ = settled(job.architecture, assignment)
+    return dry_run(job.architecture.shapes, schemes, replicas=job.replicas, shards=job.shards)
 
 
-def name_schemes(plan: Plan) -> str:
-    return " + ".join(map(str, dict.fromkeys(stage.scheme for stage in plan.stages)))
+@lru_cache(maxsize=256)
+def settled(architecture: Architecture, assignment: Assignment) -> tuple[Assignment, list[str]]:
+    """With the choices that schemes make by a tensor's role, and what they say about them."""
+    asked = assignment if isinstance(assignment, tuple) else [assignment] * len(architecture.roles)
+    schemes, notes = settle(asked, architecture.roles)
+    return assignment if schemes == list(asked) else tuple(schemes), notes
+
+
+def name_schemes(assignment: Assignment) -> str:
+    schemes = assignment if isinstance(assignment, tuple) else [assignment]
+    return " + ".join(map(str, dict.fromkeys(schemes)))

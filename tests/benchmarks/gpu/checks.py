@@ -31,7 +31,7 @@ RESUMED = ["demo:wire=sign", "random", "powersgd:rank=1", "diloco:period=4,delay
 
 def kit(options):
     """The default profile, in three processes for every four cores."""
-    schemes = ["demo"] if options.small else list(strategies.SCHEMES)
+    schemes = ["demo"] if options.small else list(strategies.ALL_SCHEMES)
     settings = {"checks": ["oracle"], "examples": 2} if options.small else {}
     workers = min(max(1, 3 * os.cpu_count() // 4), 12)
     with ProcessPoolExecutor(workers, get_context("spawn")) as pool:

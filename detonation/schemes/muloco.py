@@ -1,0 +1,100 @@
+"""MuLoCo: DiLoCo with Muon inside."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+
+from detonation.core.checks import number
+from detonation.core.options import Range
+from detonation.core.roles import Role, listing
+from detonation.core.rule import Rule
+from detonation.core.scheme import Scheme, part
+from detonation.core.text import resolve
+from detonation.rules import SGD, Muon
+from detonation.schemes.local_recipes import DiLoCo
+from detonation.schemes.local_steps import Recipe
+
+_MUON, _NESTEROV = Muon(momentum=0.9), SGD(momentum=0.8, nesterov=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MuLoCo(DiLoCo):
+    """DiLoCo with Muon on the hidden matrices (Thérien et al., arXiv 2505.23725).
+
+    It finds the embeddings and the head by their layers and names, gives them and all vectors
+    AdamW, and says what it chose. The other options are DiLoCo's.
+
+    Args:
+        inner, rest: The rules for the hidden matrices, and for the rest.
+        rest_lr_factor: The rest's learning rate, as a multiple of the one given.
+        hidden: Your own choice: patterns for the names of the matrices that are hidden, or True or
+            False for all the tensors of a parameter group.
+
+    >>> print(MuLoCo(hidden=["blocks.*", "projection.weight"], wire="int4"))
+    muloco:wire=int4,hidden=(blocks.*,projection.weight)
+    """
+
+    _yields_its_name = True
+
+    period: int = 30
+    inner: Rule | str = _MUON
+    outer: Rule | str = _NESTEROV
+    outer_lr: float = 0.9
+    rest: Rule | str = "adamw"
+    rest_lr_factor: float = 1.0
+    hidden: bool | str | tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("rest", part, Rule)
+        self._check("rest_lr_factor", number, "[0, inf)")
+        if not isinstance(self.hidden, bool | None) and not (
+            self._patterns and all(isinstance(pattern, str) for pattern in self._patterns)
+        ):
+            self._refuse("hidden", "True, False, or patterns for names such as 'blocks.*'")
+
+    def for_tensors(self, tensors: Sequence[Role]) -> tuple[list[Scheme], str]:
+        if isinstance(self.hidden, bool):
+            return [self] * len(tensors), ""
+        chosen = [own.kind == "hidden" for own in tensors]
+        if self.hidden is not None:
+            chosen = [any(_matches(own, pattern) for pattern in self._patterns) for own in tensors]
+            for pattern in self._patterns:
+                if not any(_matches(own, pattern) for own in tensors):
+                    raise ValueError(
+                        f"MuLoCo: hidden has {pattern!r}, which names none of {listing(tensors)}"
+                    )
+        rest = [own for own, hidden in zip(tensors, chosen, strict=True) if not hidden]
+        note = f"MuLoCo uses {self.inner} on {sum(chosen)} of {len(tensors)} tensors, and"
+        note += f" {self.rest} on {listing(rest)}"
+        if not any(own.name for own in tensors):
+            note += "; without the model, it cannot tell embeddings or a head from hidden matrices"
+        each = {hidden: replace(self, hidden=hidden) for hidden in (False, True)}
+        return [each[hidden] for hidden in chosen], f"{note}. Its option `hidden` chooses otherwise"
+
+    def recipe(self) -> Recipe:
+        factor = self.rest_lr_factor if self.hidden is False else 1.0
+        return super().recipe()._replace(lr_factor=factor)
+
+    @property
+    def tunable(self) -> Mapping[str, Range]:
+        return {**super().tunable, "rest_lr_factor": Range(0.03, 3.0, "log")}
+
+    @property
+    def default_lr(self) -> float:
+        """One rate serves both rules, so it lies between theirs."""
+        inner, rest = (resolve(rule, Rule).default_lr for rule in (self.inner, self.rest))
+        return super().default_lr / self._inner_rule.default_lr * (inner * rest) ** 0.5
+
+    @property
+    def _patterns(self) -> tuple[str, ...]:
+        return self.hidden if isinstance(self.hidden, tuple) else (self.hidden,)  # type: ignore[return-value]
+
+    @cached_property
+    def _inner_rule(self) -> Rule:
+        return resolve(self.rest if self.hidden is False else self.inner, Rule)
+
+
+def _matches(tensor: Role, pattern: str) -> bool:
+    return tensor.kind != "vector" and bool(tensor.name) and fnmatchcase(tensor.name, pattern)

@@ -1,0 +1,57 @@
+"""SparseLoCo's wires: even bins around a message's mean, each of which stands for its own mean."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from detonation.kernels.runs import for_each_entry, upload
+from detonation.wires.low_bit import LowBit
+
+SPAN = 6  # Of all the bins, in standard deviations.
+
+
+class Codebook(LowBit):
+    table_dtype: ClassVar[torch.dtype] = torch.float32
+
+    def table_length(self, count: int) -> int:
+        return 2**self.bits if count else 0
+
+    def quantise(self, rows: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
+        bins, values = 2**self.bits, rows.double().flatten()  # A float32 square could overflow.
+        lengths = upload(np.tile([count for count in counts if count], len(rows)), rows.device)
+
+        def totals(terms: Tensor) -> Tensor:
+            """One for each message. Unlike `index_add`, this repeats bit for bit on a GPU."""
+            return torch.segment_reduce(terms, "sum", lengths=lengths, unsafe=True)
+
+        def for_each_value(numbers: Tensor) -> Tensor:
+            return numbers.repeat_interleave(lengths, output_size=len(values))
+
+        deviations = values - for_each_value(totals(values) / lengths)
+        # With a divisor of 1, two values would share a bin for good, however far apart they were.
+        spreads = (totals(deviations.square()) / (lengths - 1).clamp_(min=2)).sqrt_()
+        steps = for_each_value(torch.where(spreads > 0, SPAN / bins * spreads, 1))
+        codes = deviations.div_(steps).add_(bins / 2).round_().clamp_(0, bins - 1).to(torch.uint8)
+        members = ((codes == code).double() for code in range(bins))
+        means = [totals(values * has) / totals(has).clamp_(min=1) for has in members]
+        return codes.view(rows.shape), torch.stack(means, dim=1).float().view(len(rows), -1)
+
+    def look_up(self, codes: Tensor, tables: Tensor, counts: Sequence[int]) -> Tensor:
+        filled = [count for count in counts if count]
+        firsts = for_each_entry(range(0, tables.shape[1], 2**self.bits), filled, codes.device)
+        return tables.gather(1, codes.long().add_(firsts))
+
+
+class Codebook2(Codebook):
+    bits = 2
+
+
+class Codebook3(Codebook):
+    bits = 3
+
+
+class Codebook4(Codebook):
+    bits = 4
