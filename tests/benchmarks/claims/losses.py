@@ -18,6 +18,18 @@ IDENTITY = "demo:topk=128,basis=identity,wire=bf16"
 AVERAGING = "diloco:period=16,outer=sgd,outer_lr=1.0,wire=bf16"
 LOCAL_ADAM = "localadam:period=24,inner=adopt,wire=bf16"
 VARIANTS = [IDENTITY, AVERAGING, LOCAL_ADAM]
+# The newer families. Those that can are set to send a hundredth of AdamW's bytes, or less.
+FIELD = [
+    "muloco:period=15,wire=int2",
+    "muloco:period=4,outer=sgd,wire=codebook2,compress=demo(topk=160,basis=identity,average=all)",
+    "demo:topk=32,wire=int4",
+    "sparseloco:period=4,topk=160",
+    "full:update=muon,wire=bf16",
+    "full:wire=int4",
+    "diloco:period=16,wire=bf16,eager=true",
+    "gossip:period=16,wire=bf16",
+    "desloc:period=22,inner=lion,wire=bf16",
+]
 
 
 def run_study(schemes, folder=FOLDER, **changes):
@@ -27,7 +39,7 @@ def run_study(schemes, folder=FOLDER, **changes):
 
 @cache
 def whole():
-    return run_study([*DEMO_SCHEMES, *VARIANTS])
+    return run_study([*DEMO_SCHEMES, *VARIANTS, *FIELD])
 
 
 def study():
