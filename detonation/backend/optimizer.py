@@ -197,7 +197,7 @@ class Optimizer(torch.optim.Optimizer):
         """Unlike torch's, this keeps the state's type, and checks everything before any change."""
         self._refresh()
         states = matching_states(
-            state_dict, self.param_groups, self._shards, stamp(self._transport)
+            state_dict, self.param_groups, self._shards, dict(self._trained), stamp(self._transport)
         )
         # Flattening drops the step from the states, and format 1 has it only there.
         counters = dict(state_dict["param_groups"][0]["counters"])

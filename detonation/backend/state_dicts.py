@@ -9,7 +9,7 @@ from torch import Tensor
 from detonation.backend.transport import GroupTransport
 from detonation.core.inheritance import inherited
 from detonation.core.layout import Layout
-from detonation.core.scheme import Scheme, parse_scheme
+from detonation.core.scheme import Scheme
 from detonation.core.shard import Shard
 
 STATE_FORMAT = 2
@@ -30,6 +30,7 @@ def matching_states(
     state_dict: Mapping[str, Any],
     groups: Sequence[Mapping[str, Any]],
     shards: Mapping[Tensor, Shard],
+    schemes: Mapping[Tensor, Scheme],
     own_stamp: Mapping[str, Any],
 ) -> dict[Tensor, Mapping[str, Tensor]]:
     """Each trained parameter's saved state, in today's format."""
@@ -45,9 +46,9 @@ def matching_states(
         for key, own in {"shard": own_stamp["shard"], "scheme": str(live["scheme"])}.items():
             if saved.get(key) != own:
                 raise ValueError(f"the saved state has {key} {saved.get(key)}, not {own}")
-        scheme = parse_scheme(live["scheme"])
         for number, parameter in zip(saved["params"], live["params"], strict=True):
             if shard := shards.get(parameter):
+                scheme = schemes[parameter]
                 _require_own_replica(saved.get("replica"), own_stamp["replica"], shard, scheme)
                 if (state := state_dict["state"].get(number)) is None:
                     raise ValueError(f"the saved state has nothing for tensor {shard.index}")

@@ -35,6 +35,11 @@ SCHEMES = [
     "desloc:period=4,state_periods=(8,reset)",
     "localadam:period=4,delay=2",
     "localsgd:period=4",
+    "full:wire=int4,update=lion",
+    "sparseloco:period=4,topk=4,fragments=2",
+    "muloco:period=4,wire=int2",
+    "diloco:period=4,eager=true,wire=int8",
+    "gossip:period=4,delay=3",
 ]
 RUNS = [{"scheme": scheme} for scheme in SCHEMES] + [{"scheme": "demo", "dtype": torch.bfloat16}]
 

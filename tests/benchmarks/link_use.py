@@ -14,7 +14,6 @@ from simulator.costs.units import Bandwidth
 from simulator.workloads.sampler import Sampler
 from tests.benchmarks.links import Links
 from tests.benchmarks.virtual_speed import million_lm
-from tests.extending.methods import Pairs, Slices
 
 RATE = "100 Mbps"
 # Each scheme with the rows of its 1024-column matrix, and its kind of collective.
@@ -23,8 +22,11 @@ EXCHANGES = [
     ("random:fraction=1/4", 3072, "all_reduce"),
     ("demo:topk=1024,wire=fp32", 2048, "all_gather"),
     ("diloco:period=1,inner=sgd", 1024, "all_reduce"),
-    (Pairs(period=1, inner="sgd"), 1024, "swap"),
-    (Slices(), 1024, "all_to_all, then all_gather"),
+    ("gossip:period=1,inner=sgd", 1024, "swap"),
+    ("full:wire=int4,update=sgd", 8192, "slices"),
+    ("full:wire=int2,update=sgd", 12288, "slices"),
+    ("sparseloco:period=1,topk=1024,inner=sgd", 6144, "all_gather"),
+    ("muloco:period=1,wire=int8,hidden=false", 4096, "slices"),
 ]
 STREAMING = "diloco:period=12,fragments=2,mix=0.5,delay={}"
 TURNS = 7  # What is hidden is a small difference of noisy times.
@@ -46,7 +48,7 @@ def time_exchanges():
             "all_reduce": 2 * (nodes - 1) / nodes,
             "all_gather": nodes - 1,
             "swap": 1,
-            "all_to_all, then all_gather": 2 * (nodes - 1) / (nodes + 1),
+            "slices": 2 * (nodes - 1) / nodes,
         }[kind]
         cluster = sim.Cluster(nodes=nodes, bandwidth=RATE, latency=0, device="cpu")
         predicted = sim.predict([weight.shape], scheme, cluster).comm_seconds

@@ -64,6 +64,7 @@ class DeafToTheScheduler(Mutant):
 KEPT = "return m - scheme.alpha * q, Q"
 RANKING = 'np.argsort(-np.abs(C[r]), axis=None, kind="stable")'
 ADAM, MUON = some.full(update=AdamW()), some.full(update=Muon())
+INT8 = some.full(wire="int8")
 
 # Each fault: the change, the schemes to try it on, and the checks that must each notice.
 FAULTS = {
@@ -92,7 +93,7 @@ FAULTS = {
         "oracle",
     ),
     "top-k ranked in bfloat16": (
-        (RANKING, RANKING.replace("C[r]", 'round_to(C[r], "bf16")')),
+        (RANKING, RANKING.replace("C[r]", 'arrives(C[r], "bf16")')),
         some.demo(basis="dct", chunk=64, topk=5),
         "oracle",
     ),
@@ -145,6 +146,42 @@ FAULTS = {
         some.desloc(inner=AdamW(), state_periods=("reset", "reset")),
         "oracle",
     ),
+    "rounding error dropped": (
+        ("self.state[error] + v if keeps_error(wire) else v", "v"),
+        some.full(wire="int4", update=SGD()),
+        "oracle conserve",
+    ),
+    "the owner's rounding is not fed back": (
+        ("R * (means - returned)", "0 * means"),
+        some.full(wire="int2", update=SGD()),
+        "oracle conserve",
+    ),
+    "integers by truncation": (("np.rint(runs /", "np.trunc(runs /"), INT8, "oracle"),
+    "scales not counted": (("2 * math.ceil(k / RUN)", "0"), INT8, "oracle bytes"),
+    "a code stands for its bin's middle": (
+        ("total(v * has) / np.maximum(total(has), 1)", "total(v) / v.shape[-1] + code - B / 2"),
+        some.full(wire="codebook2"),
+        "oracle",
+    ),
+    "SparseLoCo subtracts the unrounded values": (
+        ("np.where(kept, leaves, 0.0)", "np.where(kept, C, 0.0)"),
+        some.sparseloco(wire="codebook2", topk=5),
+        "oracle conserve",
+    ),
+    "Lion blends its new momentum": (
+        ("np.sign(blend)", "np.sign(β1 * state[m] + (1 - β1) * g)"),
+        "lion",
+        "oracle",
+    ),
+    "MuLoCo has one rate": (("factor * self.tensor.lr", "self.tensor.lr"), "muloco", "oracle"),
+    "an eager update is merely late": (
+        ('(drift - state["previous"]) / len(drift)', "0"),
+        "eager",
+        "oracle",
+    ),
+    "the pairs never change": (("scheme.seed, round)]", "scheme.seed, 0)]"), "gossip", "oracle"),
+    "last round's change left out": (("", "", "previous"), "eager", "reload"),
+    "rounding error left out": (("", "", "error"), INT8, "reload"),
     "index bytes not counted": (("packed(k, (z - 1).bit_length()) + ", ""), "demo", "oracle bytes"),
     "momentum left out of the checkpoint": (("", "", "momentum"), "demo", "reload machine"),
     "step left out of the checkpoint": (("", "", "t"), "striding", "reload machine"),

@@ -24,6 +24,11 @@ def test_momentum_is_conserved(ours, effort):
     assert check(ours, "conserve", SELECTING, **effort(10)).examples
 
 
+@pytest.mark.parametrize("scheme", ["low-bit", "sparseloco"])
+def test_feedback_loses_nothing(ours, scheme, effort):
+    assert check(ours, "conserve", scheme, **effort(10)).examples
+
+
 def test_looking_at_an_exchange_in_flight_changes_nothing(ours, effort):
     ours.meshes = [(2, 1), (2, 2)]
     assert check(ours, "repeat", strategies.desloc(period=3, delay=2), **effort(6)).examples

@@ -4,21 +4,27 @@ The gradient depends on the weights, so that it matters when it is taken. The op
 papers leave open are torch's.
 """
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 import reference as ref
-from reference import demo as general_demo
-from reference import wire
+from reference import low_bit, wire
 from reference.methods.demo import demo
 from reference.methods.desloc import desloc_adam
 from reference.methods.diloco import diloco
+from reference.methods.eager import eager_diloco
 from reference.methods.flexdemo import flexdemo
+from reference.methods.gossip import gossip
+from reference.methods.lion import lion
 from reference.methods.local_sgd import local_sgd
+from reference.methods.muloco import muloco
 from reference.methods.powersgd import powersgd
+from reference.methods.sparseloco import sparseloco
 from reference.methods.streaming_diloco import streaming_diloco
-from reference.randomness import gaussian, random_elements
+from reference.randomness import gaussian, partners, random_elements
 
 START, LR, STEPS = np.random.default_rng(0).normal(size=(12, 10)), 0.05, 24
 each_count = pytest.mark.parametrize("workers", [1, 3])
@@ -28,16 +34,16 @@ each_count = pytest.mark.parametrize("workers", [1, 3])
 def without_rounding(monkeypatch):
     """The papers have no wire, so the two can then agree to float64's precision."""
     monkeypatch.setattr(wire, "nearest", lambda values, to: values)
-    assert general_demo.round_to(np.array(0.1), "fp32") == 0.1
+    assert low_bit.arrives(np.array([0.1]), "fp32") == 0.1
 
 
 def grad(worker, t, x):
     return np.sin(x) + np.random.default_rng([worker, t]).normal(size=x.shape)
 
 
-def general(scheme, replicas, shards=1, decay=0.0, tensors=1):
-    setup = ref.Setup((ref.Tensor(START.shape, scheme, LR, decay),) * tensors, replicas, shards)
-    state = ref.initial_state(setup, [START] * tensors)
+def general(scheme, replicas, shards=1, decay=0.0, tensors=1, start=START):
+    setup = ref.Setup((ref.Tensor(start.shape, scheme, LR, decay),) * tensors, replicas, shards)
+    state = ref.initial_state(setup, [start] * tensors)
     for t in range(STEPS):
         ranks = range(setup.ranks)
         gradients = [[grad(n, t, own["x"][n // shards]) for own in state] for n in ranks]
@@ -84,6 +90,39 @@ def test_streaming_diloco(workers, delay, mix):
     for offset, ours in zip((0, 2, 4), general(scheme, workers, decay=0.1, tensors=3), strict=True):
         optimizers = adamws(workers), nesterov()
         assert_agree(ours, streaming_diloco(START, grad, STEPS, 6, offset, delay, mix, *optimizers))
+
+
+@each_count
+def test_eager_updates(workers):
+    (ours,) = general(ref.DiLoCo(period=4, eager=True), workers, decay=0.1)
+    outer = [nesterov() for _ in range(workers)]
+    assert_agree(ours, eager_diloco(START, grad, STEPS // 4, 4, adamws(workers), outer))
+
+
+@pytest.mark.parametrize("workers", [1, 4, 5])
+def test_gossip(workers):
+    (ours,) = general(ref.Gossip(period=4), workers, decay=0.1)
+    pairs = partial(partners, workers, 0)
+    assert_agree(ours, gossip(START, grad, STEPS // 4, 4, adamws(workers), 0.5, 0.7, pairs))
+
+
+@each_count
+def test_sparseloco(workers):
+    (ours,) = general(ref.SparseLoCo(period=4, chunk=4, topk=3), workers, decay=0.1)
+    Q = partial(low_bit.codebook, bits=2)
+    assert_agree(ours, sparseloco(START, grad, STEPS // 4, 4, adamws(workers), 1, 0.95, 4, 3, Q))
+
+
+@each_count
+def test_muloco(workers):
+    (ours,) = general(ref.MuLoCo(period=4), workers, start=START.T)
+    papers = muloco(START.T, grad, STEPS // 4, 4, workers, LR, 0.9, 0.9, 0.8)
+    assert_agree(ours.swapaxes(1, 2), papers.T)
+
+
+def test_lion():
+    (ours,) = general(ref.NoSync(update="lion"), 1, decay=0.1)
+    assert_agree(ours, lion(START, grad, STEPS, LR, 0.9, 0.99, 0.1))
 
 
 @each_count

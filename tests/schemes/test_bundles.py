@@ -78,6 +78,8 @@ SCHEMES = [
     *("demo:basis=random,chunk=16,update=sgd", "demo:basis=identity,wire=sign", "demo"),
     *("random:wire=sign", "striding:update=adamw", "full:wire=bf16", "nosync:update=adopt"),
     *("desloc:period=2", "diloco:period=3,fragments=2,delay=1,mix=0.5,compress=random"),
+    *("full:wire=int4,update=lion", "sparseloco:period=2", "gossip:period=2,wire=int8"),
+    "diloco:period=2,eager=true,wire=codebook3",
     dt.Full(wire=Scaled(), update=Normalised()),
     dt.DeMo(wire=Scaled(), basis="identity"),
     FirstAndLargest(wire=Scaled()),
@@ -175,7 +177,9 @@ def test_a_gpu_step_makes_few_operations_and_waits_once(model, scheme, on_gpu):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("scheme", ["demo:wire=sign", "random", "striding", "desloc:period=2"])
+@pytest.mark.parametrize(
+    "scheme", ["demo:wire=sign", "random", "striding", "desloc:period=2", "full:wire=int4"]
+)
 def test_more_small_tensors_add_no_operation(scheme, dtype, on_gpu):
     few, many = (on_gpu(launches.SMALL_TENSORS * n, scheme, dtype=dtype) for n in (5, 50))
     assert many.operations == few.operations
