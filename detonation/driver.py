@@ -11,11 +11,12 @@ To run schemes on ranks of your own kind
     `slab_size` is how many elements to work on at a time.
 To price schemes without running them
     `make_plan` gives the `Plan` that the engine would carry out: `PlannedStage`s, each with its
-    `Timing` and `Message`s. `find_blocks` says what FSDP would gather at a time.
+    `Timing` and `Message`s. A `StandIn` plays one stage by itself. `find_blocks` says what FSDP
+    would gather at a time.
 To read options as `prepare` does
     `read_groups` reads `ParamGroups`, given `parameter_names`. `whole_number`, `number`, `flag` and
     `one_of` check single options. `written` says which of a method's `Options` the user chose,
-    and `with_written` carries that over to a copy.
+    and `with_written` carries that over to a copy. `read_value` reads one option's text.
     `settle` lets schemes choose by each tensor's `Role`, which `roles_in`, `roles_by_name` or
     `role_of_shape` finds, and `say` tells the user what they chose.
 To work beside the backend on real ranks
@@ -39,6 +40,8 @@ from detonation.core.groups import ParamGroups, parameter_names, read_groups
 from detonation.core.layout import Layout, convolution_weights, slab_size
 from detonation.core.options import Options, with_written, written
 from detonation.core.plan import Plan, PlannedStage, make_plan
+from detonation.core.rehearsal import StandIn
 from detonation.core.roles import Role, role_of_shape, roles_by_name, roles_in
 from detonation.core.scheme import say, settle
 from detonation.core.state import mean_of
+from detonation.core.text import read_value

@@ -84,14 +84,14 @@ def _read_options(text: str, chosen: type[Options]) -> dict[str, Any]:
             raise ValueError(f"{chosen.__name__}: {name} needs a value, as in {name}=...")
         if name in options:
             raise ValueError(f"{chosen.__name__}: {name} is given twice")
-        options[name] = _read_value(value)
+        options[name] = read_value(value)
     return options
 
 
-def _read_value(text: str) -> Any:
+def read_value(text: str) -> Any:
     """Nested parts stay text: their owner knows which kind to resolve them as."""
     if text[0] in "([" and text[-1] in ")]":
-        return tuple(_read_value(item) for item in _split(text[1:-1]))
+        return tuple(read_value(item) for item in _split(text[1:-1]))
     for number in (int, float):
         with suppress(ValueError):
             return number(text)

@@ -28,6 +28,11 @@ ModelName = Annotated[
 ]
 
 
+EvidenceFolder = Annotated[
+    Path | None, typer.Option(help="The folder of a finished study, for the loss gap.")
+]
+
+
 class _Option(NamedTuple):
     kind: Any  # int, float, str or a quantity
     help: str
@@ -40,12 +45,22 @@ _SHARED = {
     "latency": _Option(Duration, "One way between nodes. Default: 1ms."),
     "device": _Option(str, f"{', '.join(DEVICES)}. Default: h100."),
     "backend": _Option(str, "nccl or gloo. Default: the device's."),
-    "shards": _Option(int, "Ranks in a replica. Default: a node's."),
-    "batch_size": _Option(int, "Sequences in one rank's micro-batch. Default: the model's."),
+    "sites": _Option(int, "Places among which the nodes are divided equally. Default: 1."),
+    "wan_bandwidth": _Option(Bandwidth, "One site's link, each way, shared by its nodes."),
+    "wan_latency": _Option(Duration, "One way between sites."),
+    "gpu_hour_price": _Option(float, "In your own currency."),
+    "egress_gb_price": _Option(float, "For a GB that leaves a site."),
+    "node_mtbf": _Option(Duration, "One node's mean time between failures, such as 2000h."),
+    "restart_time": _Option(Duration, "From a failure until the node trains again. Default: 10min."),
+    "on_failure": _Option(str, "restart from a checkpoint (the default), or continue."),
+    "checkpoint_seconds": _Option(str, "The time to save. Default: at 1 GB/s a node."),
+    "checkpoint_interval": _Option(str, "Such as 30min. Default: the best."),
+    "shards": _Option(int, "Ranks in a replica. Default: a site's, or without sites a node's."),
+    "batch_size": _Option(int, "Sequences in one rank's micro-batch. Default: what fits."),
     "seq_len": _Option(int, "Tokens in a sequence. Default: the model's."),
     "accumulate": _Option(int, "Micro-batches in a step. Default: 1."),
     "precision": _Option(str, "bf16, fp16 or fp32. Default: bf16 on a GPU."),
-    "mfu": _Option(float, "The share of peak FLOPS that compute attains. Default: 0.4."),
+    "mfu": _Option(float, "The share of peak FLOPS that compute attains. Default: predicted."),
     "compute_seconds": _Option(str, "Instead of --mfu, a step's passes as measured on one node."),
     "optimizer_seconds": _Option(str, "The optimizer's step as measured on one node."),
     "total_tokens": _Option(str, "The length of the run, such as 20B."),

@@ -10,8 +10,8 @@ from detonation.driver import ParamGroups
 from simulator.costs.hardware.cluster import Cluster
 from simulator.costs.models.describe import Model, describe
 from simulator.costs.step.cost import price_step
-from simulator.costs.step.demand import Schemes, assign_schemes, find_demand
-from simulator.costs.step.job import Options, make_job
+from simulator.costs.step.demand import Schemes, assign_schemes, find_demand, make_job
+from simulator.costs.step.job import Options
 from simulator.costs.step.playback import Pace, Played, play
 
 

@@ -1,21 +1,14 @@
 """Setting a scheme's compression to a share of the dense bytes."""
 
-import math
 import warnings
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
-
-import numpy as np
 
 import detonation as dt
 from detonation.driver import number, whole_number, with_written, written
+from simulator.costs.analysis.knobs import nearest_setting
 from simulator.costs.models.describe import Model, describe
 from simulator.drivers.dry_run import dry_run
 
 TOLERANCE = 0.1
-GRID_POINTS = 4096  # For a knob that is neither whole nor in proportion to the bytes.
 ROUND_MATRIX = ((1024, 1024),)
 
 
@@ -51,33 +44,10 @@ def at_budget(
     def sent(candidate: dt.Scheme) -> float:
         return payload(candidate) / dense
 
-    nearest, is_at_limit = _nearest(scheme, share, sent)
+    nearest, is_at_limit = nearest_setting(scheme, share, sent)
     if abs(sent(nearest) / share - 1) > TOLERANCE:
         miss = f"{nearest} is nearest to a share of {share:.3g}, and sends {sent(nearest):.3g}"
         if is_at_limit:
             raise ValueError(f"the budget is out of this scheme's reach: {miss}")
         warnings.warn(miss, stacklevel=2)
     return with_written(nearest, written(scheme))
-
-
-def _nearest(
-    scheme: dt.Scheme, share: float, sent: Callable[[dt.Scheme], float]
-) -> tuple[dt.Scheme, bool]:
-    """The best setting, and whether the share lies beyond the knob's range."""
-    if (knob := scheme.knob) is None:
-        raise ValueError(f"{scheme} has no topk, fraction, rank or period to set, nor another knob")
-    turn = knob.turn or (lambda value: replace(scheme, **{knob.option: value}))
-    least, most = knob.least, knob.most
-    values: Sequence[Any]
-    if isinstance(least, int) and isinstance(most, int):
-        values = range(least, most + 1) if least < most else range(least, most - 1, -1)
-    else:
-        in_proportion = most * share / sent(turn(most))
-        if least <= in_proportion <= most and abs(sent(turn(in_proportion)) / share - 1) < 0.01:
-            return turn(in_proportion), False
-        spaced: Any = np.geomspace if least * most > 0 else np.linspace
-        values = spaced(least, most, GRID_POINTS).tolist()
-    above = bisect_left(values, share, key=lambda value: sent(turn(value)))
-    neighbours = [turn(value) for value in values[max(0, above - 1) : above + 1]]
-    nearest = min(neighbours, key=lambda near: abs(math.log(max(sent(near), 1e-300) / share)))
-    return nearest, len(neighbours) == 1

@@ -13,6 +13,7 @@ import detonation as dt
 from detonation.driver import ParamGroups, flag, number, one_of, whole_number
 from simulator.costs import Cluster
 from simulator.costs.models.describe import describe
+from simulator.costs.step.job import check_shards
 from simulator.training import footprint
 from simulator.training.groups import assign_settings, make_settings
 from simulator.training.observers import Callback, CompressionGauge, call_back, checked_callbacks
@@ -85,6 +86,8 @@ def train(
     steps = whole_number("steps", steps)
     shards = checked_shards(cluster, shards)
     resize = _checked_resize(resize, steps)
+    if resize and cluster.sites > 1:
+        raise ValueError("resize cannot tell at which site nodes come and go; leave out the sites")
     main = make_settings(scheme, lr, weight_decay)
     lr_factor(schedule, 0, steps)
     eval_every = steps if eval_every is None else whole_number("eval_every", eval_every)
@@ -213,6 +216,8 @@ def _checked_device(given: str | torch.device) -> torch.device:
 def checked_shards(cluster: Cluster, shards: int | None) -> int:
     if not isinstance(cluster, Cluster):
         raise ValueError(f"cluster must be a Cluster, such as Cluster(nodes=2), not {cluster!r}")
+    if cluster.sites > 1:
+        return check_shards(cluster.usual_shards if shards is None else shards, cluster)
     gpus = cluster.gpus_per_node
     if shards is not None and gpus % whole_number("shards", shards):
         choices = ", ".join(str(count) for count in range(1, gpus + 1) if gpus % count == 0)

@@ -84,7 +84,7 @@ class Run:
         if not isinstance(cluster, Cluster):
             raise ValueError("retime takes a Cluster, such as run.cluster.replace(latency='50 ms')")
         shards = self._timing.options["shards"]
-        same_mesh = cluster.ranks == self.cluster.ranks and cluster.gpus_per_node % shards == 0
+        same_mesh = cluster.ranks == self.cluster.ranks and cluster.usual_shards % shards == 0
         if cluster.nodes != self.cluster.nodes and self._timing.resize:
             same_mesh = False
         if not same_mesh:

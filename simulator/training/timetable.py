@@ -42,6 +42,8 @@ class Timetable:
 
 def _with_nodes(cluster: Cluster, nodes: int) -> Cluster:
     """Where nodes differ, the last ones leave, and newcomers repeat the list from its start."""
+    if nodes == cluster.nodes:
+        return cluster
     uneven = {
         name: [value[node % len(value)] for node in range(nodes)]
         for name, value in cluster.options().items()

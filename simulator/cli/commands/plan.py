@@ -1,4 +1,4 @@
-"""`detonation plan`: schemes ranked by predicted speed."""
+"""`detonation plan`: which scheme to run on a cluster."""
 
 from typing import Annotated
 
@@ -6,7 +6,8 @@ import typer
 
 from simulator import costs
 from simulator.cli.options import Json, Schemes, print_json
-from simulator.cli.setting import ModelName, Setting, takes_setting
+from simulator.cli.setting import EvidenceFolder, ModelName, Setting, takes_setting
+from simulator.studies import Study
 
 
 @takes_setting
@@ -19,15 +20,21 @@ def plan(
         typer.Option(
             "--utilisation",
             "--utilization",
-            help="Report the bandwidth at which compute fills this share of a step.",
+            help="The share of a step that compute should fill.",
         ),
     ] = 0.8,
+    ranking: Annotated[
+        bool, typer.Option("--ranking", help="Only rank the usual settings by speed.")
+    ] = False,
+    evidence: EvidenceFolder = None,
     as_json: Json = False,
 ) -> None:
-    """Rank schemes by predicted speed (not loss), with each one's bottleneck."""
+    """Recommend a scheme, with each family's days, cost and loss gap."""
     cluster, options = setting.single()
-    ranking = costs.plan(model, cluster, schemes, utilisation=utilisation, **options)
+    options |= {"ranking": ranking, "evidence": evidence and Study.load(evidence)}
+    table = costs.plan(model, cluster, schemes, utilisation=utilisation, **options)
     if as_json:
-        print_json({"schemes": ranking.to_dict("records"), "notes": ranking.attrs["notes"]})
+        more = {name: table.attrs[name] for name in ("notes", "recommendation")}
+        print_json({"schemes": table.to_dict("records")} | more)
     else:
-        print(ranking)
+        print(table)

@@ -7,8 +7,9 @@ import typer
 
 from simulator import costs
 from simulator.cli.options import Json, Scheme, check_output, print_json
-from simulator.cli.setting import ModelName, Setting, takes_setting
+from simulator.cli.setting import EvidenceFolder, ModelName, Setting, takes_setting
 from simulator.costs.analysis.timeline import SUFFIXES
+from simulator.studies import Study
 
 
 @takes_setting
@@ -20,14 +21,16 @@ def predict(
         Path | None,
         typer.Option(help="Write the first steps as a Chrome trace (.json) or a plot (.png)."),
     ] = None,
+    evidence: EvidenceFolder = None,
     as_json: Json = False,
 ) -> None:
-    """Predict a step's bytes, time and memory on a cluster, without training."""
+    """Predict bytes, time, memory, cost and loss on a cluster, without training."""
     cluster, options = setting.single()
     if timeline is not None:
         check_output(timeline, *SUFFIXES)
         costs.timeline(model, scheme, cluster, **options).save(timeline)
-    prediction = costs.predict(model, scheme, cluster, **options)
+    study = evidence and Study.load(evidence)
+    prediction = costs.predict(model, scheme, cluster, evidence=study, **options)
     if as_json:
         print_json(prediction.to_dict())
     else:

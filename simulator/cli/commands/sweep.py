@@ -1,10 +1,11 @@
 """`detonation sweep`: predictions over a grid."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from detonation.driver import read_value
 from simulator import costs
 from simulator.cli.options import Json, Schemes, check_output, print_json
 from simulator.cli.setting import ModelName, Setting, takes_setting
@@ -17,6 +18,9 @@ def sweep(
     setting: Setting,
     model: ModelName = "olmo-1b",
     schemes: Schemes = None,
+    vary: Annotated[
+        list[str] | None, typer.Option(help="A scheme's option, as period=10,30,100.")
+    ] = None,
     csv: Annotated[Path | None, typer.Option(help="Write every row and column here.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw it to a .png, .svg or .pdf.")] = None,
     x: Annotated[
@@ -34,7 +38,8 @@ def sweep(
         check_output(csv)
     if plot is not None:
         check_output(plot, ".png", ".svg", ".pdf")
-    table = costs.sweep(model, schemes or DEFAULT_SCHEMES, setting.base, **setting.values)
+    grid = setting.values | dict(map(_option_values, vary or ()))
+    table = costs.sweep(model, schemes or DEFAULT_SCHEMES, setting.base, **grid)
     if csv is not None:
         table.to_csv(csv, index=False)
     if plot is not None:
@@ -43,3 +48,10 @@ def sweep(
         print_json(table.to_dict("records"))
     else:
         print(table)
+
+
+def _option_values(text: str) -> tuple[str, list[Any]]:
+    name, _, values = text.partition("=")
+    if not values:
+        raise ValueError(f"--vary takes an option and its values, as period=10,30, not {text!r}")
+    return name.strip(), list(read_value(f"({values})"))

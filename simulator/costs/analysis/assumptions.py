@@ -4,16 +4,20 @@ from collections.abc import Iterator
 
 from detonation.driver import Plan
 from simulator.costs.hardware.cluster import Cluster
-from simulator.costs.step.job import LAUNCH_SECONDS_PER_TENSOR, Job
+from simulator.costs.run.failures import describe_failures
+from simulator.costs.run.money import describe_bill
+from simulator.costs.step.compute import describe_compute
+from simulator.costs.step.job import Job
 from simulator.costs.step.memory import USABLE_SHARE
-from simulator.costs.units import Count, Duration, Size
+from simulator.costs.units import Count, Size
 
 LINUX_SEND_BUFFER = 4 * 2**20
 LONG_LINK_SECONDS = 1e-3  # NCCL's own choice assumes microseconds
+NCCL_LARGE_MESSAGE, NCCL_MANY_NODES = 64 * 2**20, 32  # Published logs agree with us beyond and below.
 
 
 def assumptions(job: Job, plan: Plan, cluster: Cluster) -> Iterator[str]:
-    model, network = job.architecture, cluster.network()
+    model = job.architecture
     mesh = f"{job.replicas:,} x {job.shards} ranks (replicas x shards)"
     batches = f"{job.accumulate} x " * (job.accumulate > 1)
     yield (
@@ -22,23 +26,21 @@ def assumptions(job: Job, plan: Plan, cluster: Cluster) -> Iterator[str]:
     )
     yield from model.notes
     yield from plan.cautions
-    yield _compute(job)
+    yield describe_compute(job)
     if job.optimizer_seconds is None:
-        yield "the optimizer's own time is estimated from the memory that it touches"
+        yield "the optimizer's own time is estimated from its memory traffic and its launches"
     if cluster.nodes > 1:
-        framing = f"TCP with an MTU of {cluster.mtu}" if cluster.transport == "tcp" else "RDMA"
-        yield f"{framing}; the links carry nothing else and lose nothing"
-        window = Size(2 * network.latency * network.bandwidth / job.replica_group.sharing)
-        if cluster.transport == "tcp" and window > LINUX_SEND_BUFFER:
-            yield f"TCP's buffers let a rank keep {window} in flight, which Linux's defaults do not"
-    if cluster.backend == "nccl" and cluster.nodes > 2 and network.latency >= LONG_LINK_SECONDS:
-        yield "NCCL takes the faster of ring and tree, which on a long link may need NCCL_ALGO"
-    if any(isinstance(v, tuple) for v in (cluster.bandwidth, cluster.latency, cluster.speed)):
+        yield from _links(job, plan)
+    if any(isinstance(value, tuple) for value in cluster.options().values()):
         yield "every node waits for the slowest node and the worst link"
     if any(m.kind == "swap" for stage in plan.stages for bucket in stage.messages for m in bucket):
         yield "a swap's partner is on another node, and waits for the slowest node as all others do"
+    if cluster.sites == 1 and (cluster.wan_bandwidth or cluster.wan_latency):
+        yield "there is one site, so wan_bandwidth and wan_latency are not used"
     if cluster.stragglers:
         yield str(cluster.stragglers)
+    yield describe_failures(job, plan)
+    yield from filter(None, [describe_bill(job)])
     recomputed = ", recomputed in the backward pass" * job.recompute
     yield (
         f"float32 weights; {job.precision} activations{recomputed}; "
@@ -46,11 +48,25 @@ def assumptions(job: Job, plan: Plan, cluster: Cluster) -> Iterator[str]:
     )
 
 
-def _compute(job: Job) -> str:
-    if job.compute_seconds is not None:
-        return f"compute takes {Duration(job.compute_seconds)}, as given"
-    peak = f"{job.device.peak_flops(job.precision) / 1e12:,g} TFLOPS in {job.precision}"
-    if job.arithmetic_seconds < job.launch_seconds:
-        each = Duration(LAUNCH_SECONDS_PER_TENSOR)
-        return f"compute is bound by launching kernels, at {each} a tensor"
-    return f"compute runs at {job.mfu:.0%} of {peak}"
+def _links(job: Job, plan: Plan) -> Iterator[str]:
+    cluster, group = job.cluster, job.replica_group
+    network = cluster.network().wan or cluster.network()
+    framing = f"TCP with an MTU of {cluster.mtu}" if network.transport == "tcp" else "RDMA"
+    yield f"{framing}; the links carry nothing else and lose nothing"
+    slow = group.by_site or group
+    window = Size(2 * network.latency * network.bandwidth / slow.sharing)
+    if network.transport == "tcp" and window > LINUX_SEND_BUFFER:
+        yield f"TCP's buffers let a rank keep {window} in flight, which Linux's defaults do not"
+    if cluster.backend != "nccl":
+        return
+    if slow.per_node > group.per_node:
+        yield "NCCL's ring leaves each site once, which needs ranks in order and NCCL_ALGO=Ring"
+    elif slow.nodes > 2 and network.latency >= LONG_LINK_SECONDS:
+        yield "NCCL takes the faster of ring and tree, which on a long link may need NCCL_ALGO"
+    # Here latency is so short that NCCL's own overheads, which are not modelled, set the time.
+    sizes = [size for stage in plan.stages for size in stage.payload]
+    if network.latency < LONG_LINK_SECONDS and sizes and min(sizes) < NCCL_LARGE_MESSAGE:
+        yield "warning: on fast networks, messages under 64 MiB have taken up to 17 times as long"
+    nodes = [job.shard_group.nodes] + [group.nodes] * bool(sizes)
+    if max(nodes) > NCCL_MANY_NODES:
+        yield "warning: among 256 nodes, large collectives have taken up to 5 times as long"

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 
 from detonation.driver import Plan
-from simulator.costs.hardware.collectives import Network, Numbers
+from simulator.costs.hardware.collectives import Cost, Network, Numbers
+from simulator.costs.run.failures import goodput
+from simulator.costs.run.money import bill
 from simulator.costs.step.averages import mean_and_peak_seconds
 from simulator.costs.step.cost import price_step
 from simulator.costs.step.job import Job
@@ -17,24 +19,29 @@ def figures(job: Job, plan: Plan, network: Network, pace: Pace) -> dict[str, Any
     """The numeric fields of `Prediction`, by name."""
     cost = price_step(job, plan, network)
     step, peak = mean_and_peak_seconds(cost, pace)
-    node_bytes = sum((t.node_bytes / t.timing.period for t in cost.transfers), 0.0)
-    sending = sum((t.seconds / t.timing.period for t in cost.transfers), 0.0)
+    sent = Cost(0.0, 0.0)
+    for own in cost.transfers:
+        sent = sent.plus(Cost(own.seconds, own.node_bytes, own.site_bytes), 1 / own.timing.period)
 
     slowness = pace.slowness.max()
     steady = Pace(pace.slowness.max(keepdims=True))
     steady_step = mean_and_peak_seconds(cost, steady)[0] if pace.stragglers else step
     waiting = np.maximum(steady_step - cost.work_seconds * slowness, 0)
     sharding = cost.sharding_seconds * slowness
-    if job.shard_group.nodes > 1:
-        node_bytes, sending = node_bytes + cost.sharding.node_bytes, sending + cost.sharding.seconds
-        waiting, sharding = waiting + sharding, 0.0
-    sending = sending * (job.nodes > 1)
+    shards = job.shard_group
+    in_site = job.cluster.sites > 1 and shards.nodes > 1 and shards.by_site is None
+    slowest = sent  # What the parts "bandwidth" and "latency" are about.
+    if shards.nodes > 1:
+        sent = sent.plus(cost.sharding)
+    if shards.nodes > 1 and not in_site:
+        slowest, waiting, sharding = sent, waiting + sharding, 0.0
     between_nodes = waiting * (job.nodes > 1)
-    by_bandwidth = between_nodes * _share(node_bytes / network.bandwidth, sending)
+    by_bandwidth = between_nodes * _share(network.busy_seconds(slowest), slowest.seconds)
     time = {
         "compute": cost.compute_seconds * slowness,
         "optimizer": cost.optimizer_seconds * slowness,
-        "inside the node": sharding + waiting - between_nodes,
+        "inside the node": sharding * (not in_site) + waiting - between_nodes,
+        **({"inside the site": sharding} if in_site else {}),
         "bandwidth": by_bandwidth,
         "latency": between_nodes - by_bandwidth,
         "stragglers": np.maximum(step - steady_step, 0),
@@ -43,16 +50,24 @@ def figures(job: Job, plan: Plan, network: Network, pace: Pace) -> dict[str, Any
     memory = memory_parts(job, plan)
     memory_bytes = sum(memory.values())
     fits = memory_bytes <= USABLE_SHARE * job.device.memory
-    steps = np.ceil(job.total_tokens / job.tokens_per_step) if job.total_tokens else None
+    useful, days, parts = goodput(job, plan, step).share, None, {}
+    if job.total_tokens:
+        steps = np.ceil(job.total_tokens / job.tokens_per_step)
+        days = steps * step / useful / 86400
+        parts = bill(job, 86400 * days, steps, sent)
     return {
         "payload_bytes": plan.payload_bytes,
-        "inter_node_bytes": node_bytes,
-        "comm_seconds": sending,
+        "inter_node_bytes": sent.node_bytes,
+        "inter_site_bytes": sent.site_bytes if job.cluster.sites > 1 else None,
+        "comm_seconds": sent.seconds * (job.nodes > 1),
         "step_seconds": step,
         "peak_step_seconds": peak,
         "utilisation": _share(time["compute"], step),
         "tokens_per_second": job.tokens_per_step / np.maximum(step, np.finfo(float).tiny ** 0.5),
-        "days": None if steps is None else steps * step / 86400,
+        "goodput": useful,
+        "days": days,
+        "cost": sum(parts.values()) if parts else None,
+        "bill": parts,
         "memory_bytes": memory_bytes,
         "fits": fits,
         "bottleneck": np.where(fits, _largest_part(time), "memory"),

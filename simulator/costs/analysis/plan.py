@@ -1,26 +1,28 @@
-"""`plan`: which schemes are fast on this cluster, and what network each would need."""
+"""`plan`: which scheme to run on this cluster, and what each would take."""
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Unpack
+from functools import cache
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 
 import detonation as dt
-from detonation.driver import number
+from detonation.driver import flag, number
+from simulator.costs.analysis.advice import BASELINE, FAMILIES, Candidate, choose, launch_lines, mildest, study_command
 from simulator.costs.analysis.figures import figures
 from simulator.costs.analysis.predict import Prediction, predict
 from simulator.costs.analysis.sweep import RARELY_SHOWN, RESULTS, as_list
 from simulator.costs.analysis.table import Table
 from simulator.costs.hardware.cluster import Cluster
 from simulator.costs.models.describe import Model, describe
-from simulator.costs.step.demand import find_demand
-from simulator.costs.step.job import Job, Options, make_job
+from simulator.costs.run.loss import Evidence, LossGap, is_synchronised, loss_gap
+from simulator.costs.step.demand import find_demand, make_job
+from simulator.costs.step.job import Job, Options
 from simulator.costs.step.playback import Pace
 from simulator.costs.units import Duration
 
-BASELINE = "full:wire=bf16"
 # Every family, at its defaults and at the lighter and heavier settings of its kind.
 CANDIDATES = (
     BASELINE,
@@ -55,38 +57,97 @@ def plan(
     schemes: Iterable[dt.Scheme | str] | None = None,
     *,
     utilisation: float = 0.8,
+    ranking: bool = False,
+    evidence: Evidence | None = None,
     **options: Unpack[Options],
 ) -> pd.DataFrame:
-    """Rank schemes by predicted speed, those that fit in memory first. Loss is not predicted.
+    """Find each family's mildest setting that keeps the GPUs busy, and recommend one.
 
-    Besides `Prediction`'s numbers, each row has its `speedup` over `Full(wire="bf16")` and
-    `needed_bandwidth_mbps`, the slowest link on which its passes fill the share `utilisation` of a
-    step; infinite if none does. Other options are `predict`'s.
+    The table has those settings, marked as `shortlisted`, among a fixed list of usual ones. It is
+    sorted by speed, with those that fit in memory first, and prints only its shortlist. Besides
+    `Prediction`'s numbers, a row has its `speedup` over `Full(wire="bf16")`, and
+    `needed_bandwidth_mbps`: the slowest link, between sites if there are any, on which it reaches
+    the target, or infinity. `attrs["recommendation"]` has the `scheme`, the `reason`, the lines to
+    `launch` it, and a `study` of those whose loss is unknown. It is None if nothing fits.
 
-    >>> ranking = plan("gpt2", Cluster(bandwidth="100 Mbps"), ["full", "random"])
-    >>> ranking.scheme.tolist(), ranking.bottleneck.tolist()
+    Args:
+        schemes: Choose among these alone, as they are.
+        utilisation: The target for the share of a step in forward and backward passes.
+        ranking: Only rank the usual settings by speed.
+        evidence, options: As for `predict`.
+
+    >>> found = plan("gpt2", Cluster(bandwidth="100 Mbps"), ["full", "random"])
+    >>> found.scheme.tolist(), found.bottleneck.tolist()
     (['random', 'full'], ['bandwidth', 'bandwidth'])
     """
     target = number("utilisation", utilisation, "(0, 1]")
-    architecture = describe(model)
-    job = make_job(architecture, cluster, options)
-    candidates = map(
-        dt.parse_scheme, as_list("schemes", CANDIDATES if schemes is None else schemes)
-    )
-    baseline, alone = (predict(architecture, s, cluster, **options) for s in (BASELINE, "nosync"))
-    rows, cautions = [], []
-    for scheme in dict.fromkeys(candidates):
-        found = predict(architecture, scheme, cluster, **options)
-        cautions += find_demand(job, scheme).cautions
-        rows.append(
-            {"scheme": found.scheme, "speedup": baseline.step_seconds / found.step_seconds}
-            | {name: getattr(found, name) for name in RESULTS if getattr(found, name) is not None}
-            | {"needed_bandwidth_mbps": 8e-6 * _needed_bandwidth(job, scheme, cluster, target)}
-        )
+    job = make_job(describe(model), cluster, options)
+    listed = as_list("schemes", CANDIDATES if schemes is None else schemes)
+    listed = shortlist = list(map(dt.parse_scheme, listed))
+
+    @cache
+    def candidate(scheme: dt.Scheme) -> Candidate:
+        found = predict(job.architecture, scheme, cluster, evidence=evidence, **options)
+        return Candidate(scheme, found, loss_gap(scheme, job.architecture, job.replicas, evidence))
+
+    baseline, alone = (candidate(dt.parse_scheme(text)).found for text in (BASELINE, "nosync"))
+    # No scheme mends what is lost inside a replica, and sending ever less in vain costs loss.
+    aim = target if alone.utilisation >= target else target * alone.utilisation
+    if schemes is None and not flag("ranking", ranking):
+        shortlist = [mildest(own, lambda s: candidate(s).found.utilisation, aim) for own in FAMILIES]
+    rows = [
+        _row(candidate(scheme), baseline)
+        | {"needed_bandwidth_mbps": 8e-6 * _needed_bandwidth(job, scheme, cluster, target)}
+        | {"shortlisted": scheme in shortlist}
+        for scheme in dict.fromkeys(listed + shortlist)
+    ]
     table = Table(sorted(rows, key=lambda row: (not row["fits"], row["step_seconds"])))
-    table.attrs["unshown"] = [*RARELY_SHOWN, "payload_bytes", "fits"]
-    table.attrs["notes"] = [*_notes(alone, target, table["fits"].any()), *cautions]
+    unshown = [*RARELY_SHOWN, "payload_bytes", "fits", "shortlisted", "loss_gap_source"]
+    unshown += ["inter_node_bytes"] * (cluster.sites > 1) + ["goodput"] * (alone.goodput == 1)
+    cautions = [own for scheme in shortlist for own in find_demand(job, scheme).cautions]
+    notes = [*_notes(alone, target, table["fits"].any()), *cautions]
+    advice = None if ranking else _recommend([*map(candidate, shortlist)], job, aim)
+    table.attrs.update(unshown=unshown, recommendation=advice, notes=_in_words(advice) + notes)
     return table
+
+
+def _row(own: Candidate, baseline: Prediction) -> dict[str, Any]:
+    found, gap = own.found, own.gap or LossGap(np.nan, np.nan, np.nan, "")
+    figures = {name: getattr(found, name) for name in RESULTS} | {"loss_gap": gap.expected}
+    return (
+        {"scheme": found.scheme, "speedup": baseline.step_seconds / found.step_seconds}
+        | {name: value for name, value in figures.items() if value is not None}
+        | {"loss_gap_low": gap.low, "loss_gap_high": gap.high, "loss_gap_source": gap.source}
+    )
+
+
+def _recommend(shortlist: list[Candidate], job: Job, target: float) -> dict[str, Any] | None:
+    if (chosen := choose(shortlist, target)) is None:
+        return None
+    best, reason = chosen
+    fast = [own for own in shortlist if own.found.fits and own.found.utilisation >= target]
+    unknown = list(dict.fromkeys(own.scheme for own in [best, *fast] if own.gap is None))
+    rivals = list(dict.fromkeys([best.scheme, *unknown]))
+    is_in_doubt = unknown and not is_synchronised(best.scheme)
+    return {
+        "scheme": str(best.scheme),
+        "reason": reason,
+        "launch": launch_lines(best.scheme, job),
+        "study": study_command(rivals, job) if is_in_doubt else None,
+    }
+
+
+def _in_words(advice: dict[str, Any] | None) -> list[str]:
+    if advice is None:
+        return []
+    lines = ["", f"Recommended: {advice['scheme']}", advice["reason"]]
+    lines += [f"    {line}" for line in advice["launch"]]
+    if advice["study"]:
+        lines += [
+            "To measure the unknown gaps on a small model, run this and pass its folder as evidence:",
+            f"    {advice['study']}",
+        ]
+    return [*lines, ""]
 
 
 def _needed_bandwidth(job: Job, scheme: dt.Scheme, cluster: Cluster, target: float) -> float:
@@ -95,7 +156,12 @@ def _needed_bandwidth(job: Job, scheme: dt.Scheme, cluster: Cluster, target: flo
     low, high = SLOWEST_LINK, FASTEST_LINK
     for _ in range(3):
         grid = np.geomspace(low, high, 40)
-        network = replace(cluster.network(), bandwidth=grid)
+        network = cluster.network()
+        if network.wan is None:
+            network = replace(network, bandwidth=grid)
+        else:  # The array's shape is read from the node's link.
+            near = np.full_like(grid, network.bandwidth)
+            network = replace(network, bandwidth=near, wan=replace(network.wan, bandwidth=grid))
         enough = figures(job, demand, network, pace)["utilisation"] >= target
         if not np.any(enough):
             return np.inf
@@ -108,8 +174,8 @@ def _needed_bandwidth(job: Job, scheme: dt.Scheme, cluster: Cluster, target: flo
 
 def _notes(alone: Prediction, target: float, any_fits: bool) -> list[str]:
     notes = [
-        "This ranks speed, not loss: a scheme that sends less may need more steps, or end worse. "
-        "Check with `compare`.",
+        "The rows are in order of speed, not loss. A loss gap is over synchronised training on the"
+        " same tokens, and is blank without evidence.",
         f"Speed-up is over {BASELINE}. Needed bandwidth is for {target:.0%} utilisation at this "
         f"latency. Replicas that never talk (nosync) take {Duration(alone.step_seconds)} a step.",
         f"For {alone.model} on {alone.cluster}, assuming:",

@@ -1,6 +1,6 @@
 """`predict`: one model, one scheme, one cluster."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from html import escape
 from typing import Any, Unpack
@@ -11,13 +11,15 @@ from tabulate import tabulate
 from detonation.driver import ParamGroups
 from simulator.costs.analysis.assumptions import assumptions
 from simulator.costs.analysis.figures import figures
+from simulator.costs.analysis.table import show_gap
 from simulator.costs.hardware.cluster import Cluster
 from simulator.costs.hardware.cluster_file import to_table
 from simulator.costs.models.describe import Model, describe
-from simulator.costs.step.demand import Schemes, assign_schemes, find_demand, name_schemes, settled
-from simulator.costs.step.job import Options, make_job
+from simulator.costs.run.loss import Evidence, LossGap, loss_gap
+from simulator.costs.step.demand import Schemes, assign_schemes, find_demand, make_job, name_schemes, settled
+from simulator.costs.step.job import Options
 from simulator.costs.step.playback import Pace
-from simulator.costs.units import Count, Duration, Size
+from simulator.costs.units import Count, Duration, Size, three_digits
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -30,17 +32,24 @@ class Prediction:
     cluster: Cluster
     payload_bytes: float  # one rank's, as `opt.traffic` counts; the largest where they differ
     inter_node_bytes: float  # what one node sends, headers included
+    inter_site_bytes: float | None  # what one site sends, if there are several
     comm_seconds: float  # between nodes, whether or not compute hides it
     step_seconds: float
     peak_step_seconds: float  # the longest step of the cycle
     utilisation: float  # the share of the step in forward and backward passes
     tokens_per_second: float  # of the whole cluster
-    days: float | None  # for `total_tokens`
+    goodput: float  # the share of the time that neither failures nor checkpoints take
+    days: float | None  # for `total_tokens`, with that time
+    cost: float | None  # of those days, at the cluster's prices
+    loss_gap: float | None  # the expected excess over the synchronised loss, as a share of it
+    loss_gap_range: tuple[float, float] | None
+    loss_gap_source: str | None
     memory_bytes: float  # one GPU's
     fits: bool
     bottleneck: str  # "memory", or the largest part of `time`
     time: Mapping[str, float]  # the parts of `step_seconds`
     memory: Mapping[str, float]  # the parts of `memory_bytes`
+    bill: Mapping[str, float]  # the parts of `cost`
     assumptions: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
@@ -59,18 +68,28 @@ class Prediction:
         rows = [
             ("payload, one rank", Size(self.payload_bytes)),
             ("sent by one node", Size(self.inter_node_bytes)),
+            *_if_known("sent by one site", self.inter_site_bytes, Size),
             ("time between nodes", Duration(self.comm_seconds)),
             ("step", Duration(self.step_seconds)),
             *((f"- {name}", Duration(part)) for name, part in self.time.items() if part),
             ("longest step", Duration(self.peak_step_seconds)),
             ("utilisation", f"{self.utilisation:.1%}"),
             ("tokens a second", Count(self.tokens_per_second)),
-            *([] if self.days is None else [("whole run", Duration(86400 * self.days))]),
+            *[("goodput", f"{self.goodput:.1%}")] * (self.goodput < 1),
+            *_if_known("whole run", self.days, lambda days: Duration(86400 * days)),
+            *_if_known("cost", self.cost, three_digits),
+            *((f"- {name}", three_digits(part)) for name, part in self.bill.items()),
+            ("loss gap", self._loss_gap()),
             ("memory, one GPU", f"{Size(self.memory_bytes)}, {verdict} {capacity}"),
             *((f"- {name}", Size(part)) for name, part in self.memory.items() if part),
             ("bottleneck", self.bottleneck),
         ]
         return [(name, str(value)) for name, value in rows]
+
+    def _loss_gap(self) -> str:
+        if self.loss_gap is None or self.loss_gap_range is None:
+            return "no evidence"
+        return show_gap(self.loss_gap, *self.loss_gap_range)
 
     def __repr__(self) -> str:
         table = tabulate(self._rows(), disable_numparse=True)
@@ -92,9 +111,10 @@ def predict(
     cluster: Cluster,
     *,
     param_groups: ParamGroups | None = None,
+    evidence: Evidence | None = None,
     **options: Unpack[Options],
 ) -> Prediction:
-    """Bytes, seconds and memory for a step, without training.
+    """Bytes, seconds and memory for a step, and days, cost and loss for a run, without training.
 
     Args:
         model: A preset's or workload's name, an `nn.Module` (on the meta device too), a `Workload`,
@@ -102,14 +122,20 @@ def predict(
         scheme: A scheme or its text form, or a list with one for each trainable tensor.
         param_groups: Dicts of `params` and their own `scheme`. `params` holds the module's
             parameters, or patterns of their names such as "*norm*".
-        shards: Ranks in a replica. The default is a node's GPUs; a multiple spans nodes.
-        batch_size, seq_len, accumulate: One rank's micro-batch, and how many make a step.
+        evidence: A finished `Study`. Where one of its rows is like the scheme, that gives `loss_gap`.
+        shards: Ranks in a replica. The default is a site's GPUs, or without sites a node's.
+        batch_size, seq_len, accumulate: One rank's micro-batch, and how many make a step. The
+            default batch is the model's usual one, halved until it fits.
         precision: Of the passes: "bf16" (the default on a GPU), "fp16" or "fp32".
         recompute: Activation checkpointing, block by block.
-        mfu: The share of the device's peak FLOPS that the passes attain; 0.4 by default.
+        mfu: The share of the device's peak FLOPS that the passes attain. By default it follows
+            from the device and the model's shapes.
         compute_seconds: Instead of `mfu`, a whole step's passes as measured on one node.
         optimizer_seconds: The mean time of `opt.step()` as measured on one node.
-        total_tokens: The length of the run, such as 2e10 or "20B", for `days`.
+        total_tokens: The length of the run, such as 2e10 or "20B", for `days` and `cost`.
+        on_failure: "restart" from the last checkpoint, or "continue" without the node's replica.
+        checkpoint_seconds: The time that one takes. By default each node writes 1 GB a second.
+        checkpoint_interval: The work between two, such as "30 min". By default it is the best.
 
     >>> cluster = Cluster(nodes=4, gpus_per_node=8, bandwidth="1 Gbps", latency="10 ms")
     >>> prediction = predict("olmo-1b", "demo:topk=16", cluster)
@@ -120,14 +146,26 @@ def predict(
     assignment = assign_schemes(job.architecture, scheme, param_groups, model)
     plan, (_, choices) = find_demand(job, assignment), settled(job.architecture, assignment)
     numbers = figures(job, plan, cluster.network(), Pace.of(cluster, job.shards))
+    gap = loss_gap(assignment, job.architecture, job.replicas, evidence)
     return Prediction(
         model=job.architecture.name,
         parameters=job.architecture.parameters,
         scheme=name_schemes(assignment),
         cluster=cluster,
-        assumptions=(*assumptions(job, plan, cluster), *choices),
+        assumptions=(*assumptions(job, plan, cluster), *choices, *_about(gap)),
+        loss_gap=gap and gap.expected,
+        loss_gap_range=gap and (gap.low, gap.high),
+        loss_gap_source=gap and gap.source,
         **_plain(numbers),
     )
+
+
+def _about(gap: LossGap | None) -> list[str]:
+    return [f"the loss gap is {gap.source}"] if gap and gap.high else []
+
+
+def _if_known(name: str, value: float | None, show: Callable[[Any], object]) -> list[Any]:
+    return [] if value is None else [(name, show(value))]
 
 
 def _plain(numbers: dict[str, Any]) -> dict[str, Any]:

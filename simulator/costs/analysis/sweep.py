@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cache
 from itertools import islice, product
 from math import prod
@@ -16,24 +16,28 @@ from torch import nn
 import detonation as dt
 from detonation.driver import one_of
 from simulator.costs.analysis.figures import figures
+from simulator.costs.analysis.knobs import with_option
 from simulator.costs.analysis.table import Table
 from simulator.costs.hardware.cluster import OPTIONS, Cluster
 from simulator.costs.hardware.collectives import Network
 from simulator.costs.models.architecture import Architecture
 from simulator.costs.models.describe import Model, describe
-from simulator.costs.step.demand import find_demand
-from simulator.costs.step.job import Job, Options, check_shards, make_job
+from simulator.costs.run.loss import loss_gap
+from simulator.costs.step.demand import find_demand, make_job
+from simulator.costs.step.job import Job, Options, check_shards
 from simulator.costs.step.playback import Pace
 from simulator.drivers.dry_run import message_formats
 from simulator.workloads import Workload
 
 MAX_POINTS = 1_000_000
 RESULTS = (
-    *("payload_bytes", "inter_node_bytes", "comm_seconds", "step_seconds", "peak_step_seconds"),
-    *("utilisation", "tokens_per_second", "days", "memory_bytes", "fits", "bottleneck"),
+    *("payload_bytes", "inter_node_bytes", "inter_site_bytes", "comm_seconds", "step_seconds"),
+    *("peak_step_seconds", "utilisation", "tokens_per_second", "goodput", "days", "cost"),
+    *("loss_gap", "memory_bytes", "fits", "bottleneck"),
 )
 RARELY_SHOWN = ("comm_seconds", "peak_step_seconds", "tokens_per_second")
 _LINKS = ("bandwidth", "latency", "intra_bandwidth", "intra_latency", "host_bandwidth")
+_WAN = {"wan_bandwidth": "bandwidth", "wan_latency": "latency"}
 _ALWAYS_LISTED = ("nodes", "gpus_per_node", "bandwidth_mbps", "latency_ms")
 
 
@@ -45,20 +49,22 @@ def sweep(
 ) -> pd.DataFrame:
     """Predict every combination of models, schemes, clusters and options, one in each row.
 
-    Each keyword is an option of `Cluster` or of `predict`, with one value or a list to sweep over.
+    Each keyword is an option of `Cluster`, of `predict` or of a scheme, such as `period`, with one
+    value or a list to sweep over. A scheme that lacks the option is the same in each of its rows.
     The result has the numeric fields of `Prediction`; `plot_sweep` draws it.
 
     >>> frame = sweep("gpt2", ["full", "demo"], nodes=[2, 8], bandwidth=["100 Mbps", "10 Gbps"])
     >>> len(frame), frame.scheme[frame.step_seconds.idxmax()]
     (8, 'full')
     """
+    models, parsed = _models(model), [*map(dt.parse_scheme, as_list("schemes", schemes))]
+    of_schemes = {field.name: None for scheme in parsed for field in fields(scheme)}
     for name in grid:
-        one_of("option", name, (*OPTIONS, *Options.__annotations__))
+        one_of("option", name, (*OPTIONS, *Options.__annotations__, *of_schemes))
     axes = {name: as_list(name, values) for name, values in grid.items()}
     bases = as_list("cluster", Cluster() if cluster is None else cluster)
     if wrong := [base for base in bases if not isinstance(base, Cluster)]:
         raise ValueError(f"cluster must be a Cluster or a list of them, not {wrong[0]!r}")
-    models, parsed = _models(model), [*map(dt.parse_scheme, as_list("schemes", schemes))]
     points = len(models) * len(parsed) * len(bases) * prod(map(len, axes.values()))
     if points > MAX_POINTS:
         raise ValueError(
@@ -70,15 +76,19 @@ def sweep(
     settings = list(_combinations({name: axes[name] for name in axes if name not in OPTIONS}))
     shardings, described = axes.get("shards", [None]), _describe(clusters)
     batches = _batcher(clusters, shardings)
-    swept = [name for name in axes if name not in OPTIONS and len(axes[name]) > 1]
+    swept = [n for n in axes if n not in OPTIONS and (len(axes[n]) > 1 or n in of_schemes)]
     frames = []
     for architecture, options, scheme in product(map(describe, models), settings, parsed):
         labels = {"model": architecture.name, "scheme": str(scheme)}
         chosen = {name: options[name] for name in swept}
-        results = _results(architecture, scheme, cast(Options, options), batches(scheme))
+        own = {name: value for name, value in options.items() if name in Options.__annotations__}
+        for name in (field.name for field in fields(scheme) if field.name in options.keys() - own):
+            scheme = with_option(scheme, name, options[name])
+        results = _results(architecture, scheme, cast(Options, own), batches(scheme))
         frames.append(labels | described | chosen | results)
     table = Table(pd.concat(map(pd.DataFrame, frames), ignore_index=True))
-    constant = [name for name in ("model", *_ALWAYS_LISTED) if table[name].nunique() == 1]
+    listed = ("model", "goodput", "loss_gap", *_ALWAYS_LISTED)
+    constant = [name for name in listed if table[name].nunique(dropna=False) == 1]
     table.attrs["unshown"] = [*constant, *RARELY_SHOWN]
     return table
 
@@ -111,9 +121,13 @@ class _Batch:
         self.first = clusters[0]
         self.nodes = np.array([cluster.nodes for cluster in clusters])
         self.of_each_size = {cluster.nodes: cluster for cluster in clusters}.values()
-        networks = [cluster.network() for cluster in clusters]
-        links: dict[str, Any] = {n: np.array([getattr(x, n) for x in networks]) for n in _LINKS}
-        self.network: Network = replace(networks[0], **links)
+        self.network = _stacked([cluster.network() for cluster in clusters])
+
+
+def _stacked(networks: list[Any]) -> Network:
+    first = networks[0]
+    links = {name: np.array([getattr(x, name) for x in networks]) for name in (*_LINKS, "ring_latency")}
+    return replace(first, **links, wan=first.wan and _stacked([x.wan for x in networks]))
 
 
 _Batches = dict[tuple[int, ...], _Batch]  # Each under the positions of its clusters.
@@ -124,10 +138,12 @@ def _batcher(clusters: list[Cluster], shardings: list[Any]) -> Callable[[dt.Sche
     alike: dict[tuple[Hashable, tuple[int, ...]], list[int]] = defaultdict(list)
     for position, c in enumerate(clusters):
         shards = (
-            s if isinstance(s, int | np.integer) and s > 0 else c.gpus_per_node for s in shardings
+            s if isinstance(s, int | np.integer) and s > 0 else c.usual_shards for s in shardings
         )
         pace = (c.speed, c.stragglers and (c.stragglers, c.nodes))
-        hardware = (c.gpus_per_node, c.device, c.backend, c.transport, c.mtu, pace)
+        money = (c.gpu_hour_price, c.egress_gb_price, c.node_mtbf, c.restart_time)
+        mesh = (c.gpus_per_node, c.sites, c.usual_shards)
+        hardware = (mesh, c.device, c.backend, c.transport, c.mtu, pace, money)
         alike[hardware, tuple(int(c.ranks // s) for s in shards)].append(position)
     batch = cache(lambda positions: _Batch([clusters[i] for i in positions]))
 
@@ -151,18 +167,21 @@ def _job(architecture: Architecture, batch: _Batch, options: Options) -> Job:
 def _results(
     architecture: Architecture, scheme: dt.Scheme, options: Options, batches: _Batches
 ) -> dict[str, np.ndarray]:
-    parts = defaultdict(list)
+    parts, known = defaultdict(list), set()
     for batch in batches.values():
         job = _job(architecture, batch, options)
         pace = Pace.of(batch.first, job.shards)
-        found = figures(
-            replace(job, nodes=batch.nodes), find_demand(job, scheme), batch.network, pace
-        )
+        every = replace(job, nodes=batch.nodes)
+        found = figures(every, find_demand(job, scheme), batch.network, pace)
+        counts, places = np.unique(every.replicas, return_inverse=True)
+        gaps = (loss_gap(scheme, architecture, count, None) for count in counts.tolist())
+        found["loss_gap"] = np.array([gap.expected if gap else np.nan for gap in gaps])[places]
+        known |= {name for name in RESULTS if found[name] is not None}
         for name in RESULTS:
-            if found[name] is not None:
-                parts[name].append(np.broadcast_to(found[name], batch.nodes.shape))
+            value = np.nan if found[name] is None else found[name]
+            parts[name].append(np.broadcast_to(value, batch.nodes.shape))
     order = np.argsort(np.concatenate(list(batches)))
-    return {name: np.concatenate(values)[order] for name, values in parts.items()}
+    return {name: np.concatenate(values)[order] for name, values in parts.items() if name in known}
 
 
 def _describe(clusters: list[Cluster]) -> dict[str, list[Any]]:
@@ -171,6 +190,10 @@ def _describe(clusters: list[Cluster]) -> dict[str, list[Any]]:
     columns: dict[str, list[Any]] = {}
     for name in OPTIONS:
         values = [getattr(each, name) for each in (networks if name in _LINKS else clusters)]
+        if name in _WAN:
+            values = [getattr(x.wan, _WAN[name], np.nan) for x in networks]
+        elif name in ("node_mtbf", "restart_time"):
+            name, values = f"{name}_seconds", [np.nan if v is None else float(v) for v in values]
         if name.endswith("bandwidth"):
             name, values = f"{name}_mbps", [8 * value / 1e6 for value in values]
         elif name.endswith("latency"):
@@ -183,6 +206,6 @@ def _describe(clusters: list[Cluster]) -> dict[str, list[Any]]:
             values = [
                 np.min(value).item() if isinstance(value, tuple) else value for value in values
             ]
-        if name in _ALWAYS_LISTED or len(set(values)) > 1:
+        if name in _ALWAYS_LISTED or pd.Series(values).nunique(dropna=False) > 1:
             columns[name] = values
     return columns

@@ -11,6 +11,7 @@ from tabulate import tabulate
 from simulator.costs.units import Bandwidth, Count, Duration, Size, three_digits
 
 MOST_ROWS_SHOWN = 60
+_GAP = ["loss_gap", "loss_gap_low", "loss_gap_high"]
 
 
 def _bandwidth(mbps: float, if_infinite: str = "unlimited") -> str:
@@ -25,6 +26,9 @@ _FORMATS: dict[str, Callable[[Any], object]] = {
     "_mbps": _bandwidth,
     "_ms": lambda milliseconds: Duration(milliseconds / 1e3),
     "utilisation": "{:.1%}".format,
+    "goodput": "{:.1%}".format,
+    "loss_gap": "{:+.1%}".format,
+    "cost": three_digits,
     "tokens_per_second": Count,
     "days": three_digits,
     "speedup": three_digits,
@@ -44,9 +48,21 @@ def show(column: str, value: Any) -> str:
     return str(next(formats, str)(value))
 
 
+def show_gap(expected: float, low: float, high: float) -> str:
+    """
+    >>> show_gap(0.004, -0.006, 0.02), show_gap(0, 0, 0)
+    ('+0.4% (-0.6% to +2.0%)', 'none')
+    """
+    if math.isinf(expected):
+        return "diverged"
+    if not high and not low:
+        return "none"
+    return f"{expected:+.1%}" + f" ({low:+.1%} to {high:+.1%})" * math.isfinite(high)
+
+
 def heading(column: str) -> str:
-    if column == "inter_node_bytes":
-        return "sent by node"
+    if column in ("inter_node_bytes", "inter_site_bytes"):
+        return f"sent by {column.split('_')[1]}"
     for unit in ("_bytes", "_seconds", "_mbps", "_ms"):
         column = column.removesuffix(unit)
     return column.replace("_", " ")
@@ -57,13 +73,17 @@ class Table(pd.DataFrame):
 
     def _text(self, style: str) -> str:
         half = MOST_ROWS_SHOWN // 2
-        cut = len(self) > MOST_ROWS_SHOWN
-        frame = pd.concat([self.head(half), self.tail(half)]) if cut else self
+        frame = self[self["shortlisted"]] if "shortlisted" in self else self
+        hidden = len(frame) - MOST_ROWS_SHOWN
+        frame = pd.concat([frame.head(half), frame.tail(half)]) if hidden > 0 else frame
+        if set(_GAP) <= set(frame):
+            gaps = ["" if pd.isna(gap[0]) else show_gap(*gap) for gap in frame[_GAP].to_numpy()]
+            frame = frame.assign(loss_gap=gaps).drop(columns=_GAP[1:])
         frame = frame.drop(columns=self.attrs.get("unshown", []), errors="ignore")
         names = [str(name) for name in frame.columns]
         rows = [list(map(show, names, row)) for row in frame.itertuples(index=False)]
-        if cut:
-            rows.insert(half, [f"({len(self) - MOST_ROWS_SHOWN:,} more)"])
+        if hidden > 0:
+            rows.insert(half, [f"({hidden:,} more)"])
         headings = [heading(name) for name in names]
         if style != "html":
             headings = [text.replace(" ", "\n", 1) for text in headings]
@@ -73,5 +93,8 @@ class Table(pd.DataFrame):
         return "\n".join([self._text("simple"), *self.attrs.get("notes", ())])
 
     def _repr_html_(self) -> str:
-        notes = (f"<p>{escape(note)}</p>" for note in self.attrs.get("notes", ()))
+        notes = (
+            f"<pre>{escape(note)}</pre>" if note.startswith(" ") else f"<p>{escape(note)}</p>"
+            for note in filter(None, self.attrs.get("notes", ()))
+        )
         return self._text("html") + "".join(notes)

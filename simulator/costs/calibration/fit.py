@@ -2,8 +2,9 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -45,44 +46,42 @@ def calibrate(
 
 
 def fit(log: Log, nodes: int | None, gpus_per_node: int | None, **options: Any) -> Cluster:
-    from scipy.optimize import least_squares  # slow to import, and needed nowhere else
-
     known = {"backend": log.backend, "transport": log.transport}
-    if device := device_named(log.device_name):
-        known["device"] = device
+    known |= {} if "device" in options else _device(log)
     cluster = Cluster().replace(**_mesh(log, nodes, gpus_per_node), **known | options)
-    _check_ranks(log.measurements, cluster.ranks)
+    group = _group(log, cluster)
+    _check_ranks(log.measurements, group.ranks)
     if len({row.nbytes for row in log.measurements}) < 2:
         raise ValueError(
             "one message size cannot tell latency from bandwidth; run with -b 8 -e 1G -f 2"
         )
-    prefix = "" if cluster.nodes > 1 else "intra_"
+    prefix = "" if group.nodes > 1 else "intra_"
     names = f"{prefix}bandwidth", f"{prefix}latency"
     if fixed := set(names) & set(options):
         raise ValueError(f"{fixed.pop()} is what this log measures, so it cannot also be given")
-    measured = np.array([row.seconds for row in log.measurements])
-    group = Group(cluster.ranks, cluster.gpus_per_node)
 
-    def modelled(values: np.ndarray) -> np.ndarray:
-        network = replace(cluster.network(), **dict(zip(names, values, strict=True)))
-        return model_seconds(log.measurements, group, network)
+    def modelled(values: np.ndarray, over_tree: bool) -> np.ndarray:
+        links = dict(zip(names, values, strict=True))
+        network = replace(cluster.network(), **links, ring_latency=values[1])  # One node has none.
+        return model_seconds(log.measurements, group, network, over_tree)
 
-    fastest = max(row.nbytes / row.seconds for row in log.measurements)
-    start = np.array([fastest, measured.min() / (2 * cluster.ranks)])
-    point = np.zeros(2)
-    # The first fit cannot be trapped by outliers; the second is hardly moved by them.
-    for loss in ("soft_l1", "cauchy"):
-        point = least_squares(
-            lambda x: np.log(modelled(start * np.exp(x)) / measured),
-            point,
-            loss=loss,
-            f_scale=OUTLIER_SCALE,
-            bounds=(-15, 15),
-        ).x
-    values = start * np.exp(point)
+    kinds = {row.kind for row in log.measurements}
+    may_be_tree = cluster.backend == "nccl" and group.nodes == 2 < group.ranks
+    algorithms = [False, True] if may_be_tree and "all_reduce" in kinds else [False]
+    if may_be_tree and kinds == {"all_reduce"}:
+        algorithms = [True]
+        warnings.warn(
+            "on two nodes, NCCL's tree sends about half of what its ring does, and an all-reduce"
+            " alone does not show which ran; this takes the tree, and so the slower link. Add"
+            " all_gather_perf's output to the log to settle it",
+            stacklevel=3,
+        )
+    fits = {tree: _best_fit(partial(modelled, over_tree=tree), log, group) for tree in algorithms}
+    over_tree = min(fits, key=lambda tree: fits[tree][1])
+    values, _ = fits[over_tree]
     sizes = [Size(pick(row.nbytes for row in log.measurements)) for pick in (min, max)]
     for name, without in zip(names, ([1e9, 1], [1, 0]), strict=True):
-        if np.max(1 - modelled(values * without) / modelled(values)) < SMALLEST_SHARE:
+        if np.max(1 - modelled(values * without, over_tree) / modelled(values, over_tree)) < SMALLEST_SHARE:
             warnings.warn(
                 f"the fitted {name} is uncertain: it limits none of the measured collectives "
                 f"({sizes[0]} to {sizes[1]})",
@@ -95,16 +94,65 @@ def fit(log: Log, nodes: int | None, gpus_per_node: int | None, **options: Any) 
     return cluster.replace(**fitted)
 
 
+def _best_fit(
+    modelled: Callable[[np.ndarray], np.ndarray], log: Log, group: Group
+) -> tuple[np.ndarray, float]:
+    """The bandwidth and the latency, and how badly they fit."""
+    from scipy.optimize import least_squares  # slow to import
+
+    measured = np.array([row.seconds for row in log.measurements])
+    fastest = max(row.nbytes / row.seconds for row in log.measurements)
+    start, point = np.array([fastest, measured.min() / (2 * group.ranks)]), np.zeros(2)
+    # The first fit cannot be trapped by outliers; the second is hardly moved by them.
+    for loss in ("soft_l1", "cauchy"):
+        result = least_squares(
+            lambda x: np.log(modelled(start * np.exp(x)) / measured),
+            point,
+            loss=loss,
+            f_scale=OUTLIER_SCALE,
+            bounds=(-15, 15),
+        )
+        point = result.x
+    return start * np.exp(point), result.cost
+
+
+def _device(log: Log) -> dict[str, str]:
+    found = set(map(device_named, log.devices))
+    if None in found or len(found) > 1:
+        warnings.warn(
+            f"the log names {' and '.join(sorted(log.devices))}, and there are no figures for"
+            f" that, so compute is priced as on an {Cluster().device.name}; give a device",
+            stacklevel=4,
+        )
+        return {}
+    return {"device": name for name in found if name}
+
+
+def _group(log: Log, cluster: Cluster) -> Group:
+    """The ranks of one collective. Under NCCL_TESTS_SPLIT, several run side by side."""
+    names = set(log.groups.values())
+    if len(names) < 2:
+        return Group(cluster.ranks, cluster.gpus_per_node)
+    on_nodes = Counter((name, rank // cluster.gpus_per_node) for rank, name in log.groups.items())
+    sizes, per_node = set(Counter(log.groups.values()).values()), set(on_nodes.values())
+    if len(sizes) > 1 or len(per_node) > 1:
+        raise ValueError("its groups of ranks are unequal; run without NCCL_TESTS_SPLIT")
+    return Group(sizes.pop(), min(per_node), cluster.gpus_per_node // min(per_node))
+
+
 def _rounded(bytes_a_second: float) -> Bandwidth:
     return Bandwidth.parse(f"{8 * bytes_a_second:.4g} bps")
 
 
-def model_seconds(rows: Sequence[Measurement], group: Group, network: Network) -> np.ndarray:
+def model_seconds(rows: Sequence[Measurement], group: Group, network: Network, over_tree: bool) -> np.ndarray:
     kinds, sizes = (
         np.array([row.kind for row in rows]),
         np.array([row.nbytes for row in rows], float),
     )
     costs = [collective_cost(kind, sizes, group, network).seconds for kind in KINDS]
+    if over_tree:  # Between two nodes it sends what a ring of their first ranks would.
+        heads = replace(group, ranks=2, per_node=1)
+        costs[KINDS.index("all_reduce")] = collective_cost("all_reduce", sizes, heads, network).seconds
     return np.select([kinds == kind for kind in KINDS], costs)
 
 

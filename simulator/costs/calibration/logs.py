@@ -18,7 +18,10 @@ _TEST = re.compile(
     r"|reduce|gather|scatter)_perf",
     re.IGNORECASE,
 )
-_HOST = re.compile(r"#\s*Rank\s+(\d+)\s.*?\bon\s+(\S+)\s+device\s+\d+\s*(?:\[[^\]]*\])?\s*(.*)")
+_HOST = re.compile(
+    r"#\s*Rank\s+(?P<rank>\d+)\s+(?:Group\s+(?P<group>\d+))?.*?\bon\s+(?P<host>\S+)"
+    r"\s+device\s+\d+\s*(?:\[[^\]]*\])?\s*(?P<device>.*)"
+)
 _PROBE = re.compile(r"# detonation probe version (\d+) backend (\w+)")
 _OVERLAP = re.compile(r"# overlap: an all_reduce of (\d+) bytes takes (\d+) us from compute")
 _NUMBER = r"\d+(?:[.,]\d*)?(?:[eE][-+]?\d+)?"
@@ -46,7 +49,8 @@ class Log:
     measurements: list[Measurement] = field(default_factory=list)
     hosts: dict[int, str] = field(default_factory=dict)  # by rank, where the log lists them
     overlap: Measurement | None = None  # the probe's: the compute time that a collective takes
-    device_name: str = ""
+    groups: dict[int, str | None] = field(default_factory=dict)  # by rank: NCCL_TESTS_SPLIT's
+    devices: set[str] = field(default_factory=set)
     backend: str = "nccl"
     transport: str = "rdma"
 
@@ -95,9 +99,11 @@ def _join_rows(lines: list[str]) -> Iterator[str]:
 
 def _read_setting(line: str, log: Log, source: str) -> None:
     if host := _HOST.search(line):
-        if log.hosts.setdefault(int(host[1]), host[2]) != host[2]:
+        if log.hosts.setdefault(rank := int(host["rank"]), host["host"]) != host["host"]:
             raise ValueError(f"{source} joins runs on different hosts; give one cluster's log")
-        log.device_name = host[3]
+        if log.groups.setdefault(rank, host["group"]) != host["group"]:
+            raise ValueError(f"{source} joins runs with different groups of ranks; give one")
+        log.devices |= {host["device"].strip()} - {""}
     elif overlap := _OVERLAP.search(line):
         log.overlap = Measurement("all_reduce", int(overlap[1]), int(overlap[2]) * 1e-6)
     elif probe := _PROBE.search(line):

@@ -1,7 +1,8 @@
 """A cluster: its nodes, their devices, and the links inside and between them."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import partial
 from html import escape
 from os import PathLike
 from pathlib import Path
@@ -19,6 +20,7 @@ from simulator.costs.hardware.collectives import (
     collective_cost,
 )
 from simulator.costs.hardware.devices import Device, find_device
+from simulator.costs.hardware.sites import check_sites, for_each_node, for_each_pair, for_each_site
 from simulator.costs.units import Bandwidth, Duration, Size
 
 MAX_NODES = 1_000_000
@@ -55,6 +57,14 @@ class Cluster:
     `mtu` set the bytes that headers add. `host_bandwidth` is the rate at which sending would take
     all of a node's compute; without it, compute that overlaps a transfer runs at full speed.
 
+    The nodes may stand at several `sites`, in equal numbers and in order. `bandwidth` and `latency`
+    then hold inside a site. `wan_bandwidth` is one site's link, each way, shared by its nodes, and
+    `wan_latency` is one way between two sites, or a matrix of them. Any of the lists may have an
+    entry for each site.
+
+    `gpu_hour_price` and `egress_gb_price` are in your own currency. `node_mtbf` is one node's mean
+    time between failures, and `restart_time` the time from a failure until it trains again.
+
     >>> cluster = Cluster(nodes=4, gpus_per_node=8, bandwidth="1 Gbps", latency="10 ms")
     >>> print(cluster.replace(nodes=2))
     2 nodes x 8 h100, 1 Gbps, 10 ms, nccl
@@ -75,6 +85,13 @@ class Cluster:
     mtu: int
     speed: float | tuple[float, ...]
     stragglers: Stragglers | None
+    sites: int
+    wan_bandwidth: Bandwidth | tuple[Bandwidth, ...] | None
+    wan_latency: Duration | tuple[tuple[Duration, ...], ...] | None
+    gpu_hour_price: float | None
+    egress_gb_price: float | None
+    node_mtbf: Duration | None
+    restart_time: Duration
 
     def __init__(
         self,
@@ -92,8 +109,16 @@ class Cluster:
         mtu: int = 1500,
         speed: float | Sequence[float] = 1.0,
         stragglers: Stragglers | None = None,
+        sites: int = 1,
+        wan_bandwidth: str | Bandwidth | Sequence[str | Bandwidth] | None = None,
+        wan_latency: str | Duration | Sequence[Sequence[str | Duration]] | None = None,
+        gpu_hour_price: float | None = None,
+        egress_gb_price: float | None = None,
+        node_mtbf: str | Duration | None = None,
+        restart_time: str | Duration = "10 min",
     ) -> None:
         nodes = whole_number("nodes", nodes, high=MAX_NODES)
+        sites = check_sites(sites, nodes, wan_bandwidth, wan_latency)
         device = find_device(device)
         if not isinstance(stragglers, Stragglers | None):
             raise ValueError(
@@ -108,25 +133,35 @@ class Cluster:
         vars(self).update(
             nodes=nodes,
             gpus_per_node=whole_number("gpus_per_node", gpus_per_node, high=MAX_GPUS_PER_NODE),
-            bandwidth=_for_each_node("bandwidth", bandwidth, nodes, Bandwidth.parse),
-            latency=_for_each_node("latency", latency, nodes, Duration.parse),
+            bandwidth=for_each_node("bandwidth", bandwidth, nodes, sites, Bandwidth.parse),
+            latency=for_each_node("latency", latency, nodes, sites, Duration.parse),
             device=device,
             intra_bandwidth=Bandwidth.parse(chosen["intra_bandwidth"], "intra_bandwidth"),
             intra_latency=Duration.parse(chosen["intra_latency"], "intra_latency"),
-            host_bandwidth=None
-            if host_bandwidth is None
-            else Bandwidth.parse(host_bandwidth, "host_bandwidth"),
+            host_bandwidth=_if_given("host_bandwidth", host_bandwidth, Bandwidth.parse),
             backend=one_of("backend", chosen["backend"], ("nccl", "gloo")),
             transport=one_of("transport", transport, ("tcp", "rdma")),
             mtu=whole_number("mtu", mtu, low=576, high=65_536),
-            speed=_for_each_node("speed", speed, nodes, lambda v, name: number(name, v)),
+            speed=for_each_node("speed", speed, nodes, sites, lambda v, name: number(name, v)),
             stragglers=stragglers,
+            sites=sites,
+            wan_bandwidth=_if_given("wan_bandwidth", wan_bandwidth, partial(for_each_site, sites)),
+            wan_latency=_if_given("wan_latency", wan_latency, partial(for_each_pair, sites)),
+            gpu_hour_price=_if_given("gpu_hour_price", gpu_hour_price, _price),
+            egress_gb_price=_if_given("egress_gb_price", egress_gb_price, _price),
+            node_mtbf=_if_given("node_mtbf", node_mtbf, _lifetime),
+            restart_time=Duration.parse(restart_time, "restart_time"),
             _from_device={name for name, (own, _) in following.items() if own is None},
         )
 
     @property
     def ranks(self) -> int:
         return self.nodes * self.gpus_per_node
+
+    @property
+    def usual_shards(self) -> int:
+        """The ranks in a replica, unless chosen: those of a site, or without sites of a node."""
+        return self.ranks // self.sites if self.sites > 1 else self.gpus_per_node
 
     def options(self) -> dict[str, Any]:
         """Keywords that build this cluster again. What followed the device is left to follow it."""
@@ -142,9 +177,11 @@ class Cluster:
 
     def network(self) -> Network:
         """The links as a collective meets them: the worst node's, since all wait for it."""
-        return Network(
+        latency = max(as_tuple(self.latency))
+        near = Network(
             bandwidth=min(as_tuple(self.bandwidth)),
-            latency=max(as_tuple(self.latency)),
+            latency=latency,
+            ring_latency=latency,
             intra_bandwidth=self.intra_bandwidth,
             intra_latency=self.intra_latency,
             host_bandwidth=self.host_bandwidth or np.inf,
@@ -152,13 +189,26 @@ class Cluster:
             transport=self.transport,
             mtu=self.mtu,
         )
+        if self.sites == 1:
+            return near
+        pairs = np.atleast_2d(np.array(self.wan_latency))
+        far = replace(
+            near,
+            bandwidth=np.min(np.array(self.wan_bandwidth)),
+            latency=pairs.max(),
+            ring_latency=np.roll(pairs, -1, axis=1).diagonal().mean(),
+            intra_bandwidth=np.inf,
+            transport="tcp",
+        )
+        return replace(near, wan=far)
 
     def collective_seconds(self, kind: str, nbytes: float | str) -> float:
         """Time for one "all_reduce", "all_gather", "reduce_scatter", "all_to_all" or "swap" over
         all the ranks. `nbytes` is the whole buffer, as nccl-tests counts it.
         """
         size = Size.parse(nbytes if isinstance(nbytes, str) else Size(nbytes), "nbytes")
-        group = Group(self.ranks, self.gpus_per_node)
+        by_site = Group(self.ranks, self.ranks // self.sites)
+        group = Group(self.ranks, self.gpus_per_node, by_site=by_site)
         kind = one_of("collective", kind, KINDS + DIRECT_KINDS)
         return float(collective_cost(kind, size, group, self.network()).seconds)
 
@@ -174,6 +224,9 @@ class Cluster:
     def __str__(self) -> str:
         nodes = f"{self.nodes:,} node{'s' * (self.nodes > 1)}"
         links = f"{_span(self.bandwidth)}, {_span(self.latency)}"
+        if self.sites > 1:
+            far = f"{_span(self.wan_bandwidth)}, {_span(self.wan_latency)}"
+            links = f"{links}, at {self.sites:,} sites joined by {far}"
         return f"{nodes} x {self.gpus_per_node} {self.device.name}, {links}, {self.backend}"
 
     def _repr_html_(self) -> str:
@@ -195,18 +248,21 @@ def as_tuple(value: T | tuple[T, ...]) -> tuple[T, ...]:
 
 
 def _span(value: Any) -> str:
-    return f"{min(value)!s} to {max(value)!s}" if isinstance(value, tuple) else str(value)
+    if isinstance(value, tuple) and isinstance(value[0], tuple):
+        value = tuple(own for n, row in enumerate(value) for own in row[:n] + row[n + 1 :])
+    if isinstance(value, tuple) and len(set(value)) > 1:
+        return f"{min(value)!s} to {max(value)!s}"
+    return str(as_tuple(value)[0])
 
 
-def _for_each_node(
-    name: str, value: object, nodes: int, parse: Callable[[object, str], T]
-) -> T | tuple[T, ...]:
-    if not isinstance(value, list | tuple | np.ndarray):
-        return parse(value, name)
-    entries: Iterable[object] = value
-    values = tuple(parse(entry, name) for entry in entries)
-    if len(values) != nodes:
-        raise ValueError(
-            f"{name} has {len(values)} entries for {nodes} nodes; give one value, or one for each"
-        )
-    return values if len(set(values)) > 1 else values[0]
+def _if_given(name: str, value: object, parse: Callable[[Any, str], T]) -> T | None:
+    return None if value is None else parse(value, name)
+
+
+def _price(value: object, name: str) -> float:
+    return number(name, value, "[0, inf)")
+
+
+def _lifetime(value: object, name: str) -> Duration:
+    number(f"{name}, in seconds,", float(parsed := Duration.parse(value, name)))
+    return parsed

@@ -13,7 +13,7 @@ from simulator.costs.hardware.devices import DEVICES, Device
 from simulator.costs.units import Quantity
 from simulator.text_files import read_text
 
-VERSION = 1
+VERSION = 2  # Adds sites, prices and failures to 1.
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Device) and value == DEVICES.get(value.name):
         return value.name
     if is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+        return to_table({field.name: getattr(value, field.name) for field in fields(value)})
     return value
 
 

@@ -31,6 +31,10 @@ GLOO_PREAMBLE_BYTES = 48
 class Cost(NamedTuple):
     seconds: Numbers
     node_bytes: Numbers  # what the busiest node puts on its link, headers included
+    site_bytes: Numbers = 0.0  # and the busiest site on its own
+
+    def plus(self, other: "Cost", times: float = 1.0) -> "Cost":
+        return Cost(*(own + times * more for own, more in zip(self, other, strict=True)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +49,13 @@ class Network:
     backend: str
     transport: str
     mtu: int
+    ring_latency: Numbers  # the mean hop of a ring, where `latency` is the worst pair's
+    wan: "Network | None" = None  # the links between sites, with each site as one node
+
+    def busy_seconds(self, cost: Cost) -> Numbers:
+        """The time that the fullest link needs for its bytes alone."""
+        far = 0.0 if self.wan is None else cost.site_bytes / self.wan.bandwidth
+        return np.maximum(cost.node_bytes / self.bandwidth, far)
 
     def framed(self, message: Numbers) -> Numbers:
         """Bytes on the wire for one message.
@@ -61,11 +72,12 @@ class Network:
 @dataclass(frozen=True)
 class Group:
     """The ranks of a collective: how many, how many of them on each node, and how many such groups
-    use a node's link at the same time."""
+    use a node's link at the same time. `by_site` is the same with each site as one node."""
 
     ranks: Numbers
     per_node: Numbers
     sharing: Numbers = 1
+    by_site: "Group | None" = None
 
     @property
     def nodes(self) -> Numbers:
@@ -76,6 +88,19 @@ def collective_cost(
     kind: str, nbytes: Numbers, group: Group, network: Network, *, direct: bool = False
 ) -> Cost:
     """Price one collective. With `direct`, a gloo all-gather is a send to every peer."""
+    sites = group.by_site
+    if sites is None or network.wan is None:
+        return _on_one_level(kind, nbytes, group, network, direct, trees=True)
+    # NCCL's trees know nothing of sites, and would cross between them again and again.
+    trees = sites.per_node == group.per_node
+    near = _on_one_level(kind, nbytes, group, network, direct, trees)
+    far = _on_one_level(kind, nbytes, sites, network.wan, direct, trees)
+    return Cost(np.maximum(near.seconds, far.seconds), near.node_bytes, far.node_bytes)
+
+
+def _on_one_level(
+    kind: str, nbytes: Numbers, group: Group, network: Network, direct: bool, trees: bool
+) -> Cost:
     is_gloo = network.backend == "gloo"
     if kind == "swap":  # At worst, no rank's partner is on its own node.
         cost = _to_peers(nbytes, 1, 1, group, network)
@@ -83,7 +108,7 @@ def collective_cost(
         peers = group.per_node - 1, group.ranks - group.per_node
         cost = _to_peers(nbytes / group.ranks, *peers, group, network)
     elif not is_gloo:
-        cost = _nccl(kind, nbytes, group, network)
+        cost = _nccl(kind, nbytes, group, network, trees)
     else:
         cost = _gloo_ring(kind, nbytes, group, network)
     happens = (group.ranks > 1) & (nbytes > 0)
@@ -101,10 +126,11 @@ def _latency(group: Group, network: Network) -> Numbers:
     return np.where(group.nodes > 1, network.latency, network.intra_latency)
 
 
-def _nccl(kind: str, nbytes: Numbers, group: Group, network: Network) -> Cost:
+def _nccl(kind: str, nbytes: Numbers, group: Group, network: Network, trees: bool) -> Cost:
     """A ring or a tree, whichever is faster."""
     laps, by_tree = (2, _nccl_tree) if kind == "all_reduce" else (1, _nccl_aggregated_trees)
-    ring, tree = _nccl_ring(laps, nbytes, group, network), by_tree(nbytes, group, network)
+    ring = _nccl_ring(laps, nbytes, group, network)
+    tree = by_tree(nbytes, group, network) if trees else ring
     node_bytes = np.where(tree.seconds < ring.seconds, tree.node_bytes, ring.node_bytes)
     return Cost(NCCL_LAUNCH_SECONDS + np.minimum(tree.seconds, ring.seconds), node_bytes)
 
@@ -115,7 +141,7 @@ def _nccl_ring(laps: int, nbytes: Numbers, group: Group, network: Network) -> Co
     crossings = np.ceil(hops / group.per_node) * (group.nodes > 1)
     piece = nbytes / group.ranks
     sending = _transfer(hops * network.framed(piece), hops * piece, group, network)
-    waiting = crossings * network.latency + (hops - crossings) * network.intra_latency
+    waiting = crossings * network.ring_latency + (hops - crossings) * network.intra_latency
     return Cost(sending.seconds + waiting, sending.node_bytes)
 
 

@@ -1,5 +1,6 @@
 """Accelerators. docs/what-if.md gives the source of each figure."""
 
+import re
 from dataclasses import dataclass
 
 from detonation.driver import number, one_of
@@ -12,6 +13,7 @@ class Device:
 
     `tflops` is the dense 16-bit peak and `fp32_tflops` the float32 peak without tensor cores.
     `link_bandwidth` is what a collective attains each way, not the data sheet's two-way total.
+    `efficiency` is the share of the peak that large products sustain; without it, the H100's.
 
     >>> card = Device(name="mine", tflops=120, memory="24 GiB", memory_bandwidth="900 GB/s")
     >>> print(card.memory)
@@ -25,6 +27,7 @@ class Device:
     memory_bandwidth: Bandwidth
     link_bandwidth: Bandwidth
     link_latency: Duration
+    efficiency: float | None
 
     def __init__(
         self,
@@ -36,6 +39,7 @@ class Device:
         fp32_tflops: float | None = None,
         link_bandwidth: str | Bandwidth = "24 GB/s",
         link_latency: str | Duration = "1 us",
+        efficiency: float | None = None,
     ) -> None:
         vars(self).update(
             name=str(name),
@@ -45,6 +49,7 @@ class Device:
             memory_bandwidth=Bandwidth.parse(memory_bandwidth, "memory_bandwidth"),
             link_bandwidth=Bandwidth.parse(link_bandwidth, "link_bandwidth"),
             link_latency=Duration.parse(link_latency, "link_latency"),
+            efficiency=None if efficiency is None else number("efficiency", efficiency, "(0, 1]"),
         )
 
     def peak_flops(self, precision: str) -> float:
@@ -65,6 +70,9 @@ _TABLE = [
     ("cpu", 0.1, 0.1, 8, 10, 1, 50),
 ]
 
+# Fitted to published throughput by tests/benchmarks/throughput.py.
+_EFFICIENCY = {"a100": 0.929, "h100": 0.702}
+
 DEVICES = {
     name: Device(
         name=name,
@@ -74,6 +82,7 @@ DEVICES = {
         memory_bandwidth=f"{memory_bandwidth} GB/s",
         link_bandwidth=f"{link_bandwidth} GB/s",
         link_latency=f"{latency} us",
+        efficiency=_EFFICIENCY.get(name.removesuffix("-40gb")),
     )
     for name, tflops, fp32_tflops, memory, memory_bandwidth, link_bandwidth, latency in _TABLE
 }
@@ -88,7 +97,11 @@ def device_named(product: str) -> str | None:
 
     >>> device_named("NVIDIA A100-SXM4-40GB"), device_named("NVIDIA GeForce RTX 4090")
     ('a100-40gb', 'rtx4090')
+    >>> device_named("NVIDIA H100 PCIe"), device_named("NVIDIA RTX A1000")
+    (None, None)
     """
-    words = product.lower().replace(" ", "")
-    matches = [name for name in DEVICES if all(part in words for part in name.split("-"))]
+    words = set(re.split(r"[\s-]+", product.lower().replace("rtx ", "rtx")))
+    if words & {"pcie", "nvl", "laptop", "d", "mig"}:  # The same chip, slower or without NVLink.
+        return None
+    matches = [name for name in DEVICES if words >= set(name.split("-"))]
     return max(matches, key=len, default=None)

@@ -8,6 +8,12 @@ from math import prod
 from detonation.driver import Role, roles_by_name
 
 Shape = tuple[int, ...]
+# For one sequence of n tokens: a constant, the factor of n, and the factor of n squared.
+Growth = tuple[float, float, float]
+
+# What a transformer block keeps for the backward pass, in vectors of its width for each token, if
+# attention does not store its scores: 6 for attention and its norm, 10 for the MLP and its norm.
+ACTIVATIONS_PER_BLOCK = 16
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -22,9 +28,15 @@ class Architecture:
     blocks: tuple[int, ...] = field(default=(), repr=False)  # parameters in each repeated block
     width: int
     attention_layers: int = 0
+    windows: tuple[int, ...] = field(default=(), repr=False)  # of the layers that slide one
     outputs: int = 0  # logits for each token
+    float32_loss: bool = False  # whether the loss converts them first
     seq_len: int
     batch_size: int = 8
+    # Where these are known, and need not be guessed from the sizes above:
+    flops: Growth | None = None  # forward and backward
+    kept_values: Growth | None = None  # for the backward pass, in the precision of the passes
+    kept_bytes: Growth = (0, 0, 0)  # likewise, in any other type
     notes: tuple[str, ...] = ()  # what was guessed
 
     @cached_property
@@ -39,16 +51,37 @@ class Architecture:
     def trainable(self) -> int:
         return sum(map(prod, self.shapes))
 
+    @cached_property
+    def largest_tensor(self) -> int:
+        return max(map(prod, self.shapes))
+
     @property
     def parameters(self) -> int:
         return self.trainable + self.frozen
 
-    @property
+    @cached_property
     def outside_blocks(self) -> int:
         return self.parameters - sum(self.blocks)
 
+    @property
+    def depth(self) -> float:
+        """With no blocks to count, assume a transformer's 12 square matrices in each."""
+        return len(self.blocks) or max(1.0, self.multiplied / (12 * self.width**2))
+
     def flops_per_token(self, seq_len: int) -> float:
-        """Forward and backward: three multiply-adds for each weight, or two if it is frozen, and
-        three for each of attention's two products with the whole sequence."""
-        passes = 3 - self.frozen / self.parameters
-        return 2 * passes * self.multiplied + 12 * self.attention_layers * self.width * seq_len
+        """Forward and backward. The guess is three multiply-adds for each weight, or two if it is
+        frozen."""
+        guess = 2 * (3 - self.frozen / self.parameters) * self.multiplied
+        constant, linear, _ = self.flops or (0, guess, 0)
+        return constant / seq_len + linear + self.attention_flops_per_token(seq_len)
+
+    def attention_flops_per_token(self, seq_len: int) -> float:
+        """A causal mask is not counted as a saving, as is usual, but a sliding window is."""
+        whole = self.flops[2] if self.flops else 12 * self.attention_layers * self.width
+        skipped = sum(max(0, 1 - window / seq_len) ** 2 for window in self.windows)
+        return whole * seq_len * (1 - skipped / max(self.attention_layers, 1))
+
+    def kept_bytes_per_token(self, seq_len: int, value_bytes: int) -> float:
+        values = self.kept_values or (0, ACTIVATIONS_PER_BLOCK * self.depth * self.width, 0)
+        factors = zip(values, self.kept_bytes, (1 / seq_len, 1, seq_len), strict=True)
+        return sum((value_bytes * own + others) * factor for own, others, factor in factors)

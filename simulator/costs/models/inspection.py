@@ -2,9 +2,11 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from math import prod
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from detonation.driver import (
     whole_number,
 )
 from simulator.costs.models.architecture import Architecture, Shape
+from simulator.costs.models.tracing import trace
 from simulator.text_files import read_text
 from simulator.workloads.hugging_face import import_transformers
 
@@ -64,10 +67,7 @@ def from_module(model: nn.Module, name: str | None = None) -> Architecture:
     config = getattr(model, "config", None)
     attention_layers = sum(map(_is_attention, model.modules()))
     vocabularies = [m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)]
-    notes: tuple[str, ...] = ()
-    if any(isinstance(module, nn.modules.conv._ConvNd) for module in model.modules()):
-        notes = ("convolutions count once for each token; give compute_seconds for a CNN",)
-    return Architecture(
+    sizes = Architecture(
         name=name or type(model).__name__,
         tensors=tensors,
         names=parameter_names(model),
@@ -77,10 +77,44 @@ def from_module(model: nn.Module, name: str | None = None) -> Architecture:
         blocks=tuple(sum(p.numel() for p in b.parameters()) for b in find_blocks(model, None)),
         width=_setting(config, "hidden_size") or _usual_width(p.shape for p in model.parameters()),
         attention_layers=attention_layers,
+        windows=_windows(config, attention_layers),
+        float32_loss=config is not None,
         outputs=max(vocabularies, default=0),
         seq_len=_sequence(config) or (DEFAULT_SEQUENCE if attention_layers or vocabularies else 1),
-        notes=notes,
     )
+    windowed = ("the attention kernel skips what lies outside a sliding window",) * any(sizes.windows)
+    try:
+        flops, values, others, inputs = trace(model)
+    except Exception as error:  # A model may raise what it likes at inputs that are not its own.
+        return replace(sizes, notes=(*windowed, *_guesses(model, error)))
+    if inputs == ["pixel_values"]:  # Its patches are its tokens.
+        flops, values, others = ((0, own[0] / sizes.seq_len, 0) for own in (flops, values, others))
+    counted = f"FLOPs and activations are counted in a pass of the model on {', '.join(inputs)}"
+    if hasattr(config, "vision_config") and "pixel_values" not in inputs:
+        counted += ", so they leave out its images"
+    if values[2] or others[2]:
+        counted += "; its attention stores its scores, which a fused kernel would not"
+    notes = (*windowed, counted)
+    return replace(sizes, flops=flops, kept_values=values, kept_bytes=others, notes=notes)
+
+
+def _guesses(model: nn.Module, error: Exception) -> Iterator[str]:
+    yield (
+        "FLOPs and activations are guessed from the model's sizes, since a trial pass gave "
+        f"{type(error).__name__}: {shorten(str(error), 80)}"
+    )
+    if any(isinstance(module, nn.modules.conv._ConvNd) for module in model.modules()):
+        yield "convolutions count once for each token; give compute_seconds for a CNN"
+
+
+def _windows(config: Any, attention_layers: int) -> tuple[int, ...]:
+    text = getattr(config, "text_config", None) or config
+    window = _setting(config, "sliding_window", "window_size")
+    kinds = getattr(text, "layer_types", None) or getattr(text, "attention_layers", None)
+    if not window or not getattr(text, "use_sliding_window", True) or _setting(config, "image_size"):
+        return ()
+    sliding = sum(kind in ("sliding_attention", "local") for kind in kinds or ())
+    return (window,) * min(sliding if kinds else attention_layers, attention_layers)
 
 
 def from_config(path: Path) -> Architecture:

@@ -1,4 +1,7 @@
-"""Published models, tensor by tensor. docs/what-if.md gives the source of each."""
+"""Published models, tensor by tensor. docs/what-if.md gives the source of each.
+
+What they keep for the backward pass is what their code in transformers does.
+"""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -34,8 +37,15 @@ def _attention(width: int, key_width: int | None = None) -> Tensors:
 
 
 def _decoder(
-    name: str, block: Tensors, layers: int, before: Tensors, after: Tensors, seq_len: int
+    name: str,
+    block: Tensors,
+    layers: int,
+    before: Tensors,
+    after: Tensors,
+    seq_len: int,
+    kept: tuple[int, int],
 ) -> Architecture:
+    """A block has `kept` so many values for each token, and so many more bytes."""
     vocabulary, width = before["embedding"]
     return Architecture(
         name=name,
@@ -47,6 +57,9 @@ def _decoder(
         outputs=vocabulary,
         seq_len=seq_len,
         batch_size=max(1, 8192 // seq_len),
+        float32_loss=True,
+        kept_values=(0, layers * kept[0], 0),
+        kept_bytes=(0, layers * kept[1], 0),
     )
 
 
@@ -57,7 +70,7 @@ def _olmo(name: str, d: int) -> Architecture:
         "mlp.up": (8 * d, d),
         "mlp.down": (d, 4 * d),
     }
-    return _decoder(name, block, 16, {"embedding": (50304, d)}, {}, seq_len=2048)
+    return _decoder(name, block, 16, {"embedding": (50304, d)}, {}, 2048, (22 * d, 8 * d))
 
 
 def _llama(
@@ -75,7 +88,10 @@ def _llama(
         | {f"{part}_norm": (d,) for part in norms}
     )
     after: Tensors = {"norm": (d,), "head": (vocabulary, d)}
-    return _decoder(name, block, layers, {"embedding": (vocabulary, d)}, after, seq_len=4096)
+    values = 6 * d + 2 * (key_width or d) + 4 * hidden
+    # Norms work in float32: Llama's keep one such vector each, and OLMo 2's two.
+    kept = (values - 2 * d, 32 * d) if norms == _OLMO2_NORMS else (values, 8 * d)
+    return _decoder(name, block, layers, {"embedding": (vocabulary, d)}, after, 4096, kept)
 
 
 def _gpt2(name: str, d: int = 768) -> Architecture:
@@ -90,7 +106,7 @@ def _gpt2(name: str, d: int = 768) -> Architecture:
     }
     before: Tensors = {"embedding": (50257, d), "positions": (1024, d)}
     after = _with_biases({"norm": (d,)})
-    return _decoder(name, _with_biases(block, axis=-1), 12, before, after, seq_len=1024)
+    return _decoder(name, _with_biases(block, axis=-1), 12, before, after, 1024, (30 * d, 0))
 
 
 def _t5(name: str, layers: int, d: int, vocabulary: int = 32128) -> Architecture:
@@ -113,6 +129,9 @@ def _t5(name: str, layers: int, d: int, vocabulary: int = 32128) -> Architecture
         outputs=vocabulary,
         seq_len=512,
         batch_size=16,
+        float32_loss=True,
+        kept_values=(0, 2 * layers * 18 * d, 3 * layers * d // 64),
+        kept_bytes=(0, 2 * layers * 11 * d, 0),
         notes=("source and target both have seq_len tokens",),
     )
 

@@ -7,11 +7,10 @@ import numpy as np
 
 from detonation.driver import Axis, Plan, PlannedStage, Timing
 from simulator.costs.hardware.collectives import Cost, Network, Numbers, collective_cost
+from simulator.costs.step.compute import passes_seconds
 from simulator.costs.step.job import Job
+from simulator.costs.step.optimizer import own_seconds
 from simulator.costs.step.sharding import fsdp_cost
-
-# Unfused kernels go over their tensors several times. A round figure: measure where it matters.
-OPTIMIZER_PASSES = 3
 
 
 class Transfer(NamedTuple):
@@ -21,6 +20,7 @@ class Transfer(NamedTuple):
     timing: Timing
     payload_bytes: int  # one rank's
     node_bytes: Numbers
+    site_bytes: Numbers
     seconds: Numbers
     exposed_seconds: Numbers  # less what encoding and decoding other buckets overlaps
     host_seconds: Numbers  # of the node's compute, which sending takes for itself
@@ -45,14 +45,13 @@ class StepCost:
 
 def price_step(job: Job, plan: Plan, network: Network) -> StepCost:
     shape = np.broadcast(job.nodes, network.bandwidth).shape
-    optimizer_seconds = _optimizer_seconds(job, plan)
-    (seconds, node_bytes), exposed = fsdp_cost(job, network)
+    optimizer_seconds = own_seconds(job, plan)
+    sharding, exposed = fsdp_cost(job, network)
     every_step = sum(stage.elements for stage in plan.stages if stage.timing.period == 1)
     transfers = []
     for stage in (leg for whole in plan.stages for leg in whole.legs):
         gathers = _stage_cost(stage, "shard", job, network, shape)
-        seconds = seconds + gathers.seconds / stage.timing.period
-        node_bytes = node_bytes + gathers.node_bytes / stage.timing.period
+        sharding = sharding.plus(gathers, 1 / stage.timing.period)
         if job.optimizer_seconds is None or job.shard_group.nodes > 1:
             exposed = exposed + gathers.seconds / stage.timing.period
         if not stage.payload:
@@ -68,6 +67,7 @@ def price_step(job: Job, plan: Plan, network: Network) -> StepCost:
                 timing=stage.timing,
                 payload_bytes=sum(stage.payload),
                 node_bytes=sent.node_bytes,
+                site_bytes=sent.site_bytes,
                 seconds=sent.seconds,
                 exposed_seconds=sent.seconds - hidden,
                 host_seconds=host,
@@ -75,9 +75,9 @@ def price_step(job: Job, plan: Plan, network: Network) -> StepCost:
         )
     return StepCost(
         shape=shape,
-        compute_seconds=job.passes_seconds(),
+        compute_seconds=passes_seconds(job),
         optimizer_seconds=optimizer_seconds,
-        sharding=Cost(seconds, node_bytes),
+        sharding=sharding,
         sharding_seconds=exposed,
         transfers=tuple(transfers),
     )
@@ -89,8 +89,7 @@ def _stage_cost(
     """The stage's collectives along one axis of the mesh."""
     group = job.replica_group if axis == "replica" else job.shard_group
     messages = [message for bucket in stage.messages for message in bucket if message.axis == axis]
-    seconds: Numbers = 0.0
-    node_bytes: Numbers = 0.0
+    total = Cost(0.0, 0.0)
     for kind in sorted({message.kind for message in messages}):
         own = [float(message.nbytes) for message in messages if message.kind == kind]
         sizes, counts = np.unique(own, return_counts=True)
@@ -98,31 +97,13 @@ def _stage_cost(
             group.ranks if kind == "all_gather" else 1
         )
         cost = collective_cost(kind, whole, group, network, direct=True)
-        seconds = seconds + counts @ cost.seconds
-        node_bytes = node_bytes + counts @ cost.node_bytes
-    buckets = len(stage.buckets)
+        total = total.plus(Cost(*(counts @ own for own in np.broadcast_arrays(*cost))))
+    seconds, buckets = total.seconds, len(stage.buckets)
     if network.backend == "gloo" and buckets > 1 and axis == "replica":
         # NCCL runs collectives in turn. gloo runs two at once, so one uses the link while the other
         # waits on latency, until both are waiting.
-        busy = node_bytes / network.bandwidth
+        busy = network.busy_seconds(total)
         seconds = np.maximum(
             busy + (seconds - busy) / buckets, seconds * -(-buckets // 2) / buckets
         )
-    return Cost(seconds, node_bytes)
-
-
-def _optimizer_seconds(job: Job, plan: Plan) -> Numbers:
-    """Unless measured: the time to read and write what it touches, and whole-matrix arithmetic."""
-    if job.optimizer_seconds is not None:
-        return job.optimizer_seconds
-    gradients_and_weights = 3 * 4 * job.architecture.trainable / job.shards
-    gathered = sum(
-        message.nbytes / stage.timing.period
-        for stage in plan.stages
-        for bucket in stage.messages
-        for message in bucket
-        if message[:2] == ("all_gather", "replica")
-    )
-    touched = gradients_and_weights + 2 * plan.state_bytes + 3 * gathered * job.replicas
-    moving = OPTIMIZER_PASSES * touched / job.device.memory_bandwidth
-    return moving + plan.flops / job.device.peak_flops("fp32")
+    return total._replace(seconds=seconds)

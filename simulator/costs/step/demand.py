@@ -1,16 +1,23 @@
-"""What the schemes ask of one rank. Every byte comes from a dry run of their own code."""
+"""What the model and the schemes ask of one rank. Every byte comes from a dry run of their code."""
 
 from collections.abc import Sequence
 from functools import lru_cache
 
 import detonation as dt
 from detonation.driver import ParamGroups, Plan, read_groups, settle
+from simulator.costs.hardware.cluster import Cluster
 from simulator.costs.models.architecture import Architecture
-from simulator.costs.step.job import Job
+from simulator.costs.step.job import Job, Options, checked_job
+from simulator.costs.step.memory import with_batch_that_fits
 from simulator.drivers.dry_run import dry_run
 
 Schemes = dt.Scheme | str | Sequence[dt.Scheme | str]
 Assignment = dt.Scheme | tuple[dt.Scheme, ...]
+
+
+def make_job(architecture: Architecture, cluster: Cluster, options: Options) -> Job:
+    job = checked_job(architecture, cluster, options)
+    return with_batch_that_fits(job) if options.get("batch_size") is None else job
 
 
 def assign_schemes(

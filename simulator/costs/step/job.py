@@ -1,6 +1,6 @@
-"""A training job: the model, how it is batched and sharded, and how fast it computes."""
+"""A training job: the model, and how it is batched, sharded and saved."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
 from detonation.driver import flag, number, one_of, whole_number
@@ -10,11 +10,8 @@ from simulator.costs.hardware.devices import Device
 from simulator.costs.models.architecture import Architecture
 from simulator.costs.units import Count, Duration
 
-DEFAULT_MFU = 0.4
 VALUE_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
-# A round figure for the kernels that one tensor needs in a forward and backward pass. It is a floor
-# that only small models meet, whose FLOPs alone would take microseconds on a GPU.
-LAUNCH_SECONDS_PER_TENSOR = 50e-6
+ON_FAILURE = ("restart", "continue")
 
 
 class Options(TypedDict, total=False):
@@ -30,24 +27,37 @@ class Options(TypedDict, total=False):
     compute_seconds: float | str | None
     optimizer_seconds: float | str | None
     total_tokens: float | str | None
+    on_failure: str | None
+    checkpoint_seconds: float | str | None
+    checkpoint_interval: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
     architecture: Architecture
-    device: Device
+    cluster: Cluster
     nodes: Numbers  # a sweep prices many at once
-    gpus_per_node: int
     shards: int
     batch_size: int
     seq_len: int
     accumulate: int
     precision: str
     recompute: bool
-    mfu: float
+    mfu: float | None
     compute_seconds: float | None
     optimizer_seconds: float | None
     total_tokens: float | None
+    on_failure: str
+    checkpoint_seconds: float | None
+    checkpoint_interval: float | None
+
+    @property
+    def device(self) -> Device:
+        return self.cluster.device
+
+    @property
+    def gpus_per_node(self) -> int:
+        return self.cluster.gpus_per_node
 
     @property
     def replicas(self) -> Numbers:
@@ -55,36 +65,27 @@ class Job:
 
     @property
     def shard_group(self) -> Group:
-        return Group(self.shards, min(self.shards, self.gpus_per_node))
+        at_site = min(self.shards, self.cluster.usual_shards)
+        by_site = Group(self.shards, at_site) if 1 < self.cluster.sites and at_site < self.shards else None
+        return Group(self.shards, min(self.shards, self.gpus_per_node), by_site=by_site)
 
     @property
     def replica_group(self) -> Group:
-        """Each shard on a node has its own group, and they share the node's link."""
-        sharing = min(self.shards, self.gpus_per_node)
-        return Group(self.replicas, self.gpus_per_node // sharing, sharing)
+        """Each shard on a node has its own group, and they share the node's link and the site's."""
+
+        def among(together: int) -> Group:
+            sharing = min(self.shards, together)
+            return Group(self.replicas, together // sharing, sharing)
+
+        by_site = among(self.cluster.usual_shards) if self.cluster.sites > 1 else None
+        return replace(among(self.gpus_per_node), by_site=by_site)
 
     @property
     def tokens_per_step(self) -> Numbers:
         return self.nodes * self.gpus_per_node * self.accumulate * self.batch_size * self.seq_len
 
-    @property
-    def arithmetic_seconds(self) -> float:
-        flops = self.architecture.flops_per_token(self.seq_len) * self.batch_size * self.seq_len
-        return flops / (self.mfu * self.device.peak_flops(self.precision))
 
-    @property
-    def launch_seconds(self) -> float:
-        return LAUNCH_SECONDS_PER_TENSOR * len(self.architecture.shapes)
-
-    def passes_seconds(self) -> float:
-        """The forward and backward passes of one step, on a node of speed 1."""
-        if self.compute_seconds is not None:
-            return self.compute_seconds
-        micro_batch = max(self.arithmetic_seconds, self.launch_seconds)
-        return self.accumulate * micro_batch * (4 / 3 if self.recompute else 1)
-
-
-def make_job(architecture: Architecture, cluster: Cluster, options: Options) -> Job:
+def checked_job(architecture: Architecture, cluster: Cluster, options: Options) -> Job:
     """Check the options, and fill in those that are absent or None."""
     if not isinstance(cluster, Cluster):
         raise ValueError(f"cluster must be a Cluster, not {cluster!r}")
@@ -96,34 +97,45 @@ def make_job(architecture: Architecture, cluster: Cluster, options: Options) -> 
     usual_precision = "fp32" if cluster.device.name == "cpu" else "bf16"
     return Job(
         architecture=architecture,
-        device=cluster.device,
+        cluster=cluster,
         nodes=cluster.nodes,
-        gpus_per_node=cluster.gpus_per_node,
-        shards=check_shards(given.get("shards", cluster.gpus_per_node), cluster),
+        shards=check_shards(given.get("shards", cluster.usual_shards), cluster),
         batch_size=whole_number("batch_size", given.get("batch_size", architecture.batch_size)),
         seq_len=whole_number("seq_len", given.get("seq_len", architecture.seq_len)),
         accumulate=whole_number("accumulate", given.get("accumulate", 1)),
         precision=one_of("precision", _name(given.get("precision", usual_precision)), VALUE_BYTES),
         recompute=flag("recompute", given.get("recompute", False)),
-        mfu=number("mfu", given.get("mfu", DEFAULT_MFU), "(0, 1]"),
+        mfu=number("mfu", given["mfu"], "(0, 1]") if "mfu" in given else None,
         compute_seconds=_seconds("compute_seconds", given),
         optimizer_seconds=_seconds("optimizer_seconds", given),
         total_tokens=Count.parse(given["total_tokens"], "total_tokens")
         if "total_tokens" in given
         else None,
+        on_failure=one_of("on_failure", given.get("on_failure", "restart"), ON_FAILURE),
+        checkpoint_seconds=_seconds("checkpoint_seconds", given),
+        checkpoint_interval=_interval(given.get("checkpoint_interval")),
     )
 
 
 def check_shards(shards: object, cluster: Cluster) -> int:
-    shards, gpus = whole_number("shards", shards), cluster.gpus_per_node
-    if cluster.ranks % shards or (gpus % shards and shards % gpus):
-        valid = [n for n in range(1, gpus + 1) if gpus % n == 0]
-        valid += [n * gpus for n in range(2, min(cluster.nodes, 16) + 1) if cluster.nodes % n == 0]
+    shards, levels = whole_number("shards", shards), (cluster.gpus_per_node, cluster.usual_shards)
+
+    def fits(count: int) -> bool:
+        return not cluster.ranks % count and not any(n % count and count % n for n in levels)
+
+    if not fits(shards):
+        valid = {*range(1, levels[0]), *range(levels[0], 17 * levels[0], levels[0]), levels[1]}
         raise ValueError(
-            f"{shards} shards do not fit {cluster.nodes} nodes of {gpus} GPUs: a replica must be "
-            f"an equal part of a node, or of the nodes; choose from {', '.join(map(str, valid))}"
+            f"{shards} shards do not fit {cluster}: a replica must be an equal part of a node, of"
+            f" a site or of the sites; choose from {', '.join(map(str, sorted(filter(fits, valid))))}"
         )
     return shards
+
+
+def _interval(value: object) -> float | None:
+    if value is None:
+        return None
+    return number("checkpoint_interval", float(Duration.parse(value, "checkpoint_interval")))
 
 
 def _name(precision: object) -> str:

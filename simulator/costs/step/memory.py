@@ -1,16 +1,19 @@
 """One GPU's memory."""
 
+import math
+from dataclasses import replace
+
 import numpy as np
 
 from detonation.driver import Plan, PlannedStage
 from simulator.costs.hardware.collectives import Numbers
 from simulator.costs.step.job import VALUE_BYTES, Job
+from simulator.costs.step.sample import GPU_SLAB, sample
 
-# What a transformer block keeps for the backward pass, in vectors of its width for each token, if
-# attention does not store its scores: 7 for attention and its norm, 10 for the MLP and its norm.
-ACTIVATIONS_PER_BLOCK = 17
 # The share of a device's memory that is left after its runtime and fragmentation.
 USABLE_SHARE = 0.9
+# The default batch is alike for all schemes, so it leaves room for the largest usual state.
+USUAL_BYTES_A_WEIGHT = 4 * (2 + 5)
 
 
 def memory_parts(job: Job, plan: Plan) -> dict[str, Numbers]:
@@ -20,9 +23,19 @@ def memory_parts(job: Job, plan: Plan) -> dict[str, Numbers]:
         "weights": 4 * model.parameters / job.shards,
         "gradients": 4 * model.trainable / job.shards,
         "scheme state": plan.state_bytes,
-        "buffers": _gathered_bytes(job) + _in_flight_bytes(job, plan),
+        "buffers": _gathered_bytes(job) + optimizer_bytes(job, plan),
         "activations": _activation_bytes(job),
     }
+
+
+def with_batch_that_fits(job: Job) -> Job:
+    """Halve the batch until it fits, or is one sequence."""
+    room = USABLE_SHARE * job.device.memory - _gathered_bytes(job)
+    room -= USUAL_BYTES_A_WEIGHT * job.architecture.trainable / job.shards
+    room -= 4 * job.architecture.frozen / job.shards
+    while job.batch_size > 1 and _activation_bytes(job) > room:
+        job = replace(job, batch_size=job.batch_size // 2)
+    return job
 
 
 def _gathered_bytes(job: Job) -> float:
@@ -36,33 +49,50 @@ def _gathered_bytes(job: Job) -> float:
     return value_bytes * (model.outside_blocks + 2 * block) + whole_gradient
 
 
-def _exchange_bytes(stage: PlannedStage, job: Job) -> Numbers:
-    """Two buckets at a time, or all if they are delayed, each with the room for its result."""
+def _waiting_bytes(stage: PlannedStage, job: Job) -> Numbers:
+    """Two buckets at a time, or all if they are delayed: what the stage holds, and the replies."""
     ranks = {"replica": job.replicas, "shard": job.shards}
     buckets = sorted(stage.messages, key=lambda bucket: -sum(m.nbytes for m in bucket))
     held = buckets if stage.timing.delay else buckets[:2]
-    return sum(
-        m.nbytes * (1 + (ranks[m.axis] if m.kind == "all_gather" else m.kind != "all_reduce"))
+    replies = sum(
+        m.nbytes * (ranks[m.axis] if m.kind == "all_gather" else m.kind != "all_reduce")
         for bucket in held
         for m in bucket
     )
+    return replies + sample(stage).waiting_bytes * stage.elements * len(held) / max(len(buckets), 1)
 
 
-def _in_flight_bytes(job: Job, plan: Plan) -> Numbers:
-    """The largest exchange, and the delayed ones' share of the time."""
-    largest: Numbers = 0.0
-    lingering: Numbers = 0.0
-    for stage in plan.stages:
-        held = _exchange_bytes(stage, job)
-        largest = np.maximum(largest, held)
-        lingering = lingering + held * stage.timing.delay / stage.timing.period
-    return largest + lingering
+def _working_bytes(stage: PlannedStage, job: Job) -> float:
+    """For the largest tensor or bundle. A bundle's weights and gradients are copies."""
+    largest = job.architecture.largest_tensor / job.shards
+    if not stage.stage.bundled:
+        return sample(stage).peak_bytes * largest
+    bundle = min(GPU_SLAB, stage.elements / max(len(stage.buckets), 1))
+    return (sample(stage).peak_bytes + 2 * 4) * max(bundle, largest)
+
+
+def optimizer_bytes(job: Job, plan: Plan) -> Numbers:
+    """The most that a stage needs, with the delayed exchanges that can be in flight by then."""
+    waiting = [_waiting_bytes(stage, job) for stage in plan.stages]
+    delayed = [(own, held) for own, held in zip(plan.stages, waiting, strict=True) if own.timing.delay]
+    most: Numbers = 0.0
+    for stage, own in zip(plan.stages, waiting, strict=True):
+        others = sum(held for other, held in delayed if _is_in_flight(other, stage))
+        most = np.maximum(most, _working_bytes(stage, job) + own + others)
+    return most
+
+
+def _is_in_flight(delayed: PlannedStage, other: PlannedStage) -> bool:
+    divisor = math.gcd(delayed.timing.period, other.timing.period)
+    since = (other.timing.first - delayed.timing.first) % divisor
+    return delayed is not other and since < delayed.timing.delay
 
 
 def _activation_bytes(job: Job) -> float:
     model, value_bytes = job.architecture, VALUE_BYTES[job.precision]
-    # With no blocks to count, assume a transformer's 12 square matrices in each.
-    blocks = len(model.blocks) or max(1.0, model.multiplied / (12 * model.width**2))
-    vectors = blocks + ACTIVATIONS_PER_BLOCK if job.recompute else blocks * ACTIVATIONS_PER_BLOCK
-    logits = model.outputs * (value_bytes + 4)  # the loss takes them in float32
-    return job.batch_size * job.seq_len * (vectors * model.width * value_bytes + logits)
+    kept = model.kept_bytes_per_token(job.seq_len, value_bytes)
+    if job.recompute:  # Each block's input, and all of the one that runs.
+        kept = model.depth * model.width * value_bytes + kept / model.depth
+    # The logits, their logarithmic softmax, and a gradient of each.
+    loss = model.outputs * (value_bytes + 3 * (4 if model.float32_loss else value_bytes))
+    return job.batch_size * job.seq_len * (kept + loss)

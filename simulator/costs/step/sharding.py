@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simulator.costs.hardware.collectives import Cost, Network, Numbers, collective_cost
+from simulator.costs.step.compute import passes_seconds
 from simulator.costs.step.job import VALUE_BYTES, Job
 
 GRADIENT_BYTES = 4
@@ -40,4 +41,4 @@ def fsdp_cost(job: Job, network: Network) -> Sharding:
         return Sharding(total, total.seconds)  # a CPU has no second stream to overlap with
     # Blocks are fetched ahead, but nothing hides the gathers that begin each pass, or the last
     # reduction.
-    return Sharding(total, root[0] + np.maximum(blocks[0] - job.passes_seconds(), 0))
+    return Sharding(total, root[0] + np.maximum(blocks[0] - passes_seconds(job), 0))

@@ -1,0 +1,120 @@
+"""What `plan` recommends: each family's mildest setting that is fast enough, and one of those."""
+
+import math
+import shlex
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import detonation as dt
+from detonation.driver import with_written, written
+from simulator.costs.analysis.knobs import nearest_setting, with_option
+from simulator.costs.analysis.predict import Prediction
+from simulator.costs.analysis.table import show_gap
+from simulator.costs.models.describe import describe
+from simulator.costs.run.loss import LossGap, compression, is_synchronised
+from simulator.costs.step.job import Job
+from simulator.workloads.catalogue import WORKLOADS
+
+BASELINE = "full:wire=bf16"
+# Round settings, from the mildest. Periods start where published evidence does.
+PERIODS = (15, 20, 30, 40, 50, 70, 100, 150, 200, 300, 500, 1000)
+COUNTS = tuple(2**power for power in range(9, -1, -1))
+FRACTIONS = tuple(2.0**-power for power in range(1, 11))
+FAMILIES: dict[str, Sequence[float]] = {
+    BASELINE: (),
+    "full:wire=int4": (),
+    "demo:wire=bf16": COUNTS,
+    "random:wire=bf16": FRACTIONS,
+    "striding:wire=bf16": tuple(round(1 / fraction) for fraction in FRACTIONS),
+    "powersgd": COUNTS[2:],
+    "diloco:wire=bf16": PERIODS,
+    "diloco:wire=int4,fragments=8,delay=1,mix=0.5": PERIODS,
+    "sparseloco": COUNTS,
+    "muloco:wire=int4": PERIODS,
+    "gossip:wire=bf16": PERIODS,
+    "desloc:wire=bf16": PERIODS,
+}
+PROXY_NODES, PROXY_ROUNDS = 16, 15
+
+
+class Candidate(NamedTuple):
+    scheme: dt.Scheme
+    found: Prediction
+    gap: LossGap | None
+
+
+def mildest(family: str, utilisation: Callable[[dt.Scheme], float], target: float) -> dt.Scheme:
+    """If none of its settings reaches the target, the one that sends least."""
+    scheme, values = dt.parse_scheme(family), FAMILIES[family]
+    if not values or scheme.knob is None:
+        return scheme
+    settings = [with_option(scheme, scheme.knob.option, value) for value in values]
+    first = bisect_left(settings[:-1], True, key=lambda own: utilisation(own) >= target)
+    return settings[first]
+
+
+def choose(candidates: Sequence[Candidate], target: float) -> tuple[Candidate, str] | None:
+    """With the reason. Loss decides among those that are fast enough, as far as it is known."""
+    usable = [c for c in candidates if c.found.fits and not (c.gap and math.isinf(c.gap.expected))]
+    if not usable:
+        return None
+    fast = [own for own in usable if own.found.utilisation >= target]
+    if not fast:
+        best = max(usable, key=lambda own: own.found.utilisation)
+        why = f"None reaches {target:.0%} utilisation, and it comes nearest, with"
+        return best, f"{why} {best.found.utilisation:.0%}. {_about_loss(best)}"
+    # A small model's measured gaps cannot be set against those fitted to large ones.
+    exact = [own for own in fast if is_synchronised(own.scheme)]
+    measured = [own for own in fast if own.gap and own.gap.is_measured]
+    if known := exact or measured or [own for own in fast if own.gap]:
+        best = min(known, key=lambda own: (own.gap and own.gap.expected, own.found.step_seconds))
+        why = "none has a smaller known loss gap"
+    else:
+        best = max(fast, key=lambda own: own.found.payload_bytes)
+        why = "it compresses least"
+    speed = f"It reaches {best.found.utilisation:.0%} utilisation"
+    return best, f"{speed}, and of those that reach {target:.0%}, {why}. {_about_loss(best)}"
+
+
+def _about_loss(own: Candidate) -> str:
+    if own.gap is None:
+        return "There is no evidence on its loss, so run the study below before you rent."
+    if is_synchronised(own.scheme):
+        return "It is synchronised training, so it gives up no loss."
+    return f"Expect a loss gap of {show_gap(*own.gap[:3])}, which is {own.gap.source}."
+
+
+def launch_lines(scheme: dt.Scheme, job: Job) -> list[str]:
+    """For each node's shell, and for the script unless the model is a built-in workload."""
+    cluster, name = job.cluster, job.architecture.name
+    start = (
+        f"torchrun --nnodes {cluster.nodes} --nproc-per-node {cluster.gpus_per_node}"
+        " --node-rank $NODE --master-addr $FIRST_NODE"
+    )
+    order = "  # Number the nodes site by site." * (cluster.sites > 1)
+    precision = [] if job.precision == "fp32" else [job.precision]
+    if name in WORKLOADS:
+        flags = f"-s {shlex.quote(str(scheme))} --shards {job.shards} --batch-size {job.batch_size}"
+        flags += f" --accumulate {job.accumulate}" + "".join(f" --precision {p}" for p in precision)
+        return [f"{start} -m simulator train {name} {flags}{order}"]
+    options = f"shards={job.shards}" + "".join(f", precision={p!r}" for p in precision)
+    options += ", replica_backend='gloo'" * (cluster.backend == "gloo" and job.device.name != "cpu")
+    return [f"model, opt = dt.prepare(model, {str(scheme)!r}, lr, {options})", f"{start} train.py{order}"]
+
+
+def study_command(schemes: Sequence[dt.Scheme], job: Job) -> str:
+    """On the built-in decoder, with each scheme at the compression that it has on the model."""
+    small = describe("lm")
+
+    def proxy(scheme: dt.Scheme) -> dt.Scheme:
+        share = compression(scheme, job.architecture)
+        if scheme.knob is None or abs(compression(scheme, small) - share) <= 0.1 * share:
+            return scheme
+        nearest, _ = nearest_setting(scheme, share, lambda own: compression(own, small))
+        return with_written(nearest, written(scheme))
+
+    rows = " ".join(f"-s {shlex.quote(str(own))}" for own in (BASELINE, *map(proxy, schemes)))
+    steps = max(300, *(PROXY_ROUNDS * getattr(scheme, "period", 1) for scheme in schemes))
+    nodes = max(2, min(job.replicas, PROXY_NODES))
+    return f"detonation study {rows} --nodes {nodes} --steps {steps} --batch-size 4 --folder proxy"

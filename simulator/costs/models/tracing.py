@@ -1,0 +1,166 @@
+"""FLOPs and activations, counted by running a copy of the model on a few tokens.
+
+The copy's weights take no memory, and its products are not computed, so any size is quick. Unlike
+on the meta device, routers and masks have real values to decide by.
+"""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.flop_counter import flop_registry
+
+from simulator.costs.models.architecture import Growth
+from simulator.workloads.workload import seeded
+
+LENGTHS = (4, 8, 12)  # Three points fix a parabola.
+LARGEST_COMPUTED = 2**20
+VALUES = torch.bfloat16
+FORMULAS = flop_registry | {
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: flop_registry[
+        torch.ops.aten._scaled_dot_product_flash_attention
+    ]
+}
+
+
+class Traced(NamedTuple):
+    flops: Growth
+    kept_values: Growth
+    kept_bytes: Growth
+    inputs: list[str]
+
+
+def trace(model: nn.Module) -> Traced:
+    """Raises whatever the model does, if it takes none of the usual inputs."""
+    if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+        raise ValueError("torch does not count the FLOPs of recurrent layers")
+    with seeded(0), warnings.catch_warnings(action="ignore"), torch.enable_grad():
+        light = _weightless(model)
+        inputs = [_inputs(light, length) for length in LENGTHS]
+        try:
+            counts = [_count(light, own) for own in inputs]
+        except Exception:
+            if not {"input_ids", "pixel_values"} <= inputs[0].keys():
+                raise
+            # Most chat models take an image only where the text has placeholders for it.
+            counts = [_count(light, {"input_ids": own["input_ids"]}) for own in inputs]
+            inputs[0].pop("pixel_values")
+    powers = np.vander(LENGTHS, increasing=True)
+    flops, values, others = map(tuple, np.linalg.solve(powers, counts).round(3).T.tolist())
+    has_fixed_input = inputs[0].keys() & {"pixel_values", "input_features"}
+    if not sum(flops) or (abs(flops[0]) > flops[1] / 2 and not has_fixed_input):
+        raise ValueError("its work does not follow the number of tokens")
+    return Traced(flops, values, others, list(inputs[0]))
+
+
+def _weightless(model: nn.Module) -> nn.Module:
+    def stand_in(tensor: Tensor) -> Tensor:
+        dtype = VALUES if tensor.is_floating_point() else tensor.dtype
+        return torch.zeros((), dtype=dtype, device="cpu").expand(tensor.shape)
+
+    memo: dict[int, Any] = {id(b): stand_in(b) for b in model.buffers()}
+    memo |= {id(p): nn.Parameter(stand_in(p), p.requires_grad) for p in model.parameters()}
+    for module in model.modules():  # Hooks are the user's, and must not see these passes.
+        memo |= {id(own): {} for own in (module._forward_hooks, module._forward_pre_hooks)}
+    light = copy.deepcopy(model, memo).eval()
+    for module in light.modules():
+        if hasattr(config := getattr(module, "config", None), "_experts_implementation"):
+            config._experts_implementation = "eager"  # type: ignore[union-attr]
+    return light
+
+
+def _inputs(model: nn.Module, length: int) -> dict[str, Tensor]:
+    """By the names that Hugging Face's models use, or else by the first layer."""
+    names = list(inspect.signature(model.forward).parameters)
+    tokens = torch.ones(1, length, dtype=torch.long, device="cpu")
+    blank = tokens.new_zeros((), dtype=VALUES).new_zeros
+    config: Any = getattr(model, "config", None)
+    vision = getattr(config, "vision_config", config)
+    inputs = {name: tokens for name in ("input_ids", "decoder_input_ids") if name in names}
+    if "pixel_values" in names and isinstance(side := getattr(vision, "image_size", None), int):
+        inputs["pixel_values"] = blank(1, getattr(vision, "num_channels", 3), side, side)
+    if "input_features" in names and hasattr(config, "num_mel_bins"):
+        inputs["input_features"] = blank(1, config.num_mel_bins, 2 * config.max_source_positions)
+    if inputs:
+        return inputs
+    if any(isinstance(module, nn.Embedding) for module in model.modules()):
+        return {names[0]: tokens}
+    return {names[0]: blank(1, length, next(p for p in model.parameters() if p.dim() > 1).shape[1])}
+
+
+def _count(model: nn.Module, inputs: dict[str, Tensor]) -> tuple[float, int, int]:
+    kept, weights = {}, {p.untyped_storage().data_ptr() for p in model.parameters()}
+
+    def keep(tensor: Tensor) -> Tensor:
+        if (address := tensor.untyped_storage().data_ptr()) not in weights:
+            kept[address] = tensor
+        return tensor
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
+    with torch.device("cpu"), hooks, _Products() as products, _FusedAttention(products, keep):
+        model(**inputs)
+    sizes = [(own.dtype == VALUES, own.untyped_storage().nbytes()) for own in kept.values()]
+    values = sum(size for is_value, size in sizes if is_value)
+    return products.flops, values // VALUES.itemsize, sum(size for _, size in sizes) - values
+
+
+class _Products(TorchDispatchMode):
+    """The backward pass repeats a product for each of its two factors that needs a gradient."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops = 0.0
+        self._known: dict[str, tuple[Any, float]] = {}  # Layers repeat, and meta tensors are slow.
+
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        tensors = [own for own in args if isinstance(own, Tensor)]
+        formula = FORMULAS.get(operation.overloadpacket)
+        is_small = all(own.numel() <= LARGEST_COMPUTED for own in tensors)
+        if operation.is_view or (is_small and not formula):
+            return operation(*args, **kwargs or {})
+        key = str([operation, kwargs, *(getattr(own, "shape", own) for own in args)])
+        if (key := key + str([own.dtype for own in tensors])) not in self._known:
+            shapes, named = tree_map_only(Tensor, lambda own: own.to("meta"), (args, kwargs or {}))
+            result = operation(*shapes, **named)
+            self._known[key] = result, formula(*shapes, **named, out_val=result) if formula else 0
+        result, flops = self._known[key]
+        factors = tensors[:2] if "conv" in operation.name() else tensors[-2:]
+        self.flops += flops * (1 + sum(own.requires_grad for own in factors))
+        return args[0] if operation._schema.is_mutable else tree_map_only(Tensor, _zeros, result)
+
+
+def _zeros(like: Tensor) -> Tensor:
+    shape = like.shape if like.numel() <= LARGEST_COMPUTED else ()
+    return torch.zeros(shape, dtype=like.dtype, device="cpu").expand(like.shape)
+
+
+class _FusedAttention(TorchFunctionMode):
+    """As on a GPU, it keeps its inputs and its result, and no scores."""
+
+    def __init__(self, products: _Products, keep: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.products, self.keep = products, keep
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not nn.functional.scaled_dot_product_attention:
+            return function(*args, **kwargs or {})
+        given = dict(zip(("query", "key", "value"), args, strict=False)) | (kwargs or {})
+        q, k, v = given["query"], given["key"], given["value"]
+        # Tokens before heads, as a GPU's kernel lays them out, so that merging heads copies nothing.
+        result = q.new_zeros(*q.shape[:-3], q.shape[-2], q.shape[-3], v.shape[-1]).transpose(-2, -3)
+        if is_trained := any(own.requires_grad for own in (q, k, v)):
+            for own in (q, k, v, result.requires_grad_()):
+                self.keep(own)
+        pairs = q.shape[:-1].numel() * k.shape[-2]
+        self.products.flops += 2 * (3 if is_trained else 1) * pairs * (q.shape[-1] + v.shape[-1])
+        return result

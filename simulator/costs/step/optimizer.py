@@ -1,0 +1,45 @@
+"""The optimizer's own time: moving memory on the device, or starting operations on the host."""
+
+import numpy as np
+
+from detonation.driver import Plan, PlannedStage
+from simulator.costs.hardware.collectives import Numbers
+from simulator.costs.step.job import Job
+from simulator.costs.step.sample import GPU_SLAB, sample
+
+# Unfused kernels go over their tensors several times. A round figure: measure where it matters.
+OPTIMIZER_PASSES = 3
+# From two steps on one H100. docs/cost-model.md sets them beside the other six.
+HOST_SECONDS_PER_TENSOR = 20e-6
+HOST_SECONDS_PER_OPERATION = 45e-6
+
+
+def own_seconds(job: Job, plan: Plan) -> Numbers:
+    if job.optimizer_seconds is not None:
+        return job.optimizer_seconds
+    gradients_and_weights = 3 * 4 * job.architecture.trainable / job.shards
+    gathered = sum(
+        message.nbytes / stage.timing.period
+        for stage in plan.stages
+        for bucket in stage.messages
+        for message in bucket
+        if message[:2] == ("all_gather", "replica")
+    )
+    touched = gradients_and_weights + 2 * plan.state_bytes + 3 * gathered * job.replicas
+    moving = OPTIMIZER_PASSES * touched / job.device.memory_bandwidth
+    on_device = moving + plan.flops / job.device.peak_flops("fp32")
+    if job.device.name == "cpu":
+        return on_device
+    launching = HOST_SECONDS_PER_OPERATION * operations(plan)
+    return np.maximum(on_device, launching + HOST_SECONDS_PER_TENSOR * len(job.architecture.shapes))
+
+
+def operations(plan: Plan) -> float:
+    """In the average step."""
+    return sum(_runs(own) * sample(own).operations / own.timing.period for own in plan.stages)
+
+
+def _runs(stage: PlannedStage) -> float:
+    if not stage.stage.bundled:
+        return sum(len(bucket.tensors) for bucket in stage.buckets)
+    return max(len(stage.buckets), stage.elements / GPU_SLAB)

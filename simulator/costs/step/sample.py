@@ -1,0 +1,84 @@
+"""A stage's operations and temporary memory, seen by running it on one small matrix."""
+
+import os
+import weakref
+from collections.abc import Generator
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import detonation as dt
+from detonation.driver import Layout, PlannedStage, StandIn, slab_size
+
+GPU_SLAB = slab_size(torch.device("cuda"))
+MATRIX = Layout((128, 128))
+
+
+class Sample(NamedTuple):
+    operations: int = 0
+    peak_bytes: float = 0.0  # For each element.
+    waiting_bytes: float = 0.0  # Likewise, while its messages travel.
+
+
+def sample(stage: PlannedStage) -> Sample:
+    return _sample(stage.scheme, stage.stage.name)
+
+
+@lru_cache(maxsize=4096)
+def _sample(scheme: dt.Scheme, name: str) -> Sample:
+    stage = next((own for own in scheme.stages([MATRIX.largest_size]) if own.name == name), None)
+    if stage is None:
+        return Sample()
+    watch = _Watch()
+
+    def watched(shard: dt.Shard, step: int) -> Generator[dt.Collective, Any, None]:
+        with watch:
+            exchange = stage.run(shard, step)
+        reply = None
+        while exchange is not None:
+            try:
+                with watch:
+                    collective = exchange.send(reply)
+            except StopIteration:
+                return
+            watch.waiting = max(watch.waiting, watch.alive)
+            reply = yield collective
+
+    # These are the kernels that a GPU runs.
+    with patch.dict(os.environ, DETONATION_KERNEL="torch"), torch.random.fork_rng(devices=[]):
+        shard = _Working(scheme, MATRIX, torch.float32, "cpu")
+        for _ in range(2):  # The first fills caches.
+            watch = _Watch()
+            shard.play(replace(stage, run=watched), stage.timing.first + stage.period, 0, 2)
+    size = MATRIX.largest_size
+    return Sample(watch.operations, watch.peak / size, watch.waiting / size)
+
+
+class _Working(StandIn):
+    __slots__ = ()
+    compute = dt.Shard.compute
+
+
+class _Watch(TorchDispatchMode):
+    operations = alive = peak = waiting = 0
+
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = operation(*args, **kwargs or {})
+        if not operation.is_view and operation is not torch.ops.aten._unsafe_view.default:
+            self.operations += 1
+            for made in () if operation._schema.is_mutable else tree_leaves(result):
+                if isinstance(made, torch.Tensor):
+                    self._hold(size := made.untyped_storage().nbytes())
+                    weakref.finalize(made.untyped_storage(), self._hold, -size)
+        return result
+
+    def _hold(self, size: int) -> None:
+        self.alive += size
+        self.peak = max(self.peak, self.alive)
