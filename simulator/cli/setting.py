@@ -51,7 +51,9 @@ _SHARED = {
     "gpu_hour_price": _Option(float, "In your own currency."),
     "egress_gb_price": _Option(float, "For a GB that leaves a site."),
     "node_mtbf": _Option(Duration, "One node's mean time between failures, such as 2000h."),
-    "restart_time": _Option(Duration, "From a failure until the node trains again. Default: 10min."),
+    "restart_time": _Option(
+        Duration, "From a failure until the node trains again. Default: 10min."
+    ),
     "on_failure": _Option(str, "restart from a checkpoint (the default), or continue."),
     "checkpoint_seconds": _Option(str, "The time to save. Default: at 1 GB/s a node."),
     "checkpoint_interval": _Option(str, "Such as 30min. Default: the best."),

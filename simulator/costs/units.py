@@ -63,8 +63,9 @@ class Quantity(float):
 
     def exact(self) -> str:
         """Text that loses no digits that matter, for files."""
-        number, unit = self._in_best_unit()
-        return f"{number:.12g} {unit}"
+        units = [unit for unit, size in self.printed.items() if size <= self] or [*self.printed][:1]
+        texts = [f"{self / self.printed[unit]:.12g} {unit}" for unit in reversed(units)]
+        return next((text for text in texts if self.parse(text) == self), texts[0])
 
     def __str__(self) -> str:
         number, unit = self._in_best_unit()

@@ -28,7 +28,8 @@ EXCHANGES = [
     ("sparseloco:period=1,topk=1024,inner=sgd", 6144, "all_gather"),
     ("muloco:period=1,wire=int8,hidden=false", 4096, "slices"),
 ]
-STREAMING = "diloco:period=12,fragments=2,mix=0.5,delay={}"
+BLOCKING = "diloco:period=12,fragments=2,mix=0.5"
+HIDING = ["delay=5", "eager=true"]
 TURNS = 7  # What is hidden is a small difference of noisy times.
 
 
@@ -67,7 +68,7 @@ def time_streaming():
     """Training with the exchange blocking, delayed, and absent, in turns so that drift cancels."""
     workload = million_lm()
     (batch,) = Sampler(workload).batches(0, dist.get_rank(), dist.get_world_size())
-    schemes = [STREAMING.format(0), STREAMING.format(5), "nosync"]
+    schemes = [BLOCKING, "nosync", *(f"{BLOCKING},{option}" for option in HIDING)]
     runs = [dt.prepare(workload.build_model(0), scheme) for scheme in schemes]
     passes = {
         "on the cores that carry the link": lambda model: workload.loss(model, batch).backward(),
@@ -75,16 +76,18 @@ def time_streaming():
     }
     for where, compute in passes.items():
         samples = [[time_cycle(model, opt, compute) for model, opt in runs] for _ in range(TURNS)]
-        (blocking, delayed, absent), waits = torch.tensor(samples).median(0).values.T.tolist()
-        yield {
-            "MTU": Links.current().mtu,
-            "compute": where,
-            "cycle: blocking, s": blocking,
-            "delayed, s": delayed,
-            "no exchange, s": absent,
-            "hidden, by the clock": (blocking - delayed) / (blocking - absent),
-            "hidden, by time spent waiting": 1 - waits[1] / waits[0],
-        }
+        (blocking, waited), (absent, _), *others = torch.tensor(samples).median(0).values.tolist()
+        for option, (delayed, wait) in zip(HIDING, others, strict=True):
+            yield {
+                "MTU": Links.current().mtu,
+                "compute": where,
+                "option": option,
+                "cycle: blocking, s": blocking,
+                "with it, s": delayed,
+                "no exchange, s": absent,
+                "hidden, by the clock": (blocking - delayed) / (blocking - absent),
+                "hidden, by time spent waiting": 1 - wait / waited,
+            }
 
 
 def time_cycle(model, opt, compute):
@@ -92,12 +95,12 @@ def time_cycle(model, opt, compute):
     marks = []
     dist.barrier()
     for _ in range(24):
-        marks.append((time.perf_counter(), opt.traffic.wait_seconds))
         compute(model)
         opt.step()
         opt.zero_grad(set_to_none=False)
+        marks.append((time.perf_counter(), opt.traffic.wait_seconds))
     opt.state_dict()  # Leaves nothing on the link for the next run to queue behind.
-    return [end - start for start, end in zip(marks[6], marks[18], strict=True)]
+    return [end - start for start, end in zip(marks[11], marks[23], strict=True)]
 
 
 def on_links(nodes, function, **options):

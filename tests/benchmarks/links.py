@@ -43,11 +43,14 @@ class Links:
 
     With a one-way `latency`, such as "10 ms", a Python process takes the bridge's place. It keeps
     up with a few thousand packets a second.
+
+    With `sites`, each has a bridge for its nodes. The rate and the latency are then those between
+    sites, and `set_inside_rate` limits the nodes' own links.
     """
 
-    def __init__(self, nodes, rate, *, mtu=1500, latency=None):
+    def __init__(self, nodes, rate, *, mtu=1500, latency=None, sites=None):
         self.latency = latency and Duration.parse(latency, "latency")
-        self.nodes, self.rate, self.mtu = nodes, rate, mtu
+        self.nodes, self.rate, self.mtu, self.sites = nodes, rate, mtu, sites
         self.prefix = f"links-{os.getpid()}-{secrets.token_hex(3)}"
         self._runs = 0
 
@@ -68,8 +71,12 @@ class Links:
             switch = self._add_namespace("switch", undo)
             _call(f"ip -n {switch} link add bridge0 type bridge")
             self._bring_up(switch, "bridge0")
+            for site in range(self.sites or 0):
+                self._add_site(site, switch)
             for node in range(self.nodes):
                 self._add_node(node, switch, undo)
+            for port in range(0 if self.latency else self.sites or self.nodes):
+                _call(f"ip -n {switch} link set port{port} master bridge0")
             self.set_rate(self.rate)
             if self.latency:
                 self._start_delay_line(switch, undo)
@@ -85,21 +92,30 @@ class Links:
         undo.callback(_call, f"ip netns delete {namespace}")
         return namespace
 
+    def _add_site(self, site, switch):
+        _call(f"ip -n {switch} link add site{site} type bridge")
+        _call(f"ip -n {switch} link add port{site} type veth peer uplink{site}")
+        _call(f"ip -n {switch} link set uplink{site} master site{site}")
+        for device in ("site", "port", "uplink"):
+            self._bring_up(switch, f"{device}{site}")
+
     def _add_node(self, node, switch, undo):
         namespace = self._add_namespace(node, undo)
-        _call(f"ip -n {switch} link add port{node} type veth peer {DEVICE} netns {namespace}")
-        if not self.latency:
-            _call(f"ip -n {switch} link set port{node} master bridge0")
+        port = f"{'inside' if self.sites else 'port'}{node}"
+        _call(f"ip -n {switch} link add {port} type veth peer {DEVICE} netns {namespace}")
+        if self.sites:
+            _call(f"ip -n {switch} link set {port} master site{node * self.sites // self.nodes}")
         _call(f"ip -n {namespace} link set lo up")
         _call(f"ip -n {namespace} address add 10.77.0.{node + 1}/24 dev {DEVICE} noprefixroute")
-        self._bring_up(switch, f"port{node}")
+        self._bring_up(switch, port)
         self._bring_up(namespace, DEVICE)
         # Linux's usual congestion control, whatever this host prefers.
         _call(f"ip -n {namespace} route add 10.77.0.0/24 dev {DEVICE} congctl cubic")
 
     def _start_delay_line(self, switch, undo):
         script = Path(__file__).with_name("delay_line.py")
-        command = [sys.executable, str(script), str(self.nodes), str(float(self.latency))]
+        ports = self.sites or self.nodes
+        command = [sys.executable, str(script), str(ports), str(float(self.latency))]
         line = subprocess.Popen(["ip", "netns", "exec", switch, *command], stdout=subprocess.PIPE)
         undo.enter_context(line)
         undo.callback(line.kill)
@@ -112,14 +128,22 @@ class Links:
         _call(f"ip -n {namespace} link set {device} {settings}")
         _call(f"ip -n {namespace} link set {device} up")
 
-    def set_rate(self, rate, node=None):
-        """Limit every node's link, or one node's, to a rate such as "100 Mbps"."""
+    def set_rate(self, rate):
+        """Limit every site's link, or without sites every node's, to a rate such as "100 Mbps"."""
+        for each in range(self.sites or self.nodes):
+            near_end = ("switch", f"uplink{each}") if self.sites else (each, DEVICE)
+            self._limit(rate, near_end, ("switch", f"port{each}"))
+
+    def set_inside_rate(self, rate):
+        for node in range(self.nodes):
+            self._limit(rate, (node, DEVICE), ("switch", f"inside{node}"))
+
+    def _limit(self, rate, *ends):
         bytes_a_second = Bandwidth.parse(rate)
         burst = round(max(bytes_a_second * BURST_SECONDS, 1.1 * self.mtu))
         bucket = f"tbf rate {round(8 * bytes_a_second)}bit burst {burst} limit {QUEUE_BYTES}"
-        for each in range(self.nodes) if node is None else [node]:
-            _call(f"tc -n {self.prefix}-{each} qdisc replace dev {DEVICE} root {bucket}")
-            _call(f"tc -n {self.prefix}-switch qdisc replace dev port{each} root {bucket}")
+        for namespace, device in ends:
+            _call(f"tc -n {self.prefix}-{namespace} qdisc replace dev {device} root {bucket}")
 
     def sent_bytes(self):
         """What each node's interface has sent so far, Ethernet headers included."""
@@ -147,7 +171,7 @@ class Links:
             return [(folder / f"{rank}.out").read_text() for rank in range(len(processes))]
 
     def _environment(self, rank, ranks_per_node):
-        shared = {name: getattr(self, name) for name in ("nodes", "mtu", "prefix")}
+        shared = {name: getattr(self, name) for name in ("nodes", "mtu", "prefix", "sites")}
         return os.environ | {
             "RANK": str(rank),
             "WORLD_SIZE": str(self.nodes * ranks_per_node),

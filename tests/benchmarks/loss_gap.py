@@ -27,7 +27,14 @@ _TABLES = [
     ),
     (
         # All but the first stream fragments in four bits.
-        [(2, 30, False), (2, 30, False), (2, 100, False), (4, 30, False), (4, 100, False), (2, 30, True)],
+        [
+            (2, 30, False),
+            (2, 30, False),
+            (2, 100, False),
+            (4, 30, False),
+            (4, 100, False),
+            (2, 30, True),
+        ],
         {
             35e6: [3.51, 3.54, 3.53, 3.56, 3.60, 3.64, 3.62],
             100e6: [3.19, 3.21, 3.21, 3.22, 3.25, 3.29, 3.27],

@@ -3,6 +3,8 @@
 Every tensor is counted from its making until it is freed, at full size, on a stand-in GPU.
 """
 
+from types import SimpleNamespace
+
 import torch
 import transformers
 from tabulate import tabulate
@@ -40,8 +42,7 @@ CONFIGS = {
 class Sending(Echo):
     def start(self, collective):
         """As a real transport does, it holds the message until the reply has been read."""
-        answer = super().start(collective)
-        return type("Flight", (), {"sent": collective.tensor, "result": answer.result})()
+        return SimpleNamespace(sent=collective.tensor, result=super().start(collective).result)
 
 
 def exchange_peak(shapes, scheme, shards, replicas):
@@ -50,17 +51,18 @@ def exchange_peak(shapes, scheme, shards, replicas):
     weights, gradients = ([torch.empty(own.shape, device=DEVICE) for own in layouts] for _ in "wg")
     engine = Engine(weights, layouts, [dt.parse_scheme(scheme)] * len(shapes))
     inputs = [StepInput(w, g, 1e-3, 0.0) for w, g in zip(weights, gradients, strict=True)]
+    cycle = max(stage.timing.period for stage in engine.plan(replicas).stages)
     with Counting() as seen:
-        for _ in range(16 if "period" in scheme else 2):
+        for _ in range(2 * cycle):
             for _ in engine.step(inputs, Sending(replicas, shards)):
                 pass
     return seen.peak
 
 
-def exchange_rows(model="olmo-1b", shards=1, replicas=8):
+def exchange_rows(schemes=SCHEMES, model="olmo-1b", shards=1, replicas=8):
     cluster = sim.Cluster(nodes=replicas, gpus_per_node=shards)
     with stand_in_gpu() as gpu:
-        for scheme in SCHEMES:
+        for scheme in schemes:
             traced = gpu.submit(exchange_peak, describe(model).shapes, scheme, shards, replicas)
             job = make_job(describe(model), cluster, {})
             predicted = optimizer_bytes(job, find_demand(job, dt.parse_scheme(scheme)))

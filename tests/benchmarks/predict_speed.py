@@ -1,4 +1,4 @@
-"""How long `predict` and `sweep` take: python -m tests.benchmarks.predict_speed
+"""How long `predict`, `plan` and `sweep` take: python -m tests.benchmarks.predict_speed
 
 Each case has a new process, so that nothing is cached. Imports are timed apart.
 """
@@ -26,12 +26,21 @@ def predict_70b(scheme):
     return lambda sim: sim.predict("llama-70b", scheme, sim.Cluster(nodes=1024, gpus_per_node=8))
 
 
+def plan_70b(**sites):
+    options = {"nodes": 1000, "gpus_per_node": 8, "gpu_hour_price": 2.5, "node_mtbf": "2000 h"}
+    return lambda sim: sim.plan("llama-70b", sim.Cluster(**options, **sites), total_tokens="2T")
+
+
 def sweep(model, **grid):
     return lambda sim: sim.sweep(model, SCHEMES, gpus_per_node=8, **grid)
 
 
 CASES = {
     **{f"predict, 70B on 1,024 nodes, {s}": predict_70b(s) for s in ("demo", SCHEMES[-1])},
+    "plan, 70B on 1,000 nodes": plan_70b(),
+    "plan, 70B on 1,000 nodes at 10 sites": plan_70b(
+        sites=10, wan_bandwidth="10 Gbps", wan_latency="40 ms"
+    ),
     "sweep, 1B, 10 schemes x 1,000 clusters": sweep("olmo-1b", **GRID),
     "sweep, 70B, 10 schemes x 1,000 node counts": sweep("llama-70b", nodes=range(1, 1001)),
 }

@@ -71,7 +71,10 @@ def errors(runs, constants=None, **options):
     """Of tokens a second. Without `constants`, those that ship."""
     software, efficiency = compute.SOFTWARE, None
     if constants is not None:
-        software, efficiency = compute.Software(*constants[2:]), {"a100": constants[0], "h100": constants[1]}
+        software, efficiency = (
+            compute.Software(*constants[2:]),
+            {"a100": constants[0], "h100": constants[1]},
+        )
     with patch.object(compute, "SOFTWARE", software):
         found = [own.tokens_per_second for own in predictions(runs, efficiency, **options)]
     return found / runs.gpus / runs.tokens_per_second_per_gpu - 1
@@ -104,7 +107,9 @@ def main():
     for name, (nodes, published) in TORCHTITAN.items():
         options = {"shards": 8 * nodes, "batch_size": 2, "seq_len": 8192}
         for recompute in (False, True):  # Theirs recomputes some operations.
-            found = sim.predict("llama-8b", "full", cluster(nodes, "h100"), recompute=recompute, **options)
+            found = sim.predict(
+                "llama-8b", "full", cluster(nodes, "h100"), recompute=recompute, **options
+            )
             error = found.tokens_per_second / 8 / nodes / published - 1
             print(f"torchtitan, {name}, {recompute=}: {error:+.1%}")
 

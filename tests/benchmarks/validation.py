@@ -5,7 +5,8 @@
     python -m tests.benchmarks.validation --load results --plot docs/images/validation.png
 
 A prediction knows two things: the cluster that the probe fitted, and the compute and optimizer
-times of a single-node run. It never sees the link's rate or the run that it predicts.
+times of a single-node run. It never sees the link's rate or the run that it predicts. The probe
+knows no sites, so their suite is given the links' nominal figures.
 """
 
 import argparse
@@ -38,7 +39,13 @@ SCHEMES = (
     "powersgd:rank=16",
     "diloco:period=4,wire=bf16",
     "diloco:period=8,wire=bf16,fragments=2,delay=3",
+    "full:wire=int4",
     "nosync",
+    "sparseloco:period=4,topk=256",
+    "muloco:period=4,wire=int8",
+    "diloco:period=4,wire=bf16,eager=true",
+    "gossip:period=4,wire=bf16",
+    "desloc:period=4,state_periods=(8,),inner=lion,wire=bf16",
     "striding",
     "random:fraction=1,wire=sign",
     "diloco:period=4,compress=demo(topk=192)",
@@ -48,6 +55,7 @@ SCHEMES = (
 )
 PROBE_SECONDS = 5
 STEPS_IN_A_TURN = 3
+INSIDE_A_SITE, AS_ONE_NODE = "500 Mbps", "100 Gbps"
 SLOW_LINK_MBPS = 100  # above it, a small machine needs jumbo frames to keep up
 
 
@@ -59,6 +67,8 @@ class Suite(NamedTuple):
     schemes: tuple[str, ...] = SCHEMES
     width: int = 128
     batch_size: int = 8
+    sites: int | None = None  # Each is a replica, and the rates and the latency are between them.
+    seconds: float = 2.2  # To time each run for.
 
 
 # Suites of four ranks halve the batch, because two ranks share a core on a small machine.
@@ -68,17 +78,20 @@ SUITES = {
     "2x2": Suite(2, shards=2, mbps=(100,), schemes=SCHEMES[:6], batch_size=4),
     "4x1-far": Suite(4, mbps=(100,), latency="20 ms", schemes=SCHEMES[:6], batch_size=4),
     # Large enough for several buckets, whose encoding overlaps sending.
-    "2x1-large": Suite(2, mbps=(1000,), schemes=SCHEMES[:5], width=640, batch_size=1),
+    "2x1-large": Suite(2, 1, (100, 1000), schemes=SCHEMES[:7], width=640, batch_size=1, seconds=20),
+    "sites": Suite(4, 1, (20, 100), "10 ms", SCHEMES[:8], batch_size=4, sites=2, seconds=6),
 }
 
 
 class Trainer:
     def __init__(self, workload, suite, scheme):
-        self.workload = workload
-        self.model, self.together = dt.prepare(workload.build_model(seed=0), scheme)
-        self.sampler = Sampler(workload, batch_size=suite.batch_size, shards=suite.shards)
+        self.workload, self.sites = workload, suite.sites
+        replicas = suite.sites or suite.nodes
+        shards = dist.get_world_size() // replicas
+        self.model, self.together = dt.prepare(workload.build_model(seed=0), scheme, shards=shards)
+        self.sampler = Sampler(workload, batch_size=suite.batch_size, shards=shards)
         shapes = [tuple(parameter.shape) for parameter in self.model.parameters()]
-        plan = dry_run(shapes, dt.parse_scheme(scheme), replicas=suite.nodes, shards=suite.shards)
+        plan = dry_run(shapes, dt.parse_scheme(scheme), replicas=replicas, shards=shards)
         self.cycle = math.lcm(*(stage.timing.period for stage in plan.stages))
         # Untimed steps, after which delayed exchanges are in flight and TCP has left slow start.
         needs_lead_in = suite.latency or any(stage.timing.delay for stage in plan.stages)
@@ -106,8 +119,15 @@ class Trainer:
         """
         steps, turns, start = self.cycle * math.ceil(STEPS_IN_A_TURN / self.cycle), [], time.time()
         while slowest(torch.tensor([time.time() - start]))[0] < seconds or not turns:
-            turns.append([*slowest(self.train(alone, steps)), *self.measure(steps)])
+            self.link_inside(AS_ONE_NODE)
+            single_node = slowest(self.train(alone, steps))
+            self.link_inside(INSIDE_A_SITE)
+            turns.append([*single_node, *self.measure(steps)])
         return torch.tensor(turns, dtype=torch.float64).mean(dim=0).tolist()
+
+    def link_inside(self, rate):
+        if self.sites:
+            change_links(Links.set_inside_rate, rate)
 
     def measure(self, steps):
         """Seconds and the busiest node's bytes for a step, over whole cycles."""
@@ -132,11 +152,24 @@ def describe(cluster):
     return f"{cluster.bandwidth!s}, {cluster.latency!s}, {cluster.host_bandwidth or 'none'!s}"
 
 
-def set_rate(mbps):
+def change_links(change, rate):
     dist.barrier()
     if dist.get_rank() == 0:
-        Links.current().set_rate(f"{mbps} Mbps")
+        change(Links.current(), rate)
     dist.barrier()
+
+
+def set_rate(mbps):
+    change_links(Links.set_rate, f"{mbps} Mbps")
+
+
+def find_cluster(suite, mbps):
+    known = {"device": "cpu", "mtu": Links.current().mtu}
+    if suite.sites:
+        far = {"sites": suite.sites, "wan_bandwidth": f"{mbps} Mbps", "wan_latency": suite.latency}
+        return sim.Cluster(nodes=suite.nodes, bandwidth=INSIDE_A_SITE, latency=0, **far, **known)
+    set_rate(mbps)
+    return fit(parse_log(probe(PROBE_SECONDS), "the probe"), None, None, **known)
 
 
 def run_rank(name, rates, schemes, seconds):
@@ -144,11 +177,7 @@ def run_rank(name, rates, schemes, seconds):
     os.sched_setaffinity(0, [cores[int(os.environ["RANK"]) % len(cores)]])
     dist.init_process_group("gloo")
     by_itself, _ = dist.new_subgroups(group_size=1)
-    clusters = {}
-    for mbps in rates:
-        set_rate(mbps)
-        log = parse_log(probe(PROBE_SECONDS), "the probe")
-        clusters[mbps] = fit(log, None, None, device="cpu", mtu=Links.current().mtu)
+    clusters = {mbps: find_cluster(suite, mbps) for mbps in rates}
     workload = sim.load_workload("lm", width=suite.width)
     rows = []
     for scheme in schemes:
@@ -186,10 +215,14 @@ def run_suite(name, schemes, seconds):
         jumbo = mbps > SLOW_LINK_MBPS or suite.latency
         by_mtu.setdefault(9000 if jumbo else 1500, []).append(mbps)
     for mtu, rates in by_mtu.items():
-        with Links(suite.nodes, "1 Gbps", mtu=mtu, latency=suite.latency) as links:
-            arguments = json.dumps([name, rates, schemes or suite.schemes, seconds])
+        with Links(
+            suite.nodes, "1 Gbps", mtu=mtu, latency=suite.latency, sites=suite.sites
+        ) as links:
+            arguments = json.dumps(
+                [name, rates, schemes or suite.schemes, seconds or suite.seconds]
+            )
             command = [sys.executable, "-m", __spec__.name, arguments]
-            rows += json.loads(links.run(command, ranks_per_node=suite.shards)[0])
+            rows += json.loads(links.run(command, ranks_per_node=suite.shards, timeout=3600)[0])
     return rows
 
 
@@ -199,7 +232,7 @@ def main():
     )
     parser.add_argument("--suite", action="append", choices=SUITES)
     parser.add_argument("--scheme", action="append", help="in place of the suite's own")
-    parser.add_argument("--seconds", type=float, default=2.2, help="to time each run for")
+    parser.add_argument("--seconds", type=float, help="to time each run for")
     parser.add_argument("--save", type=Path, help="a folder for each suite's results")
     parser.add_argument("--load", type=Path, help="report on saved results, and run nothing")
     parser.add_argument("--plot", type=Path)

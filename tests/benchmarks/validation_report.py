@@ -8,7 +8,7 @@ from simulator.figures import legend_below, new_figure, open_frame
 from simulator.palette import colour, family
 
 SMALLEST_PAYLOAD = 100_000
-MARKERS = {10: "o", 100: "s", 1000: "^"}
+MARKERS = {10: "o", 20: "D", 100: "s", 1000: "^"}
 
 
 def report(rows, plot=None):

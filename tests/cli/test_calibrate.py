@@ -44,7 +44,7 @@ def test_the_probe_runs_under_torchrun_and_its_log_reads_back(command, tmp_path,
     assert (probed["nodes"], probed["gpus_per_node"], probed["backend"]) == (1, 2, "gloo")
     assert "intra_bandwidth" in probed
     _, output, _ = command("calibrate probe.log --json")
-    assert {"version": 1} | json.loads(output) == probed
+    assert {"version": 2} | json.loads(output) == probed
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import simulator as sim
 
 
 def test_it_prints_a_table_and_its_assumptions(command):
-    status, output, _ = command("predict gpt2 -s full --total-tokens 2B")
+    status, output, _ = command("predict gpt2 -s full --total-tokens 2B --mfu 0.4")
     assert status == 0
     assert "498 MB" in output and "whole run" in output and "40% of 989 TFLOPS" in output
 

@@ -31,10 +31,10 @@ def table(kind, cluster=TRUTH, *, layout="new", sizes=SIZES, seconds=None):
     return "\n".join([*lines, "# Avg bus bandwidth : 3.1", ""])
 
 
-def hosts(nodes, gpus):
+def hosts(nodes, gpus, device="NVIDIA A100-SXM4-80GB", groups=1):
     return "".join(
-        f"#  Rank {rank:2} Group  0 Pid 7 on   n{rank // gpus} device  {rank % gpus} [0x07] "
-        "NVIDIA A100-SXM4-80GB\n"
+        f"#  Rank {rank:2} Group  {rank % groups} Pid 7 on   n{rank // gpus} device  {rank % gpus}"
+        f" [0x07] {device}\n"
         for rank in range(nodes * gpus)
     )
 
@@ -97,6 +97,33 @@ def test_a_log_saved_on_windows(encoding, calibrate):
 
 def test_the_host_lines_give_the_mesh_and_the_device(calibrate):
     assert_is_the_truth(calibrate(hosts(4, 2) + table("all_reduce")))
+
+
+@pytest.mark.parametrize("device", ["Tesla T4", "NVIDIA H100 PCIe", "NVIDIA RTX A1000", "GH200"])
+def test_a_card_without_figures_is_named(device, calibrate):
+    with pytest.warns(UserWarning, match=f"{device}.*give a device"):
+        calibrate(hosts(4, 2, device) + table("all_reduce"))
+
+
+def over_one_link(copies):
+    return lambda kind, size: 1e-4 + copies[kind] * size / 1.25e9
+
+
+def test_groups_side_by_side_share_the_link(calibrate):
+    rows = table("all_reduce", sim.Cluster(), seconds=over_one_link({"all_reduce": 4}))
+    fitted = calibrate(hosts(2, 4, groups=4) + rows)
+    assert fitted.bandwidth == pytest.approx(1.25e9, rel=0.02)
+
+
+@pytest.mark.parametrize("all_reduce", [1, 2 * 15 / 16], ids=["tree", "ring"])
+def test_on_two_nodes_an_all_gather_tells_the_tree_from_the_ring(all_reduce, calibrate):
+    copies, mesh = {"all_reduce": all_reduce, "all_gather": 15 / 16}, sim.Cluster(gpus_per_node=8)
+    reduced, gathered = (table(kind, mesh, seconds=over_one_link(copies)) for kind in copies)
+    both = calibrate(hosts(2, 8) + reduced + gathered)
+    assert both.bandwidth == pytest.approx(1.25e9, rel=0.02)
+    with pytest.warns(UserWarning, match="takes the tree"):
+        alone = calibrate(hosts(2, 8) + reduced)
+    assert alone.bandwidth == pytest.approx(1.25e9 / all_reduce, rel=0.02)
 
 
 def test_other_collectives_are_passed_over(calibrate):

@@ -66,7 +66,7 @@ def test_files_as_people_save_them(encoding, newline, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("version = 2\nracks = 1", "version 2 is newer"),
+        ("version = 3\nracks = 1", "version 3 is newer"),
         ("nodes = 2\nbandwith = '1 Gbps'", "unknown key 'bandwith'; choose from"),
         ("nodes = 2\nbandwidth = 1 Gbps", "not valid TOML.*line 2"),
         ("nodes = 2\nbandwidth = 100", "no unit"),

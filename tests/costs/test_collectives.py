@@ -92,7 +92,7 @@ def test_groups_share_their_nodes_link():
         for sharing in (1, 8)
     )
     assert alone.node_bytes == pytest.approx(0.75e8 * FRAMING, rel=1e-3)
-    assert shared == pytest.approx((8 * alone.seconds, 8 * alone.node_bytes))
+    assert shared[:2] == pytest.approx((8 * alone.seconds, 8 * alone.node_bytes))
 
 
 def test_the_worst_link_sets_the_pace():

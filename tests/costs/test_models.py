@@ -55,7 +55,10 @@ def test_presets_match_what_transformers_builds(name, config):
     built, preset = describe(config(CONFIGS[name], "utf-16").parent), describe(name)
     assert Counter(built.shapes) == Counter(preset.shapes)
     assert len(built.blocks) == len(preset.blocks)
-    assert built.flops_per_token(512) == pytest.approx(preset.flops_per_token(512), rel=0.015)
+    n = preset.seq_len
+    assert built.flops_per_token(n) == pytest.approx(preset.flops_per_token(n), rel=0.015)
+    kept = built.kept_bytes_per_token(n, 2)
+    assert preset.kept_bytes_per_token(n, 2) == pytest.approx(kept, rel=0.1)
 
 
 def test_idle_experts_cost_memory_but_no_flops(config):

@@ -106,11 +106,11 @@ def test_encoding_overlaps_sending_all_but_one_bucket():
 def test_muon_pays_for_its_gather_and_its_arithmetic():
     node = sim.Cluster(nodes=1, gpus_per_node=4)
     sgd, muon = (
-        sim.predict([(4096, 4096)], dt.NoSync(update=rule), node).time
+        sim.predict([(8192, 8192)], dt.NoSync(update=rule), node).time
         for rule in (dt.SGD(momentum=0.9), dt.Muon(steps=5))
     )
-    assert muon["optimizer"] - sgd["optimizer"] == pytest.approx(5 * 6 * 4096**3 / 67e12)
-    gather = node.collective_seconds("all_gather", 4 * 4096**2)
+    assert muon["optimizer"] - sgd["optimizer"] == pytest.approx(5 * 6 * 8192**3 / 67e12)
+    gather = node.collective_seconds("all_gather", 4 * 8192**2)
     assert muon["inside the node"] - sgd["inside the node"] == pytest.approx(gather)
 
 
@@ -200,6 +200,16 @@ def test_a_users_scheme_needs_no_cost_formula():
             return torch.arange(10)
 
     assert sim.predict(MATRIX, FirstTen(), sim.Cluster()).payload_bytes == 40
+
+
+def test_it_warns_where_published_nccl_logs_disagree():
+    def warnings(model, **options):
+        cluster = sim.Cluster(bandwidth="400 Gbps", latency="10 us", **options)
+        return [own for own in sim.predict(model, "full", cluster).assumptions if "warning" in own]
+
+    assert not warnings([(8192, 8192)])
+    assert "under 64 MiB" in warnings(MATRIX)[0]
+    assert "256 nodes" in warnings([(8192, 8192)], nodes=256)[0]
 
 
 def test_no_work_at_all_is_not_an_error():

@@ -29,7 +29,7 @@ def test_every_row_of_a_sweep_is_what_predict_says(shards):
         cluster = base.replace(**dict(zip(grid, values, strict=True)))
         alone = sim.predict(SHAPES, scheme, cluster, **options)
         assert (row["scheme"], row["nodes"], row["backend"]) == (scheme, values[0], values[2])
-        assert {n: row[n] for n in RESULTS} == pytest.approx(
+        assert {n: None if pd.isna(row.get(n)) else row[n] for n in RESULTS} == pytest.approx(
             {n: getattr(alone, n) for n in RESULTS}
         )
 

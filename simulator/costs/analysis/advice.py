@@ -35,7 +35,8 @@ FAMILIES: dict[str, Sequence[float]] = {
     "gossip:wire=bf16": PERIODS,
     "desloc:wire=bf16": PERIODS,
 }
-PROXY_NODES, PROXY_ROUNDS = 16, 15
+NEARLY = 0.95
+PROXY_NODES, PROXY_ROUNDS, PROXY_RIVALS = 16, 15, 3
 
 
 class Candidate(NamedTuple):
@@ -45,11 +46,13 @@ class Candidate(NamedTuple):
 
 
 def mildest(family: str, utilisation: Callable[[dt.Scheme], float], target: float) -> dt.Scheme:
-    """If none of its settings reaches the target, the one that sends least."""
+    """If none of its settings reaches the target, the mildest that is nearly as fast as any."""
     scheme, values = dt.parse_scheme(family), FAMILIES[family]
     if not values or scheme.knob is None:
         return scheme
     settings = [with_option(scheme, scheme.knob.option, value) for value in values]
+    if (most := utilisation(settings[-1])) < target:
+        target = NEARLY * most
     first = bisect_left(settings[:-1], True, key=lambda own: utilisation(own) >= target)
     return settings[first]
 
@@ -100,7 +103,10 @@ def launch_lines(scheme: dt.Scheme, job: Job) -> list[str]:
         return [f"{start} -m simulator train {name} {flags}{order}"]
     options = f"shards={job.shards}" + "".join(f", precision={p!r}" for p in precision)
     options += ", replica_backend='gloo'" * (cluster.backend == "gloo" and job.device.name != "cpu")
-    return [f"model, opt = dt.prepare(model, {str(scheme)!r}, lr, {options})", f"{start} train.py{order}"]
+    return [
+        f"model, opt = dt.prepare(model, {str(scheme)!r}, lr, {options})",
+        f"{start} train.py{order}",
+    ]
 
 
 def study_command(schemes: Sequence[dt.Scheme], job: Job) -> str:

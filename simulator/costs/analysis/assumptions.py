@@ -13,7 +13,10 @@ from simulator.costs.units import Count, Size
 
 LINUX_SEND_BUFFER = 4 * 2**20
 LONG_LINK_SECONDS = 1e-3  # NCCL's own choice assumes microseconds
-NCCL_LARGE_MESSAGE, NCCL_MANY_NODES = 64 * 2**20, 32  # Published logs agree with us beyond and below.
+NCCL_LARGE_MESSAGE, NCCL_MANY_NODES = (
+    64 * 2**20,
+    32,
+)  # Published logs agree with us beyond and below.
 
 
 def assumptions(job: Job, plan: Plan, cluster: Cluster) -> Iterator[str]:

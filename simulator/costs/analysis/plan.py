@@ -10,7 +10,16 @@ import pandas as pd
 
 import detonation as dt
 from detonation.driver import flag, number
-from simulator.costs.analysis.advice import BASELINE, FAMILIES, Candidate, choose, launch_lines, mildest, study_command
+from simulator.costs.analysis.advice import (
+    BASELINE,
+    FAMILIES,
+    PROXY_RIVALS,
+    Candidate,
+    choose,
+    launch_lines,
+    mildest,
+    study_command,
+)
 from simulator.costs.analysis.figures import figures
 from simulator.costs.analysis.predict import Prediction, predict
 from simulator.costs.analysis.sweep import RARELY_SHOWN, RESULTS, as_list
@@ -94,7 +103,9 @@ def plan(
     # No scheme mends what is lost inside a replica, and sending ever less in vain costs loss.
     aim = target if alone.utilisation >= target else target * alone.utilisation
     if schemes is None and not flag("ranking", ranking):
-        shortlist = [mildest(own, lambda s: candidate(s).found.utilisation, aim) for own in FAMILIES]
+        shortlist = [
+            mildest(own, lambda s: candidate(s).found.utilisation, aim) for own in FAMILIES
+        ]
     rows = [
         _row(candidate(scheme), baseline)
         | {"needed_bandwidth_mbps": 8e-6 * _needed_bandwidth(job, scheme, cluster, target)}
@@ -104,9 +115,12 @@ def plan(
     table = Table(sorted(rows, key=lambda row: (not row["fits"], row["step_seconds"])))
     unshown = [*RARELY_SHOWN, "payload_bytes", "fits", "shortlisted", "loss_gap_source"]
     unshown += ["inter_node_bytes"] * (cluster.sites > 1) + ["goodput"] * (alone.goodput == 1)
+    unshown += ["needed_bandwidth_mbps"] * (aim < target and schemes is None)
     cautions = [own for scheme in shortlist for own in find_demand(job, scheme).cautions]
     notes = [*_notes(alone, target, table["fits"].any()), *cautions]
     advice = None if ranking else _recommend([*map(candidate, shortlist)], job, aim)
+    if advice and aim < target:
+        notes.insert(0, _out_of_reach(alone, target, aim))
     table.attrs.update(unshown=unshown, recommendation=advice, notes=_in_words(advice) + notes)
     return table
 
@@ -126,8 +140,9 @@ def _recommend(shortlist: list[Candidate], job: Job, target: float) -> dict[str,
         return None
     best, reason = chosen
     fast = [own for own in shortlist if own.found.fits and own.found.utilisation >= target]
-    unknown = list(dict.fromkeys(own.scheme for own in [best, *fast] if own.gap is None))
-    rivals = list(dict.fromkeys([best.scheme, *unknown]))
+    unknown = [own.scheme for own in [best, *fast] if own.gap is None]
+    unknown.sort(key=lambda scheme: getattr(scheme, "period", 1))  # The quickest to study.
+    rivals = list(dict.fromkeys([best.scheme, *unknown]))[: 1 + PROXY_RIVALS]
     is_in_doubt = unknown and not is_synchronised(best.scheme)
     return {
         "scheme": str(best.scheme),
@@ -137,6 +152,18 @@ def _recommend(shortlist: list[Candidate], job: Job, target: float) -> dict[str,
     }
 
 
+def _out_of_reach(alone: Prediction, target: float, aim: float) -> str:
+    lost = {name: part for name, part in alone.time.items() if name != "compute"}
+    cause = max(lost, key=lost.__getitem__)
+    remedy = "more accumulate" if cause == "optimizer" else "a larger batch_size, or fewer shards"
+    return (
+        f"No scheme can reach {target:.0%}: replicas that never talk reach {alone.utilisation:.0%},"
+        f" and lose most of the rest to '{cause}'. So the search aimed at {aim:.0%}."
+        + f" Try {remedy}."
+        * (cause != "stragglers")
+    )
+
+
 def _in_words(advice: dict[str, Any] | None) -> list[str]:
     if advice is None:
         return []
@@ -144,7 +171,7 @@ def _in_words(advice: dict[str, Any] | None) -> list[str]:
     lines += [f"    {line}" for line in advice["launch"]]
     if advice["study"]:
         lines += [
-            "To measure the unknown gaps on a small model, run this and pass its folder as evidence:",
+            "To measure unknown gaps on a small model, run this and pass its folder as evidence:",
             f"    {advice['study']}",
         ]
     return [*lines, ""]
@@ -178,7 +205,7 @@ def _notes(alone: Prediction, target: float, any_fits: bool) -> list[str]:
         " same tokens, and is blank without evidence.",
         f"Speed-up is over {BASELINE}. Needed bandwidth is for {target:.0%} utilisation at this "
         f"latency. Replicas that never talk (nosync) take {Duration(alone.step_seconds)} a step.",
-        f"For {alone.model} on {alone.cluster}, assuming:",
+        f"For {alone.model} on {alone.cluster}, assuming, as for nosync:",
         *(f"- {note}" for note in alone.assumptions),
     ]
     advice = "None fits in memory: try a smaller batch_size, recompute, or more shards."

@@ -1,7 +1,7 @@
 """`predict`: one model, one scheme, one cluster."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from html import escape
 from typing import Any, Unpack
 
@@ -16,7 +16,14 @@ from simulator.costs.hardware.cluster import Cluster
 from simulator.costs.hardware.cluster_file import to_table
 from simulator.costs.models.describe import Model, describe
 from simulator.costs.run.loss import Evidence, LossGap, loss_gap
-from simulator.costs.step.demand import Schemes, assign_schemes, find_demand, make_job, name_schemes, settled
+from simulator.costs.step.demand import (
+    Schemes,
+    assign_schemes,
+    find_demand,
+    make_job,
+    name_schemes,
+    settled,
+)
 from simulator.costs.step.job import Options
 from simulator.costs.step.playback import Pace
 from simulator.costs.units import Count, Duration, Size, three_digits
@@ -32,29 +39,29 @@ class Prediction:
     cluster: Cluster
     payload_bytes: float  # one rank's, as `opt.traffic` counts; the largest where they differ
     inter_node_bytes: float  # what one node sends, headers included
-    inter_site_bytes: float | None  # what one site sends, if there are several
+    inter_site_bytes: float | None = None  # what one site sends, if there are several
     comm_seconds: float  # between nodes, whether or not compute hides it
     step_seconds: float
     peak_step_seconds: float  # the longest step of the cycle
     utilisation: float  # the share of the step in forward and backward passes
     tokens_per_second: float  # of the whole cluster
-    goodput: float  # the share of the time that neither failures nor checkpoints take
+    goodput: float = 1.0  # the share of the time that neither failures nor checkpoints take
     days: float | None  # for `total_tokens`, with that time
-    cost: float | None  # of those days, at the cluster's prices
-    loss_gap: float | None  # the expected excess over the synchronised loss, as a share of it
-    loss_gap_range: tuple[float, float] | None
-    loss_gap_source: str | None
+    cost: float | None = None  # of those days, at the cluster's prices
+    loss_gap: float | None = None  # the expected excess over the synchronised loss, as a share
+    loss_gap_range: tuple[float, float] | None = None
+    loss_gap_source: str | None = None
     memory_bytes: float  # one GPU's
     fits: bool
     bottleneck: str  # "memory", or the largest part of `time`
     time: Mapping[str, float]  # the parts of `step_seconds`
     memory: Mapping[str, float]  # the parts of `memory_bytes`
-    bill: Mapping[str, float]  # the parts of `cost`
+    bill: Mapping[str, float] = field(default_factory=dict)  # the parts of `cost`
     assumptions: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
         """Every field, in types that JSON holds."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {own.name: getattr(self, own.name) for own in fields(self)}
         return values | {"cluster": to_table(self.cluster.options())}
 
     def _title(self) -> str:
@@ -122,7 +129,7 @@ def predict(
         scheme: A scheme or its text form, or a list with one for each trainable tensor.
         param_groups: Dicts of `params` and their own `scheme`. `params` holds the module's
             parameters, or patterns of their names such as "*norm*".
-        evidence: A finished `Study`. Where one of its rows is like the scheme, that gives `loss_gap`.
+        evidence: A finished `Study`. A row of it that is like the scheme gives `loss_gap`.
         shards: Ranks in a replica. The default is a site's GPUs, or without sites a node's.
         batch_size, seq_len, accumulate: One rank's micro-batch, and how many make a step. The
             default batch is the model's usual one, halved until it fits.

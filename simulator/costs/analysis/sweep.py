@@ -126,7 +126,9 @@ class _Batch:
 
 def _stacked(networks: list[Any]) -> Network:
     first = networks[0]
-    links = {name: np.array([getattr(x, name) for x in networks]) for name in (*_LINKS, "ring_latency")}
+    links = {
+        name: np.array([getattr(x, name) for x in networks]) for name in (*_LINKS, "ring_latency")
+    }
     return replace(first, **links, wan=first.wan and _stacked([x.wan for x in networks]))
 
 

@@ -81,7 +81,10 @@ def fit(log: Log, nodes: int | None, gpus_per_node: int | None, **options: Any) 
     values, _ = fits[over_tree]
     sizes = [Size(pick(row.nbytes for row in log.measurements)) for pick in (min, max)]
     for name, without in zip(names, ([1e9, 1], [1, 0]), strict=True):
-        if np.max(1 - modelled(values * without, over_tree) / modelled(values, over_tree)) < SMALLEST_SHARE:
+        if (
+            np.max(1 - modelled(values * without, over_tree) / modelled(values, over_tree))
+            < SMALLEST_SHARE
+        ):
             warnings.warn(
                 f"the fitted {name} is uncertain: it limits none of the measured collectives "
                 f"({sizes[0]} to {sizes[1]})",
@@ -125,7 +128,7 @@ def _device(log: Log) -> dict[str, str]:
             stacklevel=4,
         )
         return {}
-    return {"device": name for name in found if name}
+    return {"device": str(found.pop())} if found else {}
 
 
 def _group(log: Log, cluster: Cluster) -> Group:
@@ -144,7 +147,9 @@ def _rounded(bytes_a_second: float) -> Bandwidth:
     return Bandwidth.parse(f"{8 * bytes_a_second:.4g} bps")
 
 
-def model_seconds(rows: Sequence[Measurement], group: Group, network: Network, over_tree: bool) -> np.ndarray:
+def model_seconds(
+    rows: Sequence[Measurement], group: Group, network: Network, over_tree: bool
+) -> np.ndarray:
     kinds, sizes = (
         np.array([row.kind for row in rows]),
         np.array([row.nbytes for row in rows], float),
@@ -152,7 +157,9 @@ def model_seconds(rows: Sequence[Measurement], group: Group, network: Network, o
     costs = [collective_cost(kind, sizes, group, network).seconds for kind in KINDS]
     if over_tree:  # Between two nodes it sends what a ring of their first ranks would.
         heads = replace(group, ranks=2, per_node=1)
-        costs[KINDS.index("all_reduce")] = collective_cost("all_reduce", sizes, heads, network).seconds
+        costs[KINDS.index("all_reduce")] = collective_cost(
+            "all_reduce", sizes, heads, network
+        ).seconds
     return np.select([kinds == kind for kind in KINDS], costs)
 
 

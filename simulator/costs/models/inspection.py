@@ -82,7 +82,9 @@ def from_module(model: nn.Module, name: str | None = None) -> Architecture:
         outputs=max(vocabularies, default=0),
         seq_len=_sequence(config) or (DEFAULT_SEQUENCE if attention_layers or vocabularies else 1),
     )
-    windowed = ("the attention kernel skips what lies outside a sliding window",) * any(sizes.windows)
+    windowed = ("the attention kernel skips what lies outside a sliding window",) * any(
+        sizes.windows
+    )
     try:
         flops, values, others, inputs = trace(model)
     except Exception as error:  # A model may raise what it likes at inputs that are not its own.
@@ -92,7 +94,7 @@ def from_module(model: nn.Module, name: str | None = None) -> Architecture:
     counted = f"FLOPs and activations are counted in a pass of the model on {', '.join(inputs)}"
     if hasattr(config, "vision_config") and "pixel_values" not in inputs:
         counted += ", so they leave out its images"
-    if values[2] or others[2]:
+    if 2 * values[2] + others[2] > 2 * attention_layers:  # More than a mask for each.
         counted += "; its attention stores its scores, which a fused kernel would not"
     notes = (*windowed, counted)
     return replace(sizes, flops=flops, kept_values=values, kept_bytes=others, notes=notes)
@@ -111,7 +113,11 @@ def _windows(config: Any, attention_layers: int) -> tuple[int, ...]:
     text = getattr(config, "text_config", None) or config
     window = _setting(config, "sliding_window", "window_size")
     kinds = getattr(text, "layer_types", None) or getattr(text, "attention_layers", None)
-    if not window or not getattr(text, "use_sliding_window", True) or _setting(config, "image_size"):
+    if (
+        not window
+        or not getattr(text, "use_sliding_window", True)
+        or _setting(config, "image_size")
+    ):
         return ()
     sliding = sum(kind in ("sliding_attention", "local") for kind in kinds or ())
     return (window,) * min(sliding if kinds else attention_layers, attention_layers)

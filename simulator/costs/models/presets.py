@@ -130,7 +130,7 @@ def _t5(name: str, layers: int, d: int, vocabulary: int = 32128) -> Architecture
         seq_len=512,
         batch_size=16,
         float32_loss=True,
-        kept_values=(0, 2 * layers * 18 * d, 3 * layers * d // 64),
+        kept_values=(0, 2 * layers * 18 * d, 0),
         kept_bytes=(0, 2 * layers * 11 * d, 0),
         notes=("source and target both have seq_len tokens",),
     )

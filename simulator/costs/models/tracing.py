@@ -84,7 +84,7 @@ def _inputs(model: nn.Module, length: int) -> dict[str, Tensor]:
     blank = tokens.new_zeros((), dtype=VALUES).new_zeros
     config: Any = getattr(model, "config", None)
     vision = getattr(config, "vision_config", config)
-    inputs = {name: tokens for name in ("input_ids", "decoder_input_ids") if name in names}
+    inputs = {name: tokens for name in names if name in ("input_ids", "decoder_input_ids")}
     if "pixel_values" in names and isinstance(side := getattr(vision, "image_size", None), int):
         inputs["pixel_values"] = blank(1, getattr(vision, "num_channels", 3), side, side)
     if "input_features" in names and hasattr(config, "num_mel_bins"):
@@ -151,12 +151,14 @@ class _FusedAttention(TorchFunctionMode):
         super().__init__()
         self.products, self.keep = products, keep
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if function is not nn.functional.scaled_dot_product_attention:
             return function(*args, **kwargs or {})
         given = dict(zip(("query", "key", "value"), args, strict=False)) | (kwargs or {})
         q, k, v = given["query"], given["key"], given["value"]
-        # Tokens before heads, as a GPU's kernel lays them out, so that merging heads copies nothing.
+        # Tokens before heads, as in a GPU's kernel, so that merging heads copies nothing.
         result = q.new_zeros(*q.shape[:-3], q.shape[-2], q.shape[-3], v.shape[-1]).transpose(-2, -3)
         if is_trained := any(own.requires_grad for own in (q, k, v)):
             for own in (q, k, v, result.requires_grad_()):

@@ -49,7 +49,7 @@ def goodput(job: Job, plan: Plan, step_seconds: Numbers) -> Goodput:
     if cluster.node_mtbf is None:
         return saved
     restarted = restarting(cluster.node_mtbf / job.nodes, cluster.restart_time, saving, interval)
-    if job.on_failure == "restart":
+    if job.on_failure == "restart" or np.all(job.nodes == job.shard_group.nodes):
         return restarted
     period = min((stage.timing.period for stage in plan.stages if stage.payload), default=1)
     mtbf = cluster.node_mtbf / job.shard_group.nodes

@@ -1,4 +1,4 @@
-"""The loss that a scheme gives up, as a share of synchronised training's, where there is evidence."""
+"""The loss that a scheme gives up beside synchronised training, where there is evidence."""
 
 import math
 from collections.abc import Sequence
@@ -14,8 +14,9 @@ from simulator.drivers.dry_run import dry_run
 # Fitted to published losses by tests/benchmarks/loss_gap.py.
 CONSTANTS = (0.00439, 0.255, 1.28, 0.486, 3.42, 0.00325)
 SOURCE = "fitted to tuned runs on C4 (arXiv 2503.09799, 2501.18512 and 2502.12996)"
-# The least and the most parameters, replicas and period of those runs, without eager updates and with.
+# The span of those runs' parameters, replicas and periods, without eager updates and with.
 PUBLISHED = {False: [(35e6, 10e9), (1, 8), (30, 100)], True: [(35e6, 1e9), (2, 2), (30, 30)]}
+USUAL_OUTER_LR = (0.2, 1.0)
 REACH = 2  # How many times beyond the published settings the fit is still used.
 OTHER_GROUPS = 0.01  # Runs on other data differ from these tables by a point or two.
 STOPS_SHRINKING = 1e9  # Parameters, in some of those runs.
@@ -53,7 +54,9 @@ def loss_gap(
 
 
 def is_synchronised(scheme: dt.Scheme) -> bool:
-    return type(scheme) is dt.Full and type(scheme.update) is dt.AdamW and scheme.wire in EXACT_WIRES
+    return (
+        type(scheme) is dt.Full and type(scheme.update) is dt.AdamW and scheme.wire in EXACT_WIRES
+    )
 
 
 def compression(scheme: dt.Scheme, model: Architecture) -> float:
@@ -85,6 +88,7 @@ def _published(scheme: dt.Scheme, model: Architecture, replicas: int) -> LossGap
 
 def _is_as_published(scheme: dt.DiLoCo) -> bool:
     has_momentum = isinstance(scheme.outer, dt.SGD) and scheme.outer.nesterov
+    has_momentum = has_momentum and USUAL_OUTER_LR[0] <= scheme.outer_lr <= USUAL_OUTER_LR[1]
     is_dense = scheme.compress is None and scheme.wire in (*EXACT_WIRES, "int8", "int4")
     return type(scheme.inner) is dt.AdamW and has_momentum and is_dense and scheme.delay <= REACH
 

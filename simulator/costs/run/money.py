@@ -10,7 +10,9 @@ def bill(job: Job, seconds: Numbers, steps: Numbers, sent: Cost) -> dict[str, Nu
     if cluster.gpu_hour_price is not None:
         parts["GPUs"] = cluster.gpu_hour_price * job.nodes * job.gpus_per_node * seconds / 3600
     if cluster.egress_gb_price is not None:
-        leaving = cluster.sites * sent.site_bytes if cluster.sites > 1 else job.nodes * sent.node_bytes
+        leaving = (
+            cluster.sites * sent.site_bytes if cluster.sites > 1 else job.nodes * sent.node_bytes
+        )
         parts["egress"] = cluster.egress_gb_price * steps * leaving / 1e9
     return parts
 

@@ -71,10 +71,14 @@ def _arithmetic_seconds(job: Job) -> float:
     # The fit knew only these sizes, so what a trace finds beyond them must not count.
     values = ACTIVATIONS_PER_BLOCK * model.depth * model.width + model.outputs
     moved = SOFTWARE.activation_moves * VALUE_BYTES[job.precision] * values
-    token = flops / (efficiency * device.peak_flops(job.precision)) + moved / device.memory_bandwidth
+    token = (
+        flops / (efficiency * device.peak_flops(job.precision)) + moved / device.memory_bandwidth
+    )
     weights = SOFTWARE.weight_moves * VALUE_BYTES[job.precision] * model.parameters
     return again * job.batch_size * job.seq_len * token + weights / device.memory_bandwidth
 
 
 def _launch_seconds(job: Job) -> float:
-    return LAUNCH_SECONDS_PER_TENSOR * len(job.architecture.shapes) * (4 / 3 if job.recompute else 1)
+    return (
+        LAUNCH_SECONDS_PER_TENSOR * len(job.architecture.shapes) * (4 / 3 if job.recompute else 1)
+    )

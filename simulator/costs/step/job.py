@@ -66,7 +66,11 @@ class Job:
     @property
     def shard_group(self) -> Group:
         at_site = min(self.shards, self.cluster.usual_shards)
-        by_site = Group(self.shards, at_site) if 1 < self.cluster.sites and at_site < self.shards else None
+        by_site = (
+            Group(self.shards, at_site)
+            if self.cluster.sites > 1 and at_site < self.shards
+            else None
+        )
         return Group(self.shards, min(self.shards, self.gpus_per_node), by_site=by_site)
 
     @property
@@ -125,9 +129,10 @@ def check_shards(shards: object, cluster: Cluster) -> int:
 
     if not fits(shards):
         valid = {*range(1, levels[0]), *range(levels[0], 17 * levels[0], levels[0]), levels[1]}
+        choices = ", ".join(map(str, sorted(filter(fits, valid))))
         raise ValueError(
             f"{shards} shards do not fit {cluster}: a replica must be an equal part of a node, of"
-            f" a site or of the sites; choose from {', '.join(map(str, sorted(filter(fits, valid))))}"
+            f" a site or of the sites; choose from {choices}"
         )
     return shards
 

@@ -50,16 +50,17 @@ def _gathered_bytes(job: Job) -> float:
 
 
 def _waiting_bytes(stage: PlannedStage, job: Job) -> Numbers:
-    """Two buckets at a time, or all if they are delayed: what the stage holds, and the replies."""
+    """Two buckets at a time, or all if they are delayed: what the stage holds, and a joint message
+    with its reply. A sum needs neither, since it is taken in place."""
     ranks = {"replica": job.replicas, "shard": job.shards}
     buckets = sorted(stage.messages, key=lambda bucket: -sum(m.nbytes for m in bucket))
     held = buckets if stage.timing.delay else buckets[:2]
-    replies = sum(
-        m.nbytes * (ranks[m.axis] if m.kind == "all_gather" else m.kind != "all_reduce")
+    joint = sum(
+        m.nbytes * {"all_reduce": 0, "all_gather": 1 + ranks[m.axis]}.get(m.kind, 2)
         for bucket in held
         for m in bucket
     )
-    return replies + sample(stage).waiting_bytes * stage.elements * len(held) / max(len(buckets), 1)
+    return joint + sample(stage).waiting_bytes * stage.elements * len(held) / max(len(buckets), 1)
 
 
 def _working_bytes(stage: PlannedStage, job: Job) -> float:
@@ -74,7 +75,9 @@ def _working_bytes(stage: PlannedStage, job: Job) -> float:
 def optimizer_bytes(job: Job, plan: Plan) -> Numbers:
     """The most that a stage needs, with the delayed exchanges that can be in flight by then."""
     waiting = [_waiting_bytes(stage, job) for stage in plan.stages]
-    delayed = [(own, held) for own, held in zip(plan.stages, waiting, strict=True) if own.timing.delay]
+    delayed = [
+        (own, held) for own, held in zip(plan.stages, waiting, strict=True) if own.timing.delay
+    ]
     most: Numbers = 0.0
     for stage, own in zip(plan.stages, waiting, strict=True):
         others = sum(held for other, held in delayed if _is_in_flight(other, stage))

@@ -39,7 +39,7 @@ def _sample(scheme: dt.Scheme, name: str) -> Sample:
     def watched(shard: dt.Shard, step: int) -> Generator[dt.Collective, Any, None]:
         with watch:
             exchange = stage.run(shard, step)
-        reply = None
+        reply: Any = None
         while exchange is not None:
             try:
                 with watch:

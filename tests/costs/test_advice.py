@@ -1,0 +1,94 @@
+import math
+import shlex
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import detonation as dt
+import simulator as sim
+from simulator.costs.analysis.advice import PERIODS
+from simulator.costs.analysis.plan import CANDIDATES
+from simulator.costs.models.describe import describe
+from simulator.costs.run.loss import compression
+
+SITES = sim.Cluster(
+    nodes=4,
+    gpus_per_node=8,
+    sites=4,
+    wan_bandwidth="1 Gbps",
+    wan_latency="40 ms",
+    gpu_hour_price=2.5,
+)
+RUN = {"accumulate": 8, "total_tokens": "20B"}
+
+
+@pytest.fixture(scope="module")
+def table():
+    return sim.plan("olmo-1b", SITES, **RUN)
+
+
+def test_each_family_has_its_mildest_setting_that_is_fast_enough(table):
+    listed = map(dt.parse_scheme, table[table.shortlisted].scheme)
+    (found,) = (own for own in listed if type(own) is dt.DiLoCo and own.wire == "bf16")
+    milder = PERIODS[PERIODS.index(found.period) - 1]
+    utilisations = [
+        sim.predict("olmo-1b", dt.DiLoCo(period=period, wire="bf16"), SITES, **RUN).utilisation
+        for period in (milder, found.period)
+    ]
+    assert utilisations[0] < 0.8 <= utilisations[1]
+
+
+def test_it_recommends_the_least_known_loss_and_not_the_fastest(table):
+    advice = table.attrs["recommendation"]
+    chosen = table.set_index("scheme").loc[advice["scheme"]]
+    assert advice["scheme"] != table.scheme[0] and chosen.utilisation >= 0.8
+    assert chosen.loss_gap == table.query("shortlisted and utilisation >= 0.8").loss_gap.min()
+    assert chosen.cost == pytest.approx(32 * 2.5 * 24 * chosen.days)
+    assert advice["reason"].count(". ") == 1
+    assert f"{advice['scheme']!r}, lr, shards=8" in str(table) and "--nnodes 4" in str(table)
+
+
+def test_on_a_fast_link_it_recommends_synchronised_training():
+    near = SITES.replace(wan_bandwidth="400 Gbps", wan_latency="1 ms")
+    advice = sim.plan("olmo-1b", near, **RUN).attrs
+    assert advice["recommendation"]["scheme"] == "full:wire=bf16"
+    assert advice["recommendation"]["study"] is None
+
+
+def test_the_proxy_study_has_the_nearest_compression():
+    advice = sim.plan("olmo-1b", SITES, ["powersgd:rank=64"], **RUN).attrs["recommendation"]
+    assert "no evidence" in advice["reason"]
+    words = shlex.split(advice["study"])
+    baseline, proxy = (words[n + 1] for n, word in enumerate(words) if word == "-s")
+    assert baseline == "full:wire=bf16"
+    wanted = compression(dt.PowerSGD(rank=64), describe("olmo-1b"))
+    rank = dt.parse_scheme(proxy).rank
+    misses = [compression(dt.PowerSGD(rank=rank + n), describe("lm")) / wanted for n in (-1, 0, 1)]
+    assert min(misses, key=lambda ratio: abs(math.log(ratio))) == misses[1]
+
+
+def test_it_says_when_the_target_is_lost_inside_a_replica():
+    crowded = SITES.replace(nodes=16, bandwidth="100 Gbps", latency="10 us")
+    shown = str(sim.plan("llama-8b", crowded, ["diloco"]))
+    assert "No scheme can reach 80%" in shown and "inside the site" in shown
+
+
+def test_the_ranking_stays():
+    ranking = sim.plan("gpt2", SITES, ranking=True)
+    assert set(map(dt.parse_scheme, ranking.scheme)) == set(map(dt.parse_scheme, CANDIDATES))
+    assert ranking.shortlisted.all() and "Recommended" not in str(ranking)
+
+
+def test_a_finished_study_is_evidence_at_its_own_compression(tmp_path):
+    schemes, small = ["full:wire=bf16", "random:fraction=1/8"], sim.load_workload("lm", layers=1)
+    options = {"steps": 4, "trials": 1, "seeds": 2, "batch_size": 2, "folder": tmp_path}
+    sim.study(small, schemes, executor=ThreadPoolExecutor(1), **options)
+    study = sim.Study.load(tmp_path)
+    found = sim.predict("olmo-1b", schemes[1], SITES, evidence=study)
+    assert found.loss_gap == pytest.approx(study.table.val_loss[1] / study.table.val_loss[0] - 1)
+    assert "small-scale measurement" in str(found)
+    for other in ("random:fraction=1/64", "striding:fraction=1/8"):
+        assert sim.predict("olmo-1b", other, SITES, evidence=study).loss_gap is None
+    assert "small-scale" in str(sim.plan("olmo-1b", SITES, schemes[1:], evidence=study))
+    with pytest.raises(ValueError, match="evidence must be a Study"):
+        sim.predict("olmo-1b", "demo", SITES, evidence=str(tmp_path))
