@@ -36,7 +36,7 @@ FAMILIES: dict[str, Sequence[float]] = {
     "desloc:wire=bf16": PERIODS,
 }
 NEARLY = 0.95
-PROXY_NODES, PROXY_ROUNDS, PROXY_RIVALS = 16, 15, 3
+PROXY_NODES, PROXY_ROUNDS, LONGEST_PROXY_PERIOD = 16, 15, 200
 
 
 class Candidate(NamedTuple):
@@ -101,12 +101,18 @@ def launch_lines(scheme: dt.Scheme, job: Job) -> list[str]:
         flags = f"-s {shlex.quote(str(scheme))} --shards {job.shards} --batch-size {job.batch_size}"
         flags += f" --accumulate {job.accumulate}" + "".join(f" --precision {p}" for p in precision)
         return [f"{start} -m simulator train {name} {flags}{order}"]
+    batch = f"Batches of {job.accumulate} x {job.batch_size} x {job.seq_len} tokens a rank"
+    batch += ", recomputed" * job.recompute
     options = f"shards={job.shards}" + "".join(f", precision={p!r}" for p in precision)
     options += ", replica_backend='gloo'" * (cluster.backend == "gloo" and job.device.name != "cpu")
     return [
-        f"model, opt = dt.prepare(model, {str(scheme)!r}, lr, {options})",
+        f"model, opt = dt.prepare(model, {str(scheme)!r}, lr, {options})  # {batch}.",
         f"{start} train.py{order}",
     ]
+
+
+def is_quick_to_study(scheme: dt.Scheme) -> bool:
+    return getattr(scheme, "period", 1) <= LONGEST_PROXY_PERIOD
 
 
 def study_command(schemes: Sequence[dt.Scheme], job: Job) -> str:

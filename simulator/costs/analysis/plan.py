@@ -13,9 +13,9 @@ from detonation.driver import flag, number
 from simulator.costs.analysis.advice import (
     BASELINE,
     FAMILIES,
-    PROXY_RIVALS,
     Candidate,
     choose,
+    is_quick_to_study,
     launch_lines,
     mildest,
     study_command,
@@ -140,10 +140,9 @@ def _recommend(shortlist: list[Candidate], job: Job, target: float) -> dict[str,
         return None
     best, reason = chosen
     fast = [own for own in shortlist if own.found.fits and own.found.utilisation >= target]
-    unknown = [own.scheme for own in [best, *fast] if own.gap is None]
-    unknown.sort(key=lambda scheme: getattr(scheme, "period", 1))  # The quickest to study.
-    rivals = list(dict.fromkeys([best.scheme, *unknown]))[: 1 + PROXY_RIVALS]
-    is_in_doubt = unknown and not is_synchronised(best.scheme)
+    unknown = [own.scheme for own in fast if own.gap is None and is_quick_to_study(own.scheme)]
+    rivals = list(dict.fromkeys([best.scheme, *unknown]))
+    is_in_doubt = (unknown or best.gap is None) and not is_synchronised(best.scheme)
     return {
         "scheme": str(best.scheme),
         "reason": reason,

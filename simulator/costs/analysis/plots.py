@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 MAX_PANELS = 9
 _LABELS = {
     "bandwidth_mbps": "Bandwidth of a node's link",
+    "wan_bandwidth_mbps": "Bandwidth of a site's link",
+    "wan_latency_ms": "One-way latency between sites",
     "latency_ms": "One-way latency",
     "step_seconds": "Predicted time for a step",
     "payload_bytes": "Payload of a rank in a step",
