@@ -55,6 +55,13 @@ def test_on_a_fast_link_it_recommends_synchronised_training():
     assert advice["recommendation"]["study"] is None
 
 
+def test_without_any_evidence_it_stays_nearest_to_what_is_published():
+    schemes = ["gossip:period=70", "diloco:period=150", "diloco:period=300"]
+    advice = sim.plan("olmo-1b", SITES.replace(nodes=64, sites=64), schemes, utilisation=0.3, **RUN)
+    assert advice.loss_gap.isna().all()
+    assert advice.attrs["recommendation"]["scheme"] == "diloco:period=150"
+
+
 def test_the_proxy_study_has_the_nearest_compression():
     advice = sim.plan("olmo-1b", SITES, ["powersgd:rank=64"], **RUN).attrs["recommendation"]
     assert "no evidence" in advice["reason"]

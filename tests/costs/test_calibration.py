@@ -121,9 +121,11 @@ def test_on_two_nodes_an_all_gather_tells_the_tree_from_the_ring(all_reduce, cal
     reduced, gathered = (table(kind, mesh, seconds=over_one_link(copies)) for kind in copies)
     both = calibrate(hosts(2, 8) + reduced + gathered)
     assert both.bandwidth == pytest.approx(1.25e9, rel=0.02)
-    with pytest.warns(UserWarning, match="takes the tree"):
-        alone = calibrate(hosts(2, 8) + reduced)
-    assert alone.bandwidth == pytest.approx(1.25e9 / all_reduce, rel=0.02)
+    reading = (
+        "only 10.1 Gbps if it ran its tree" if all_reduce == 1 else "10.1 Gbps if NCCL ran its ring"
+    )
+    with pytest.warns(UserWarning, match=reading):
+        calibrate(hosts(2, 8) + reduced)
 
 
 def test_other_collectives_are_passed_over(calibrate):

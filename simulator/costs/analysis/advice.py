@@ -74,8 +74,13 @@ def choose(candidates: Sequence[Candidate], target: float) -> tuple[Candidate, s
         best = min(known, key=lambda own: (own.gap and own.gap.expected, own.found.step_seconds))
         why = "none has a smaller known loss gap"
     else:
-        best = max(fast, key=lambda own: own.found.payload_bytes)
-        why = "it compresses least"
+        best, why = max(fast, key=lambda own: own.found.payload_bytes), "it compresses least"
+        periods = {own.scheme.period: own for own in fast if type(own.scheme) is dt.DiLoCo}
+        if periods and type(best.scheme) is not dt.Full:
+            best, why = (
+                periods[min(periods)],
+                "it is nearest to the runs that others have published",
+            )
     speed = f"It reaches {best.found.utilisation:.0%} utilisation"
     return best, f"{speed}, and of those that reach {target:.0%}, {why}. {_about_loss(best)}"
 

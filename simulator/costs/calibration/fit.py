@@ -68,16 +68,16 @@ def fit(log: Log, nodes: int | None, gpus_per_node: int | None, **options: Any) 
     kinds = {row.kind for row in log.measurements}
     may_be_tree = cluster.backend == "nccl" and group.nodes == 2 < group.ranks
     algorithms = [False, True] if may_be_tree and "all_reduce" in kinds else [False]
-    if may_be_tree and kinds == {"all_reduce"}:
-        algorithms = [True]
-        warnings.warn(
-            "on two nodes, NCCL's tree sends about half of what its ring does, and an all-reduce"
-            " alone does not show which ran; this takes the tree, and so the slower link. Add"
-            " all_gather_perf's output to the log to settle it",
-            stacklevel=3,
-        )
     fits = {tree: _best_fit(partial(modelled, over_tree=tree), log, group) for tree in algorithms}
     over_tree = min(fits, key=lambda tree: fits[tree][1])
+    if may_be_tree and kinds == {"all_reduce"}:
+        over_tree, (ring, tree) = False, (Bandwidth(fits[own][0][0]) for own in algorithms)
+        warnings.warn(
+            f"the bandwidth is {ring} if NCCL ran its ring, as is taken here, but only {tree} if it"
+            " ran its tree, as it often does on two nodes. An all-reduce alone does not show which;"
+            " add all_gather_perf's output to the log",
+            stacklevel=3,
+        )
     values, _ = fits[over_tree]
     sizes = [Size(pick(row.nbytes for row in log.measurements)) for pick in (min, max)]
     for name, without in zip(names, ([1e9, 1], [1, 0]), strict=True):
