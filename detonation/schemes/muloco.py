@@ -66,8 +66,10 @@ class MuLoCo(DiLoCo):
                         f"MuLoCo: hidden has {pattern!r}, which names none of {listing(tensors)}"
                     )
         rest = [own for own, hidden in zip(tensors, chosen, strict=True) if not hidden]
-        note = f"MuLoCo uses {self.inner} on {sum(chosen)} of {len(tensors)} tensors, and"
-        note += f" {self.rest} on {listing(rest)}"
+        # Without the rules' options, so that a study does not say it again for each trial.
+        first, second = (resolve(rule, Rule)._name() for rule in (self.inner, self.rest))
+        note = f"MuLoCo uses {first} on {sum(chosen)} of {len(tensors)} tensors, and"
+        note += f" {second} on {listing(rest)}"
         if not any(own.name for own in tensors):
             note += "; without the model, it cannot tell embeddings or a head from hidden matrices"
         each = {hidden: replace(self, hidden=hidden) for hidden in (False, True)}

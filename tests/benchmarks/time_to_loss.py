@@ -7,32 +7,35 @@ import json
 import sys
 import time
 
+import pandas as pd
 import torch.distributed as dist
 from torch import nn
 
 import detonation as dt
 import simulator as sim
-from simulator.cli.demo import DEMO_SCHEMES
 from simulator.cli.experiment import Experiment
 from simulator.training.schedules import lr_factor
 from simulator.workloads.sampler import Sampler
+from tests.benchmarks.claims.losses import ROOT, SPARSE_MULOCO
 from tests.benchmarks.links import Links
 
 SETTING = Experiment()
 TRAINING = SETTING.training()
 SEARCH_SEED, RACE_SEED = 0, 1
-LENGTHS = (240, 336, 480, 672, 960)  # Whole periods, each about √2 times the one before.
+LENGTHS = range(240, 961, 48)  # Whole periods.
+STUDY = pd.read_csv(ROOT / "docs" / "studies" / "claims.csv", index_col="scheme")
 # The study's schemes, each with the least of those lengths at which it reached the first's loss.
 RUNNERS = {
     "full:wire=bf16": 240,
-    "demo:topk=128,wire=bf16": 480,
-    "random:wire=bf16": 672,
-    "diloco:period=16,wire=bf16": 672,
+    SPARSE_MULOCO: 336,
+    "full:wire=int4": 288,
+    "demo:topk=128,wire=bf16": 384,
+    "diloco:period=16,wire=bf16": 576,
 }
 
 
 def train(label, steps):
-    workload, (scheme, lr) = SETTING.load(), DEMO_SCHEMES[label]
+    workload, (scheme, lr) = SETTING.load(), STUDY.loc[label, ["tuned", "lr"]]
     sampler = Sampler(workload, seed=RACE_SEED, batch_size=TRAINING["batch_size"])
     model, opt = dt.prepare(workload.build_model(RACE_SEED), scheme, lr)
     dist.barrier()
@@ -63,7 +66,7 @@ def rows():
 def search():
     target = None
     for label in RUNNERS:
-        scheme, lr = DEMO_SCHEMES[label]
+        scheme, lr = STUDY.loc[label, ["tuned", "lr"]]
         for steps in LENGTHS:
             options = TRAINING | {"steps": steps, "lr": lr, "seed": SEARCH_SEED}
             loss = sim.train(SETTING.load(), scheme, SETTING.cluster(), **options).val_loss

@@ -49,7 +49,7 @@ def test_it_recommends_the_least_known_loss_and_not_the_fastest(table):
 
 
 def test_on_a_fast_link_it_recommends_synchronised_training():
-    near = SITES.replace(wan_bandwidth="400 Gbps", wan_latency="1 ms")
+    near = SITES.replace(bandwidth="400 Gbps", wan_bandwidth="400 Gbps", wan_latency="1 ms")
     advice = sim.plan("olmo-1b", near, **RUN).attrs
     assert advice["recommendation"]["scheme"] == "full:wire=bf16"
     assert advice["recommendation"]["study"] is None

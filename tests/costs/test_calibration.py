@@ -121,9 +121,8 @@ def test_on_two_nodes_an_all_gather_tells_the_tree_from_the_ring(all_reduce, cal
     reduced, gathered = (table(kind, mesh, seconds=over_one_link(copies)) for kind in copies)
     both = calibrate(hosts(2, 8) + reduced + gathered)
     assert both.bandwidth == pytest.approx(1.25e9, rel=0.02)
-    reading = (
-        "only 10.1 Gbps if it ran its tree" if all_reduce == 1 else "10.1 Gbps if NCCL ran its ring"
-    )
+    algorithm = "tree" if all_reduce == 1 else "ring"
+    reading = rf" 10\.\d Gbps if \w+ ran its {algorithm}"  # The other one is nearly twice or half.
     with pytest.warns(UserWarning, match=reading):
         calibrate(hosts(2, 8) + reduced)
 

@@ -18,10 +18,14 @@ IDENTITY = "demo:topk=128,basis=identity,wire=bf16"
 AVERAGING = "diloco:period=16,outer=sgd,outer_lr=1.0,wire=bf16"
 LOCAL_ADAM = "localadam:period=24,inner=adopt,wire=bf16"
 VARIANTS = [IDENTITY, AVERAGING, LOCAL_ADAM]
+# SparseLoCo's messages, after steps of Muon.
+SPARSE_MULOCO = (
+    "muloco:period=4,outer=sgd,wire=codebook2,compress=demo(topk=160,basis=identity,average=all)"
+)
 # The newer families. Those that can are set to send a hundredth of AdamW's bytes, or less.
 FIELD = [
     "muloco:period=15,wire=int2",
-    "muloco:period=4,outer=sgd,wire=codebook2,compress=demo(topk=160,basis=identity,average=all)",
+    SPARSE_MULOCO,
     "demo:topk=32,wire=int4",
     "sparseloco:period=4,topk=160",
     "full:update=muon,wire=bf16",
