@@ -77,6 +77,8 @@ def search():
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["rank"]:
+        for label in RUNNERS:
+            train(label, 16)  # The CPU kernels compile at their first call.
         print(json.dumps([train(*runner) for runner in RUNNERS.items()]))
         dist.destroy_process_group()
     else:
