@@ -169,12 +169,14 @@ def find_cluster(suite, mbps):
         far = {"sites": suite.sites, "wan_bandwidth": f"{mbps} Mbps", "wan_latency": suite.latency}
         return sim.Cluster(nodes=suite.nodes, bandwidth=INSIDE_A_SITE, latency=0, **far, **known)
     set_rate(mbps)
-    return fit(parse_log(probe(PROBE_SECONDS), "the probe"), None, None, **known)
+    return fit(parse_log(probe(max(PROBE_SECONDS, suite.seconds)), "the probe"), None, None, **known)
 
 
 def run_rank(name, rates, schemes, seconds):
     suite, cores = SUITES[name], sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, [cores[int(os.environ["RANK"]) % len(cores)]])
+    # A site keeps to one core, or the other would use it while this one waits on its own links.
+    place = int(os.environ["RANK"]) // (suite.nodes // suite.sites if suite.sites else 1)
+    os.sched_setaffinity(0, [cores[place % len(cores)]])
     dist.init_process_group("gloo")
     by_itself, _ = dist.new_subgroups(group_size=1)
     clusters = {mbps: find_cluster(suite, mbps) for mbps in rates}

@@ -59,8 +59,7 @@ def price_step(job: Job, plan: Plan, network: Network) -> StepCost:
         sent = _stage_cost(stage, "replica", job, network, shape)
         own = optimizer_seconds * stage.elements / every_step if stage.timing == Timing() else 0.0
         host = np.minimum(sent.node_bytes / network.host_bandwidth, sent.seconds)
-        # All but one bucket are encoded and decoded while another travels.
-        hidden = (1 - 1 / len(stage.buckets)) * np.minimum(own, sent.seconds - host)
+        hidden = _overlapping_share(stage) * np.minimum(own, sent.seconds - host)
         transfers.append(
             Transfer(
                 name=stage.stage.name,
@@ -81,6 +80,13 @@ def price_step(job: Job, plan: Plan, network: Network) -> StepCost:
         sharding_seconds=exposed,
         transfers=tuple(transfers),
     )
+
+
+def _overlapping_share(stage: PlannedStage) -> float:
+    """All but the largest bucket are encoded and decoded while another travels. That is only
+    during its first collective, since the later ones are waited for at once."""
+    sizes = [[m.nbytes for m in bucket if m.axis == "replica"] for bucket in stage.messages]
+    return (1 - max(map(sum, sizes)) / sum(map(sum, sizes))) / max(map(len, sizes))
 
 
 def _stage_cost(
