@@ -55,7 +55,7 @@ SCHEMES = (
 )
 PROBE_SECONDS = 5
 STEPS_IN_A_TURN = 3
-INSIDE_A_SITE, AS_ONE_NODE = "500 Mbps", "100 Gbps"
+AS_ONE_NODE = "100 Gbps"
 SLOW_LINK_MBPS = 100  # above it, a small machine needs jumbo frames to keep up
 
 
@@ -68,6 +68,7 @@ class Suite(NamedTuple):
     width: int = 128
     batch_size: int = 8
     sites: int | None = None  # Each is a replica, and the rates and the latency are between them.
+    inside: str | None = None  # The rate between a site's nodes.
     seconds: float = 2.2  # To time each run for.
 
 
@@ -79,13 +80,17 @@ SUITES = {
     "4x1-far": Suite(4, mbps=(100,), latency="20 ms", schemes=SCHEMES[:6], batch_size=4),
     # Large enough for several buckets, whose encoding overlaps sending.
     "2x1-large": Suite(2, 1, (100, 1000), schemes=SCHEMES[:7], width=640, batch_size=1, seconds=20),
-    "sites": Suite(4, 1, (20, 100), "10 ms", SCHEMES[:8], batch_size=4, sites=2, seconds=6),
+    "sites": Suite(
+        4, 1, (20, 100), "10 ms", SCHEMES[:8], batch_size=4, sites=2, inside="500 Mbps", seconds=6
+    ),
 }
+# Here the links outweigh the cores' work of carrying them.
+SUITES["sites-slow"] = SUITES["sites"]._replace(mbps=(10, 20), inside="100 Mbps")
 
 
 class Trainer:
     def __init__(self, workload, suite, scheme):
-        self.workload, self.sites = workload, suite.sites
+        self.workload, self.inside = workload, suite.inside
         replicas = suite.sites or suite.nodes
         shards = dist.get_world_size() // replicas
         self.model, self.together = dt.prepare(workload.build_model(seed=0), scheme, shards=shards)
@@ -121,12 +126,12 @@ class Trainer:
         while slowest(torch.tensor([time.time() - start]))[0] < seconds or not turns:
             self.link_inside(AS_ONE_NODE)
             single_node = slowest(self.train(alone, steps))
-            self.link_inside(INSIDE_A_SITE)
+            self.link_inside(self.inside)
             turns.append([*single_node, *self.measure(steps)])
         return torch.tensor(turns, dtype=torch.float64).mean(dim=0).tolist()
 
     def link_inside(self, rate):
-        if self.sites:
+        if self.inside:
             change_links(Links.set_inside_rate, rate)
 
     def measure(self, steps):
@@ -167,7 +172,7 @@ def find_cluster(suite, mbps):
     known = {"device": "cpu", "mtu": Links.current().mtu}
     if suite.sites:
         far = {"sites": suite.sites, "wan_bandwidth": f"{mbps} Mbps", "wan_latency": suite.latency}
-        return sim.Cluster(nodes=suite.nodes, bandwidth=INSIDE_A_SITE, latency=0, **far, **known)
+        return sim.Cluster(nodes=suite.nodes, bandwidth=suite.inside, latency=0, **far, **known)
     set_rate(mbps)
     return fit(parse_log(probe(max(PROBE_SECONDS, suite.seconds)), "the probe"), None, None, **known)
 
