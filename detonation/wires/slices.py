@@ -12,7 +12,7 @@ from torch import Tensor
 
 from detonation.core.exchange import Collective, Exchange
 from detonation.core.shard import Shard
-from detonation.kernels.runs import for_each_entry, joined, refit, starts
+from detonation.kernels.runs import joined, refit
 
 
 class Coder(Protocol):
@@ -71,16 +71,14 @@ class Slices:
         >>> Slices([3, 2], owners=2).rows(torch.tensor([1, 2, 3, 8, 9])).tolist()
         [[1, 2, 8], [3, 0, 9]]
         """
-        padded = refit(values, self._counts, self._padded)
-        if len(self._counts) > 1:
-            padded = padded.index_select(0, self._places(values.device))
-        return padded.view(self._owners, sum(self.widths))
+        return joined(self._by_owner(refit(values, self._counts, self._padded)))
 
     def flat(self, rows: Tensor) -> Tensor:
         """Undo `rows`."""
         padded = rows.flatten()
         if len(self._counts) > 1:
-            padded = torch.empty_like(padded).index_copy_(0, self._places(rows.device), padded)
+            padded = torch.empty_like(padded)
+            torch.split_with_sizes_copy(rows, self.widths, dim=1, out=self._by_owner(padded))
         return refit(padded, self._padded, self._counts)
 
     def of(self, owner: int, values: Tensor) -> list[Tensor]:
@@ -88,9 +86,6 @@ class Slices:
         runs = zip(values.split_with_sizes(self._counts), self.widths, strict=True)
         return [run[owner * width : (owner + 1) * width] for run, width in runs]
 
-    def _places(self, device: torch.device) -> Tensor:
-        shifts = [(self._owners - 1) * start for start in starts(self.widths)]
-        first = torch.arange(sum(self.widths), device=device)
-        first += for_each_entry(shifts, self.widths, device)
-        owners = torch.arange(self._owners, device=device)[:, None]
-        return first.addcmul(owners, for_each_entry(self.widths, self.widths, device)).flatten()
+    def _by_owner(self, padded: Tensor) -> list[Tensor]:
+        runs = zip(padded.split_with_sizes(self._padded), self.widths, strict=True)
+        return [run.view(self._owners, width) for run, width in runs]

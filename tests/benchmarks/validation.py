@@ -10,6 +10,7 @@ knows no sites, so their suite is given the links' nominal figures.
 """
 
 import argparse
+import gc
 import json
 import math
 import os
@@ -174,7 +175,9 @@ def find_cluster(suite, mbps):
         far = {"sites": suite.sites, "wan_bandwidth": f"{mbps} Mbps", "wan_latency": suite.latency}
         return sim.Cluster(nodes=suite.nodes, bandwidth=suite.inside, latency=0, **far, **known)
     set_rate(mbps)
-    return fit(parse_log(probe(max(PROBE_SECONDS, suite.seconds)), "the probe"), None, None, **known)
+    return fit(
+        parse_log(probe(max(PROBE_SECONDS, suite.seconds)), "the probe"), None, None, **known
+    )
 
 
 def run_rank(name, rates, schemes, seconds):
@@ -194,6 +197,7 @@ def run_rank(name, rates, schemes, seconds):
         trainer.train(trainer.together, trainer.cycle + 1)  # past the start, where less is sent
         trainer.together.state_dict()
         trainer.train(alone, 1)
+        gc.freeze()  # One full collection takes as long as a turn.
         for mbps, cluster in clusters.items():
             set_rate(mbps)
             single_node, stepping, step, sent = trainer.take_turns(alone, seconds)

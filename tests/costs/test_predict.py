@@ -100,7 +100,13 @@ def test_encoding_overlaps_sending_all_but_one_bucket():
     found = sim.predict(
         four_buckets, "full", sim.Cluster(), compute_seconds=0, optimizer_seconds=0.2
     )
-    assert found.step_seconds == pytest.approx(found.comm_seconds + 0.2 / 4)
+    assert found.step_seconds == pytest.approx(found.comm_seconds + 0.2 * 2049 / 8195)
+
+
+def test_a_small_last_bucket_hides_no_more_than_its_share():
+    uneven = [(2048, 2048)] * 2 + [(16, 2048)]
+    found = sim.predict(uneven, "full", sim.Cluster(), compute_seconds=0, optimizer_seconds=0.2)
+    assert found.step_seconds == pytest.approx(found.comm_seconds + 0.2 * 2048 / 4112)
 
 
 def test_muon_pays_for_its_gather_and_its_arithmetic():
