@@ -65,7 +65,8 @@ class Quantity(float):
         """Text that loses no digits that matter, for files."""
         units = [unit for unit, size in self.printed.items() if size <= self] or [*self.printed][:1]
         texts = [f"{self / self.printed[unit]:.12g} {unit}" for unit in reversed(units)]
-        return next((text for text in texts if self.parse(text) == self), texts[0])
+        exact = (text for text in texts if 0 <= self < math.inf and self.parse(text) == self)
+        return next(exact, texts[0])
 
     def __str__(self) -> str:
         number, unit = self._in_best_unit()

@@ -199,7 +199,7 @@ def test_a_stage_may_change_what_it_sent_and_what_it_got():
         (dt.Full(wire=Nibbles(run=64)), 1024 * 1024 * (0.5 + 4 / 64)),
         (dt.DiLoCo(period=10, wire=Ternary()), (1024 * 1024 + 4) / 10),
         (Pairs(period=50), 4 * 1024 * 1024 / 50),
-        (Slices(), 4 * 1024 * 1024 * (1 + 1 / 4)),
+        (Slices(), 4 * 1024 * 1024 * (3 / 4 + 1 / 4)),
     ],
     ids=str,
 )
@@ -208,8 +208,8 @@ def test_it_is_priced(scheme, payload):
 
 
 def test_sizes_that_change_with_the_replicas_are_priced_at_each_number():
-    table = sim.sweep([(6000,)], [Slices(), Pairs(period=1)], nodes=[2, 3, 8, 100])
-    assert table["payload_bytes"].tolist() == [36000, 32000, 27000, 24240, *[24000] * 4]
+    table = sim.sweep([(6001,)], [Slices(), Pairs(period=1)], nodes=[2, 3, 8, 100])
+    assert table["payload_bytes"].tolist() == [24008, 24012, 24032, 24400, *[24004] * 4]
     assert table["inter_node_bytes"][4:].nunique() == 1
 
 

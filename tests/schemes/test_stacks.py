@@ -76,7 +76,8 @@ def test_a_stacks_run_goes_on_unchanged_on_other_shards(scheme, tmp_path):
 
 @pytest.mark.parametrize("scheme", ["demo", "powersgd"])
 def test_experts_on_their_own_shards_compress_as_one_matrix_does(scheme):
-    stacked, flat = (sim.predict([s], scheme, NODES) for s in [(8, 28672, 4096), (229376, 4096)])
+    shapes, job = [(8, 28672, 4096), (229376, 4096)], {"batch_size": 1, "mfu": 0.4}
+    stacked, flat = (sim.predict([shape], scheme, NODES, **job) for shape in shapes)
     assert stacked.payload_bytes == flat.payload_bytes
     assert stacked.assumptions == flat.assumptions
 

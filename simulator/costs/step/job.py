@@ -153,7 +153,7 @@ def _seconds(name: str, given: dict[str, Any]) -> float | None:
     if name not in given:
         return None
     try:
-        value = Duration(given[name])
+        seconds = float(given[name])
     except (TypeError, ValueError):
-        value = given[name]
-    return float(Duration.parse(value, name))
+        return float(Duration.parse(given[name], name))
+    return number(name, seconds, "[0, inf)")
