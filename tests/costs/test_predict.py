@@ -109,6 +109,12 @@ def test_a_small_last_bucket_hides_no_more_than_its_share():
     assert found.step_seconds == pytest.approx(found.comm_seconds + 0.2 * 2048 / 4112)
 
 
+@pytest.mark.parametrize(("scheme", "decodes"), [("demo", True), ("full", False)])
+def test_a_measured_optimizer_is_said_to_include_the_decoding(scheme, decodes):
+    found = sim.predict("gpt2", scheme, sim.Cluster(), optimizer_seconds=0.1)
+    assert ("decoding every replica" in str(found)) == decodes
+
+
 def test_muon_pays_for_its_gather_and_its_arithmetic():
     node = sim.Cluster(nodes=1, gpus_per_node=4)
     sgd, muon = (

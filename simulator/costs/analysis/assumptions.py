@@ -13,10 +13,8 @@ from simulator.costs.units import Count, Size
 
 LINUX_SEND_BUFFER = 4 * 2**20
 LONG_LINK_SECONDS = 1e-3  # NCCL's own choice assumes microseconds
-NCCL_LARGE_MESSAGE, NCCL_MANY_NODES = (
-    64 * 2**20,
-    32,
-)  # Published logs agree with us beyond and below.
+NCCL_LARGE_MESSAGE = 64 * 2**20  # Published logs agree with us from this size on,
+NCCL_MANY_NODES = 32  # and up to this many nodes.
 
 
 def assumptions(job: Job, plan: Plan, cluster: Cluster) -> Iterator[str]:
@@ -30,13 +28,16 @@ def assumptions(job: Job, plan: Plan, cluster: Cluster) -> Iterator[str]:
     yield from model.notes
     yield from plan.cautions
     yield describe_compute(job)
+    sent = {m.kind for s in plan.stages for b in s.messages for m in b if m.axis == "replica"}
     if job.optimizer_seconds is None:
         yield "the optimizer's own time is estimated from its memory traffic and its launches"
+    elif "all_gather" in sent:
+        yield "optimizer_seconds includes decoding every replica's message, as one node's does not"
     if cluster.nodes > 1:
         yield from _links(job, plan)
     if any(isinstance(value, tuple) for value in cluster.options().values()):
         yield "every node waits for the slowest node and the worst link"
-    if any(m.kind == "swap" for stage in plan.stages for bucket in stage.messages for m in bucket):
+    if "swap" in sent:
         yield "a swap's partner is on another node, and waits for the slowest node as all others do"
     if cluster.sites == 1 and (cluster.wan_bandwidth or cluster.wan_latency):
         yield "there is one site, so wan_bandwidth and wan_latency are not used"
