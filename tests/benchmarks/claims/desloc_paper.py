@@ -19,7 +19,8 @@ PUBLISHED_DAYS = {
 }
 HALF_LIVES = {0.95: 13.5, 0.999: 692.8, 0.9999: 6931}
 CLUSTER = sim.Cluster(nodes=4, gpus_per_node=8, bandwidth="100 Gbps", latency="0.1 ms")
-TOKENS_A_WEIGHT, ACCUMULATE = 20, 8
+TOKENS_A_WEIGHT = 20
+BATCH = {"batch_size": 1, "seq_len": 4096, "accumulate": 16}
 
 
 def _payload(scheme):
@@ -51,7 +52,7 @@ def days():
     for model, published in PUBLISHED_DAYS.items():
         tokens = TOKENS_A_WEIGHT * sim.predict(model, "full", CLUSTER).parameters
         ours = [
-            sim.predict(model, scheme, CLUSTER, accumulate=ACCUMULATE, total_tokens=tokens).days
+            sim.predict(model, scheme, CLUSTER, total_tokens=tokens, **BATCH).days
             for scheme in PAPERS_SCHEMES
         ]
         theirs, mine = ([value / row[-1] for value in row[:-1]] for row in (published, ours))
