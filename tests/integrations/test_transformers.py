@@ -28,7 +28,7 @@ from tests.integrations.harness import (
 )
 from tests.training.test_hugging_face import t5
 
-EXAMPLE = Path(__file__).parents[2] / "docs" / "finetune.py"
+EXAMPLE = Path(__file__).parents[2] / "docs" / "guides" / "finetune.py"
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "one", "two", "three", "four"]
 
 

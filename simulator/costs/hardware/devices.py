@@ -1,4 +1,4 @@
-"""Accelerators. docs/what-if.md gives the source of each figure."""
+"""Accelerators. docs/guides/what-if.md gives the source of each figure."""
 
 import re
 from dataclasses import dataclass

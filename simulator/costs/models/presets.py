@@ -1,4 +1,4 @@
-"""Published models, tensor by tensor. docs/what-if.md gives the source of each.
+"""Published models, tensor by tensor. docs/guides/what-if.md gives the source of each.
 
 What they keep for the backward pass is what their code in transformers does.
 """

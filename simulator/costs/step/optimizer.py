@@ -9,7 +9,7 @@ from simulator.costs.step.sample import GPU_SLAB, sample
 
 # Unfused kernels go over their tensors several times. A round figure: measure where it matters.
 OPTIMIZER_PASSES = 3
-# From two steps on one H100. docs/cost-model.md sets them beside the other six.
+# From two steps on one H100. docs/explanations/cost-model.md sets them beside the other six.
 HOST_SECONDS_PER_TENSOR = 24.6e-6
 HOST_SECONDS_PER_OPERATION = 61e-6
 

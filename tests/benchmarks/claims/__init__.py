@@ -1,1 +1,1 @@
-"""The papers' published results beside ours. See docs/claims.md."""
+"""The papers' published results beside ours. See docs/explanations/claims.md."""

@@ -14,7 +14,7 @@ from collections import Counter
 from tests.benchmarks.claims import demo_paper, desloc_paper, detonation_timings, losses
 from tests.benchmarks.claims.verdicts import Verdict, table
 
-PAGE = losses.ROOT / "docs" / "claims.md"
+PAGE = losses.ROOT / "docs" / "explanations" / "claims.md"
 PAPERS = {
     "DeMo": [demo_paper.megabytes, losses.demo_losses],
     "DeToNATION": [detonation_timings.traffic, detonation_timings.speed, losses.detonation_losses],
@@ -46,7 +46,7 @@ def main():
     parser.add_argument(
         "--only", action="append", choices=EXPERIMENTS, help="one experiment; may be repeated"
     )
-    parser.add_argument("--write", action="store_true", help="update docs/claims.md and its plots")
+    parser.add_argument("--write", action="store_true", help="update the page and its plots")
     arguments = parser.parse_args()
 
     findings = {}
@@ -56,7 +56,7 @@ def main():
         if arguments.write:
             write(name, str(finding))
             for path, save in finding.files.items():
-                save(PAGE.parent / path)
+                save(losses.ROOT / "docs" / path)
     if len(findings) == len(EXPERIMENTS):
         print(tally(findings))
         if arguments.write:

@@ -1,6 +1,6 @@
 """Fine-tune a Hugging Face language model on a UTF-8 text, and export it for `from_pretrained`.
 
-torchrun --nproc-per-node 4 docs/finetune.py book.txt tuned --shards 2
+torchrun --nproc-per-node 4 docs/guides/finetune.py book.txt tuned --shards 2
 """
 
 import argparse
