@@ -133,6 +133,10 @@ def _total(setup: Setup, t: int | None) -> list[Fraction]:
 def payload_bytes(setup: Setup, t: int) -> list[int]:
     """What each rank hands to collectives between replicas in step t.
 
+    Args:
+        setup: The tensors, their schemes and the mesh.
+        t: The step, counted from 0.
+
     >>> from reference import Tensor
     >>> payload_bytes(Setup((Tensor((64, 64), DeMo(topk=32)),), replicas=2), t=0)
     [176, 176]
@@ -141,5 +145,13 @@ def payload_bytes(setup: Setup, t: int) -> list[int]:
 
 
 def mean_payload_bytes(setup: Setup) -> list[Fraction]:
-    """Each rank's bytes a step, averaged over the schemes' cycle."""
+    """Each rank's bytes a step, averaged over the schemes' cycle.
+
+    Args:
+        setup: The tensors, their schemes and the mesh.
+
+    >>> from reference import DiLoCo, Tensor
+    >>> mean_payload_bytes(Setup((Tensor((10,), DiLoCo(period=30)),), replicas=2))
+    [Fraction(4, 3), Fraction(4, 3)]
+    """
     return _total(setup, None)

@@ -31,7 +31,11 @@ def clamp(v: Array, limit: float) -> Array:
 
 
 def round_to(v: Array, wire: WireName) -> Array:
-    """What arrives when v is sent.
+    """What arrives when values are sent on a wire that rounds each by itself.
+
+    Args:
+        v: The values.
+        wire: "fp32", "bf16", "fp16" or "sign".
 
     >>> round_to(np.array([257.0, 259.0, -0.3]), "bf16").tolist()
     [256.0, 260.0, -0.30078125]

@@ -31,8 +31,13 @@ class Collective(NamedTuple):
     | "all_to_all" | `tensor` has a row for each replica. Row r becomes replica r's for this |
     | "swap"       | The tensor of replica `partner`, which must name this one in turn       |
 
-    The tensor is copied, and the result is the scheme's own. `zero_copy` spares both copies: it
-    promises that the tensor is not used again, and that the result is only read.
+    Args:
+        kind: One of those in the table.
+        tensor: What this replica contributes. It is copied, and the result is the scheme's own.
+        partner: For a swap, the number of the other replica.
+        zero_copy: It spares both copies, and promises that the tensor is not used again and that
+            the result is only read.
+        axis: "shard" runs it among the ranks of this replica, as a rule does to see a whole matrix.
 
     >>> def average(shard, step):
     ...     total = yield Collective("all_reduce", shard.weight)

@@ -10,8 +10,10 @@ Kind = TypeVar("Kind", bound="Options")
 class Range(NamedTuple):
     """Where a study looks for an option's best value.
 
-    It searches evenly in the value ("linear"), in its logarithm ("log"), or in the logarithm of one
-    minus it ("decay", for a factor such as a momentum).
+    Args:
+        low, high: The ends of the search.
+        scale: It searches evenly in the value ("linear"), in its logarithm ("log"), or in the
+            logarithm of one minus it ("decay", for a factor such as a momentum).
 
     >>> Range(0.5, 0.999, "decay").high
     0.999

@@ -26,10 +26,13 @@ Likeness = Literal["equal", "close", "own"]
 
 
 class Knob(NamedTuple):
-    """The option that sets how much a scheme sends, with the values at which it sends the `least`
-    and the `most`. Between two integers it takes only integers.
+    """The option that sets how much a scheme sends, which `simulator.at_budget` turns.
 
-    `turn(value)` builds the scheme at a value, where that is more than replacing the option.
+    Args:
+        option: Its name.
+        least, most: The values at which the scheme sends the least and the most. Between two
+            integers it takes only integers.
+        turn: `turn(value)` builds the scheme at a value, if that is more than replacing the option.
 
     >>> Knob("bits", least=1, most=8).option
     'bits'
@@ -162,7 +165,12 @@ def wire_option(name: str, value: object) -> Wire | str:
 
 
 def parse_scheme(text: str | Scheme) -> Scheme:
-    """Read a scheme's text form, which `str(scheme)` writes. A scheme is returned as it is.
+    """Read a scheme's text form, which `str(scheme)` writes.
+
+    Args:
+        text: "name:option=value,...", with a nested rule's, wire's or scheme's in brackets.
+            A name is that of a class, in any case, and may be one of yours. A scheme is returned as
+            it is.
 
     >>> parse_scheme("random:fraction=1/32,wire=sign").fraction
     0.03125

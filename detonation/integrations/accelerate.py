@@ -30,10 +30,15 @@ def prepare(
 ) -> tuple[Any, ...]:
     """In place of `accelerator.prepare`: returns the model, its optimizer, and then the `others`.
 
-    `options` are those of `detonation.prepare`, such as `lr` and `shards`. Afterwards the
-    accelerator's `save_state` and `load_state` keep each rank's own state, `get_state_dict` and
-    `save_model` give the replicas' mean, and `log` adds `payload_bytes` and `wait_seconds`. Every
-    rank must call the first four. Evaluate inside `with opt.consensus():`.
+    Afterwards the accelerator's `save_state` and `load_state` keep each rank's own state,
+    `get_state_dict` and `save_model` give the replicas' mean, and `log` adds `payload_bytes` and
+    `wait_seconds`. Every rank must call the first four. Evaluate inside `with opt.consensus():`.
+
+    Args:
+        accelerator: One without FSDP, DeepSpeed or fp16. Each model needs its own.
+        model, scheme: As for `detonation.prepare`.
+        *others: Data loaders, which `accelerator.prepare` is given.
+        **options: Those of `detonation.prepare`, such as `lr` and `shards`.
 
     >>> import torch
     >>> from torch.utils.data import DataLoader

@@ -37,8 +37,8 @@ class Strategy(DDPStrategy):
 
     Args:
         shards: Ranks in a replica. The default is the trainer's `devices`.
-        blocks, precision: As for `detonation.prepare`.
-        timeout, cluster_environment, ...: As for Lightning's `DDPStrategy`.
+        scheme, blocks, precision: As for `detonation.prepare`.
+        **kwargs: Those of Lightning's `DDPStrategy` that are not DDP's own, such as `timeout`.
 
     >>> import lightning
     >>> trainer = lightning.Trainer(strategy=Strategy("diloco:period=30"))

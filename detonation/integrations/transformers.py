@@ -51,6 +51,7 @@ class Trainer(transformers.Trainer):
     Args:
         scheme, shards, param_groups, blocks, precision: As for `detonation.prepare`. The rate and
             the weight decay are those of `args`, unless a group has its own.
+        *args, **kwargs: Those of `transformers.Trainer`. One that cannot work is refused by name.
 
     To give another trainer a scheme, list this class before it:
 

@@ -41,7 +41,22 @@ class TwoMoments(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class AdamW(TwoMoments):
-    """m / (sqrt(v) + eps), with the defaults of `torch.optim.AdamW` (arXiv 1711.05101)."""
+    """Adam with decoupled weight decay (Loshchilov and Hutter, arXiv 1711.05101).
+
+        m = b1 * m + (1 - b1) * g;  v = b2 * v + (1 - b2) * g^2
+        direction = (m / c1) / (sqrt(v / c2) + eps)
+
+    The defaults are those of `torch.optim.AdamW`. The weight decay is the optimizer's.
+
+    Args:
+        betas: b1 and b2.
+        eps: It keeps the divisor above zero.
+        bias_correction: Whether c1 = 1 - b1^t and c2 = 1 - b2^t at a state's t-th step, or both 1.
+
+    >>> from detonation import Full
+    >>> print(Full(update=AdamW(betas=(0.9, 0.95))))
+    full:update=adamw(betas=(0.9,0.95))
+    """
 
     elementwise: ClassVar[bool] = True
     fused_on: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
@@ -99,9 +114,20 @@ def _forever(device: torch.device) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class Adopt(TwoMoments):
-    """ADOPT (arXiv 2411.02853): normalise by the previous v, clip, and only then average.
+    """ADOPT: Adam that divides by the previous v (Taniguchi et al., arXiv 2411.02853).
 
-    Its first step sets v and moves nothing.
+        z = clamp(g / max(sqrt(v), eps), ±t^(1/4));  m = b1 * m + (1 - b1) * z;  direction = m
+        v = b2 * v + (1 - b2) * g^2
+
+    Step t = 0 sets v = g^2 and moves nothing.
+
+    Args:
+        betas: b1 and b2.
+        eps: The smallest divisor.
+
+    >>> from detonation import DesLoc
+    >>> print(DesLoc(inner=Adopt(betas=(0.95, 0.9999))))
+    desloc:inner=adopt(betas=(0.95,0.9999))
     """
 
     elementwise: ClassVar[bool] = True

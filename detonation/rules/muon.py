@@ -15,11 +15,22 @@ from detonation.rules.plain import heavy_ball
 
 @dataclass(frozen=True, kw_only=True)
 class Muon(Rule):
-    """Nesterov momentum, orthogonalised by `steps` Newton-Schulz iterations on the whole matrix.
+    """Nesterov momentum, orthogonalised on the whole matrix (Jordan et al., 2024).
 
-    Unlike Keller Jordan's original it works in float32, and it treats a vector as a matrix of one
-    row. To give vectors AdamW instead, put them in a parameter group with their own scheme. Stacked
-    experts are orthogonalised one by one.
+        m = momentum * m + g
+        direction = newton_schulz(g + momentum * m) * sqrt(max(1, rows / columns))
+
+    Unlike the original, kellerjordan.github.io/posts/muon, it works in float32, and it treats a
+    vector as a matrix of one row. To give vectors AdamW instead, use `MuLoCo`, or put them in a
+    parameter group with their own scheme. Stacked experts are orthogonalised one by one.
+
+    Args:
+        momentum: The decay of m. Make it 0 under `DeMo`, `Random` or `Striding`, which have one.
+        steps: The number of Newton-Schulz iterations.
+
+    >>> from detonation import DeMo
+    >>> print(DeMo(update=Muon(momentum=0)))
+    demo:update=muon(momentum=0.0)
     """
 
     elementwise: ClassVar[bool] = True

@@ -13,7 +13,14 @@ from detonation.core.rule import UNIT_STEP_LR, Rule, RuleInput
 
 @dataclass(frozen=True, kw_only=True)
 class Sign(Rule):
-    """sign(g), with sign(0) = 0. On a momentum this is Signum (arXiv 1802.04434)."""
+    """The sign of the input. On a momentum this is Signum (Bernstein et al., arXiv 1802.04434).
+
+        direction = sign(g), with sign(0) = 0
+
+    >>> import torch
+    >>> Sign().direction(torch.tensor([-3.0, 0.0, 0.2]), states=[], ages=[])
+    tensor([-1.,  0.,  1.])
+    """
 
     elementwise: ClassVar[bool] = True
 
@@ -26,7 +33,18 @@ class Sign(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class SGD(Rule):
-    """m = momentum * m + g, as in `torch.optim.SGD`. Without momentum it holds no state."""
+    """The input or its momentum, as in `torch.optim.SGD` (after Sutskever et al., 2013).
+
+        m = momentum * m + g;  direction = g + momentum * m with `nesterov`, and otherwise m
+
+    Args:
+        momentum: The decay of m. At 0 the rule holds no state.
+        nesterov: Whether to look one step ahead. It needs a momentum.
+
+    >>> from detonation import DiLoCo
+    >>> print(DiLoCo(outer=SGD(momentum=0.5)))
+    diloco:outer=sgd(momentum=0.5)
+    """
 
     elementwise: ClassVar[bool] = True
 

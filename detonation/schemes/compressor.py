@@ -69,7 +69,12 @@ def boost(share: float, power: float = 1 / 2) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class Selector(Compressor):
-    """Algorithm 1 on single elements. Subclass this to add a scheme of your own.
+    """Sends chosen elements of the momentum. Subclass it, and write `count` and `select`.
+
+        m = beta * m + g;  q = m[select(m)];  m -= alpha * q;  x -= lr * update(mean(q))
+
+    Args:
+        beta, alpha, update, wire: As for `DeMo`.
 
     >>> @dataclass(frozen=True, kw_only=True)
     ... class Largest(Selector):

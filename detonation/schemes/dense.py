@@ -16,7 +16,15 @@ from detonation.schemes.every_step import EveryStep
 
 @dataclass(frozen=True, kw_only=True)
 class Full(EveryStep):
-    """Average the whole gradient at every step: hybrid-sharded data parallelism.
+    """Average the whole gradient at every step, like hybrid FSDP (Zhao et al., arXiv 2304.11277).
+
+        x -= lr * update(mean(g))
+
+    Args:
+        update: The rule that turns the mean into a direction, or its text, such as "lion".
+        wire: The form in which values travel. "fp32", "bf16", "fp16" and "sign" lose what they
+            round away. "int8", "int4", "int2", "codebook2", "codebook3" and "codebook4" add it to
+            the next message, and so does a `Wire` of your own.
 
     >>> print(Full(wire="bf16"))
     full:wire=bf16
@@ -38,7 +46,16 @@ class Full(EveryStep):
 
 @dataclass(frozen=True, kw_only=True)
 class NoSync(EveryStep):
-    """Replicas never talk: the floor for time and the ceiling for drift."""
+    """Replicas never talk. A scheme that does not beat this baseline wastes its bytes.
+
+        x -= lr * update(g)
+
+    Args:
+        update: The rule that turns the gradient into a direction, or its text.
+
+    >>> print(NoSync(update="sgd"))
+    nosync:update=sgd
+    """
 
     weights_are = "own"
 

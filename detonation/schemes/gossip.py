@@ -26,11 +26,12 @@ class Gossip(DiLoCo):
         every `period` steps:  anchor -= outer_lr * outer(anchor - the pair's mean x);  x = anchor
 
     A node's traffic does not depend on the number of replicas, which never become equal. It is the
-    weights that cross the wire, so a coarse one leaves the replicas up to a level apart. The other
-    options are DiLoCo's, less `compress` and `eager`.
+    weights that cross the wire, so a coarse one leaves the replicas up to a level apart.
 
     Args:
         seed: With the round, it fixes the pairs.
+        period, inner, outer, outer_lr, wire, fragments, delay, mix: As for `DiLoCo`.
+        compress, eager: They must be left out.
 
     >>> print(Gossip(period=20, wire="bf16"))
     gossip:period=20,wire=bf16

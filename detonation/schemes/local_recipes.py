@@ -21,15 +21,27 @@ _NAMED_PERIODS = ("never", "reset", "half-life")
 class DiLoCo(LocalSteps):
     """Local steps with an outer optimizer (Douillard et al., arXiv 2311.08105).
 
+        every step:            x -= lr * inner(g)
         every `period` steps:  anchor -= outer_lr * outer(mean(anchor - x));  x = anchor
 
-    `fragments`, `delay` and `mix` give Streaming DiLoCo (arXiv 2501.18512), and `compress` sends
-    only part of anchor - x. With `eager` (arXiv 2502.12996) the mean D travels during the whole
-    next round, and each replica meanwhile takes its outer step on D + (d - d_previous) / replicas,
-    where d is its own anchor - x.
+    The anchor is the weights that the replicas last agreed on. `fragments`, `delay` and `mix` give
+    Streaming DiLoCo (arXiv 2501.18512).
 
-    >>> print(DiLoCo(period=30, eager=True, wire="int4"))
-    diloco:period=30,wire=int4,eager=true
+    Args:
+        period: The steps between two meetings of the replicas.
+        inner, outer: The rules for a replica's own steps and for the anchor's, or their text.
+        outer_lr: The anchor's learning rate.
+        wire: As for `Full`, but not "sign".
+        compress: A `DeMo`, `Random`, `Striding` or other `Selector`, to send part of anchor - x.
+        fragments: The tensors are dealt into so many groups, which take turns over the period.
+        delay: The steps that go on while an exchange travels. It is below `period`.
+        mix: The share of its own weights that a replica keeps when an exchange lands.
+        eager: Whether the mean D travels during the whole next round (arXiv 2502.12996). A replica
+            meanwhile takes its outer step on D + (d - d_previous) / replicas, where d is its own
+            anchor - x. It needs a lower `outer_lr` or outer momentum than the default.
+
+    >>> print(DiLoCo(period=30, fragments=3, delay=2, wire="int4"))
+    diloco:period=30,wire=int4,fragments=3,delay=2
     """
 
     period: int = 100
@@ -48,11 +60,23 @@ class DiLoCo(LocalSteps):
 
 @dataclass(frozen=True, kw_only=True)
 class DesLoc(LocalSteps):
-    """Parameters and each optimizer state on a period of their own (DES-LOC, arXiv 2505.22549).
+    """Weights and each optimizer state meet on a period of their own (DES-LOC, arXiv 2505.22549).
 
-    `state_periods` has an entry for each state of `inner`: a period, "never", "reset" (zeroed when
-    the parameters meet) or "half-life". One such word alone stands for every state. By default the
-    first moment meets every 3 periods and any other every 6.
+        every `period` steps:          x = mean(x)
+        every state_periods[j] steps:  s[j] = mean(s[j]), for each state s[j] of `inner`
+        every step:                    x -= lr * inner(clamp(g, ±clip))
+
+    Args:
+        period: The steps between two means of the weights.
+        state_periods: For each state a period, "never", "reset" (zeroed when the weights meet) or
+            "half-life" (see `half_life`). One entry alone stands for every state. By default the
+            first moment meets every 3 periods and any other every 6.
+        inner: The rule for a replica's own steps, or its text.
+        clip: The limit on each coordinate of the gradient, or None.
+        order: Whether replicas meet "before" a step's update, as in the paper, or "after" it.
+        outer, outer_lr: As for `DiLoCo`. The defaults give the plain mean.
+        wire, compress, fragments, delay, mix, eager: As for `DiLoCo`. States are sent whole, and
+            in bf16 unless `wire` is "fp32".
 
     >>> DesLoc(period=256).recipe().state_periods
     (768, 1536)
@@ -117,7 +141,16 @@ def _state_period(period: object) -> int | str:
 
 @dataclass(frozen=True, kw_only=True)
 class LocalAdam(DesLoc):
-    """DES-LOC with every period equal: parameters and both moments meet together.
+    """Weights and both of Adam's moments meet together (Cheng and Glasgow, arXiv 2409.13155).
+
+        every `period` steps:  x = mean(x);  m = mean(m);  v = mean(v)
+        every step:            x -= lr * inner(clamp(g, ±clip))
+
+    Args:
+        period: The steps between two meetings of the replicas.
+        inner, clip, order, outer, outer_lr: As for `DesLoc`.
+        wire, compress, fragments, delay, mix, eager: As for `DiLoCo`.
+        state_periods: It must be left out.
 
     >>> LocalAdam(period=256).recipe().state_periods
     (256, 256)
@@ -136,7 +169,19 @@ class LocalAdam(DesLoc):
 
 @dataclass(frozen=True, kw_only=True)
 class LocalSGD(DesLoc):
-    """Plain SGD, with the parameters averaged after every `period` steps (arXiv 1805.09767)."""
+    """Plain SGD, with the weights averaged now and then (Stich, arXiv 1805.09767).
+
+        every step:            x -= lr * g
+        every `period` steps:  x = mean(x)
+
+    Args:
+        period: The steps between two meetings of the replicas.
+        inner, state_periods, clip, order, outer, outer_lr: As for `DesLoc`.
+        wire, compress, fragments, delay, mix, eager: As for `DiLoCo`.
+
+    >>> print(LocalSGD(period=8, inner="sgd(momentum=0.9)"))
+    localsgd:period=8,inner=sgd(momentum=0.9)
+    """
 
     inner: Rule | str = "sgd"
     clip: float | None = None

@@ -22,14 +22,19 @@ _MUON, _NESTEROV = Muon(momentum=0.9), SGD(momentum=0.8, nesterov=True)
 class MuLoCo(DiLoCo):
     """DiLoCo with Muon on the hidden matrices (Thérien et al., arXiv 2505.23725).
 
+        every step:            x -= lr * inner(g) if hidden, else rest_lr_factor * lr * rest(g)
+        every `period` steps:  anchor -= outer_lr * outer(mean(anchor - x));  x = anchor
+
     It finds the embeddings and the head by their layers and names, gives them and all vectors
-    AdamW, and says what it chose. The other options are DiLoCo's.
+    AdamW, and says what it chose. An optimizer that is not given the model sees only shapes, so
+    every matrix is hidden.
 
     Args:
         inner, rest: The rules for the hidden matrices, and for the rest.
         rest_lr_factor: The rest's learning rate, as a multiple of the one given.
         hidden: Your own choice: patterns for the names of the matrices that are hidden, or True or
             False for all the tensors of a parameter group.
+        period, outer, outer_lr, wire, compress, fragments, delay, mix, eager: As for `DiLoCo`.
 
     >>> print(MuLoCo(hidden=["blocks.*", "projection.weight"], wire="int4"))
     muloco:wire=int4,hidden=(blocks.*,projection.weight)

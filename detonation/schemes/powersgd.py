@@ -32,6 +32,11 @@ class PowerSGD(EveryStep):
     Vectors, and matrices that this would not shrink, are averaged whole. Unlike the paper, a column
     of Q that comes out zero keeps its old value, or one zero gradient would freeze the weight.
 
+    Args:
+        rank: The columns of P and Q. An a x b matrix sends rank * (a + b) values.
+        update: The rule that turns P Q^T into a direction, or its text.
+        wire: As for `Full`, but not "sign".
+
     >>> print(PowerSGD(rank=8))
     powersgd:rank=8
     """

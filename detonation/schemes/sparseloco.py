@@ -22,11 +22,13 @@ class SparseLoCo(DiLoCo):
 
     What is not sent, and what rounding drops, stay in m, which takes the place of DiLoCo's outer
     momentum. At the defaults a value and its index take 14 bits, so a round of a large matrix is
-    146 times smaller than in float32. The other options are DiLoCo's, less `compress`.
+    146 times smaller than in float32.
 
     Args:
         topk, chunk: It sends `topk` values of each `chunk` x `chunk` tile.
         beta: The decay of m.
+        period, inner, outer, outer_lr, wire, fragments, delay, mix, eager: As for `DiLoCo`.
+        compress: It must be left out.
 
     >>> print(SparseLoCo(topk=128, period=15))
     sparseloco:period=15,topk=128

@@ -45,7 +45,17 @@ class Subsample(Selector):
 
 @dataclass(frozen=True, kw_only=True)
 class Random(Subsample):
-    """Send ceil(fraction * n) elements of the momentum, drawn anew each step (arXiv 2502.06728).
+    """Send random elements of the momentum (DeToNATION, From et al., arXiv 2502.06728).
+
+        m = beta * m + g;  q = ceil(fraction * n) of the n elements of m;  m -= alpha * q
+        x -= lr * update(mean(q))
+
+    Every replica draws the same ones, so no indices travel, and the values are all-reduced.
+
+    Args:
+        fraction: The share of the elements that is sent at each step.
+        seed: With the step and the tensor, it fixes the draw.
+        beta, alpha, update, wire: As for `DeMo`.
 
     >>> Random(fraction=0.1).count(30)
     3
@@ -81,7 +91,14 @@ class Random(Subsample):
 
 @dataclass(frozen=True, kw_only=True)
 class Striding(Subsample):
-    """Send every p-th element, starting one further on each step (arXiv 2502.06728).
+    """Send evenly spaced elements of the momentum (DeToNATION, From et al., arXiv 2502.06728).
+
+        m = beta * m + g;  q = m[step % p :: p];  m -= alpha * q
+        x -= lr * update(mean(q))
+
+    Args:
+        fraction: The share of the elements that is sent at each step. p is 1 / fraction, rounded.
+        beta, alpha, update, wire: As for `DeMo`.
 
     >>> Striding(fraction=1 / 4).select(torch.zeros(10), step=5, tensor=0)
     tensor([1, 5, 9])

@@ -8,6 +8,9 @@ from detonation.core.checks import number
 def half_life(beta: float) -> float:
     """The steps after which a running mean with decay `beta` has forgotten half: ln 0.5 / ln beta.
 
+    Args:
+        beta: The factor by which the mean fades in a step, from 0 to below 1.
+
     >>> [round(half_life(beta), 1) for beta in (0.95, 0.999, 0.9999)]
     [13.5, 692.8, 6931.1]
     """
@@ -18,8 +21,13 @@ def half_life(beta: float) -> float:
 def drift_bounds(clip: float, betas: tuple[float, float], period: int) -> tuple[float, float]:
     """How far a coordinate of Adam's two moments can move in `period` steps, under clipping.
 
-    The bounds are 2 clip (1 - b1^K) and 2 clip^2 (1 - b2^K). They do not hold for ADOPT, whose
-    first moment averages a normalised gradient.
+    DES-LOC (arXiv 2505.22549) bounds them by 2 clip (1 - b1^K) and 2 clip^2 (1 - b2^K).
+    That does not hold for ADOPT, whose first moment averages a normalised gradient.
+
+    Args:
+        clip: The limit on each coordinate of the gradient.
+        betas: b1 and b2, the decays of the two moments.
+        period: K, the steps since the moments were last averaged.
 
     >>> drift_bounds(clip=1.0, betas=(0.5, 0.75), period=2)
     (1.5, 0.875)
@@ -32,11 +40,16 @@ def drift_bounds(clip: float, betas: tuple[float, float], period: int) -> tuple[
 
 
 def psi(period: float, state_period: float, beta: float) -> float:
-    """What local steps cost in the paper's convergence bound; its step size scales as psi^(-1/2).
+    """What local steps cost in the convergence bound of DES-LOC (arXiv 2505.22549).
 
-    With px = 1 / period and pu = 1 / state_period (`math.inf` for a state that is never averaged),
+    Its step size scales as psi^(-1/2). With px = 1 / period and pu = 1 / state_period,
 
         psi = 4 (1 - px) / px^2 * (1 - beta) (1 - pu) / (1 - (1 - pu) beta)
+
+    Args:
+        period: The steps between two means of the weights.
+        state_period: Those between two means of the momentum, or `math.inf` for never.
+        beta: The momentum's decay.
 
     >>> psi(period=2, state_period=math.inf, beta=0.5)
     8.0

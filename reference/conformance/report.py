@@ -94,9 +94,20 @@ def verify(
     progress: Callable[[list[tuple[str, str]]], Iterable[tuple[str, str]]] = iter,
     **options: Any,
 ) -> Report:
-    """Run all checks, or the named ones, on all of an adapter's schemes, or the named ones.
+    """Run checks on an adapter's schemes. The report prints as a table, and says if it `passed`.
 
-    `progress` wraps the list of work, as `tqdm` does. The other options are those of `check`.
+    Args:
+        adapter: The implementation.
+        schemes: Names in `adapter.schemes`. The default is all of them.
+        checks: Names in `CHECKS`. The default is all of them.
+        progress: It wraps the list of work, as `tqdm` does.
+        **options: Those of `check`: `profile`, `seed`, `examples` and `shrink_attempts`.
+
+    >>> from reference.conformance import Oracle
+    >>> print(verify(Oracle(), schemes=["striding"], checks=["agree", "zero"]))
+    scheme    agree  zero
+    striding      4     4
+    Examples passed: 8. Checks failed: 0.
     """
     schemes = [choose("scheme", name, adapter.schemes) for name in schemes or adapter.schemes]
     checks = [choose("check", name, CHECKS) for name in checks or CHECKS]

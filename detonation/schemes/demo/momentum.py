@@ -13,7 +13,10 @@ from detonation.kernels.tiling import Tiling
 
 @dataclass(frozen=True, kw_only=True)
 class Coefficients(State):
-    """A momentum that is held transformed, block after block."""
+    """A momentum that is held transformed, block after block.
+
+    A fixed transform is linear, so a step then takes only one forward transform and one inverse.
+    """
 
     tiling: Tiling
     basis: Basis

@@ -29,17 +29,37 @@ MAX_CHUNK = 4096  # A basis is a dense chunk x chunk matrix.
 
 @dataclass(frozen=True, kw_only=True)
 class DeMo(Compressor):
-    """Send the `topk` largest DCT coefficients of each block of the momentum (arXiv 2411.19870).
+    """Send the momentum's largest DCT coefficients, tile by tile (Peng et al., arXiv 2411.19870).
 
-    On a sharded model this is FlexDeMo (arXiv 2502.06728). Blocks are `chunk` x `chunk` tiles, or
-    runs of `chunk` with `flat`. Unlike the released codes, edge blocks are simply smaller, and the
-    learning rate is not folded into the momentum.
+        m = beta * m + g;  q = inverse_dct(top_k(dct(m)));  m -= alpha * q
+        x -= lr * update(mean(q))
 
-    A fixed transform is linear, so the momentum is held as coefficients, block after block. A step
-    then takes one forward transform and one inverse.
+    On a sharded model this is FlexDeMo (From et al., arXiv 2502.06728). Replicas stay identical.
+    They gather each other's messages, so a node's traffic grows with their number. Unlike the
+    released codes, tiles at an edge are simply smaller, and the rate is not folded into m.
 
-    >>> print(DeMo(topk=8, wire="sign"))
-    demo:topk=8,wire=sign
+    Args:
+        topk: The coefficients that are sent of each tile.
+        chunk: A tile is `chunk` x `chunk` elements of a matrix, or `chunk` of a vector.
+        flat: Whether to treat every tensor as a vector.
+        basis: The transform: "dct", "identity" for none, or "random", drawn anew at each step.
+        average: A coefficient's sum is divided by its "senders", or by "all" the replicas.
+        beta: The decay of m.
+        alpha: The share of what was sent that leaves m.
+        update: The rule that turns the mean into a direction, or its text. "adamw" gives
+            Decoupled AdamW.
+        wire: The form in which values travel: "fp32", "bf16", "fp16", "sign", "int8", "int4",
+            "int2", "codebook2", "codebook3", "codebook4", or a `Wire`. From "int8" on, what
+            rounding drops stays in m.
+
+    >>> import torch
+    >>> from detonation import Optimizer
+    >>> model = torch.nn.Linear(64, 64)
+    >>> opt = Optimizer(model.parameters(), DeMo(topk=8, wire="bf16"), lr=1e-3)
+    >>> model(torch.ones(64)).sum().backward()
+    >>> opt.step()
+    >>> print(opt.param_groups[0]["scheme"])
+    demo:topk=8,wire=bf16
     """
 
     topk: int = 32

@@ -1,0 +1,204 @@
+"""The options of the schemes that take local steps."""
+
+# ruff: noqa: RUF009  Rules are frozen, so defaults may be shared.
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from reference.options.rules import SGD, AdamW, Adopt, Muon, Rule
+from reference.options.schemes import Decoupled, DeMo, Order, Scheme
+from reference.options.wires import Wire, WireName
+
+Period = int | Literal["never", "reset", "half-life"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Local(Scheme):
+    """Local steps with periodic synchronisation. The named methods differ only in defaults."""
+
+    period: int = 32
+    state_periods: tuple[Period, ...] | None = None
+    inner: Rule = Adopt()
+    clip: float | None = 1.0
+    outer: Rule = SGD()
+    outer_lr: float = 1.0
+    order: Order = "before"
+    wire: Wire | WireName = "fp32"
+    compress: Decoupled | None = None
+    fragments: int = 1
+    delay: int = 0
+    mix: float = 0.0
+    eager: bool = False
+
+    @property
+    def compressor(self) -> Decoupled | None:
+        """`compress`, on the wire that it really uses."""
+        if self.compress is not None and self.compress.wire == "fp32":
+            return replace(self.compress, wire=self.wire)
+        return self.compress
+
+    def default_state_periods(self) -> tuple[Period, Period]:
+        """The periods of the inner rule's first state and of any other, unless given."""
+        return 3 * self.period, 6 * self.period
+
+
+@dataclass(frozen=True, kw_only=True)
+class DesLoc(Local):
+    """A period for the parameters and one for each state (arXiv 2505.22549).
+
+        every `period` steps, x = mean(x);  every state_periods[j] steps, s[j] = mean(s[j])
+
+    Args:
+        period, inner, outer, outer_lr, wire, compress, fragments, delay, mix, eager: As for
+            `detonation.DiLoCo`.
+        state_periods, clip, order: As for `detonation.DesLoc`, with a period for each state.
+
+    >>> DesLoc(period=256).default_state_periods()
+    (768, 1536)
+    """
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalAdam(Local):
+    """DES-LOC with every period equal (arXiv 2409.13155).
+
+        every `period` steps, x = mean(x);  m = mean(m);  v = mean(v)
+
+    Args:
+        period, inner, outer, outer_lr, wire, compress, fragments, delay, mix, eager: As for
+            `detonation.DiLoCo`.
+        state_periods, clip, order: As for `detonation.DesLoc`, with a period for each state.
+
+    >>> LocalAdam(period=256).default_state_periods()
+    (256, 256)
+    """
+
+    inner: Rule = AdamW()
+
+    def default_state_periods(self) -> tuple[Period, Period]:
+        return self.period, self.period
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalSGD(Local):
+    """Plain local steps, then an average (arXiv 1805.09767).
+
+        x -= lr g;  every `period` steps, x = mean(x)
+
+    Args:
+        period, inner, outer, outer_lr, wire, compress, fragments, delay, mix, eager: As for
+            `detonation.DiLoCo`.
+        state_periods, clip, order: As for `detonation.DesLoc`, with a period for each state.
+
+    >>> from reference import Setup, Tensor, payload_bytes
+    >>> payload_bytes(Setup((Tensor((64, 64), LocalSGD(period=8)),), replicas=2), t=7)
+    [16384, 16384]
+    """
+
+    inner: Rule = SGD()
+    clip: float | None = None
+    order: Order = "after"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiLoCo(Local):
+    """Inner states stay local, and an outer optimizer moves the anchor (arXiv 2311.08105).
+
+        every `period` steps, anchor -= outer_lr outer(mean(anchor - x));  x = anchor
+
+    Args:
+        period, inner, outer, outer_lr, wire, compress, fragments, delay, mix, eager: As for
+            `detonation.DiLoCo`.
+        state_periods, clip, order: As for `detonation.DesLoc`, with a period for each state.
+
+    >>> DiLoCo(period=30).default_state_periods()
+    ('never', 'never')
+    """
+
+    period: int = 100
+    inner: Rule = AdamW()
+    clip: float | None = None
+    outer: Rule = SGD(momentum=0.9, nesterov=True)
+    outer_lr: float = 0.7
+    order: Order = "after"
+
+    def default_state_periods(self) -> tuple[Period, Period]:
+        return "never", "never"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseLoCo(DiLoCo):
+    """DiLoCo that sends each tile's largest values, in two bits each (arXiv 2508.15706).
+
+        m = beta m + (anchor - x);  q = round(top_k(m));  m -= q;  anchor -= outer_lr mean(q)
+
+    Args:
+        topk, chunk, beta: As for `detonation.SparseLoCo`.
+        period, inner, outer, outer_lr, wire, compress, fragments, delay, mix, eager: As for
+            `detonation.DiLoCo`.
+        state_periods, clip, order: As for `detonation.DesLoc`, with a period for each state.
+
+    >>> from reference import Setup, Tensor, payload_bytes
+    >>> payload_bytes(Setup((Tensor((64, 64), SparseLoCo(period=30)),), replicas=2), t=29)
+    [128, 128]
+    """
+
+    period: int = 30
+    outer: Rule = SGD()
+    outer_lr: float = 1.0
+    wire: Wire | WireName = "codebook2"
+    topk: int = 64
+    chunk: int = 64
+    beta: float = 0.95
+
+    @property
+    def compressor(self) -> Decoupled:
+        tiles = DeMo(topk=self.topk, chunk=self.chunk, basis="identity", average="all")
+        return replace(tiles, beta=self.beta, wire=self.wire)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MuLoCo(DiLoCo):
+    """DiLoCo with Muon on the hidden matrices, and AdamW on the rest (arXiv 2505.23725).
+
+        x -= lr inner(g) if hidden, else rest_lr_factor lr rest(g);  then as in DiLoCo
+
+    Args:
+        hidden: Whether its tensors are hidden. By default, those with two axes longer than 1 are.
+        rest, rest_lr_factor: As for `detonation.MuLoCo`.
+        period, inner, outer, outer_lr, wire, compress, fragments, delay, mix, eager: As for
+            `detonation.DiLoCo`.
+        state_periods, clip, order: As for `detonation.DesLoc`, with a period for each state.
+
+    >>> MuLoCo(rest="lion").rest
+    Lion(betas=(0.9, 0.99))
+    """
+
+    period: int = 30
+    inner: Rule = Muon(momentum=0.9)
+    outer: Rule = SGD(momentum=0.8, nesterov=True)
+    outer_lr: float = 0.9
+    rest: Rule = AdamW()
+    rest_lr_factor: float = 1.0
+    hidden: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gossip(DiLoCo):
+    """Replicas meet in random pairs (NoLoCo, arXiv 2506.10911).
+
+        every `period` steps, anchor -= outer_lr outer(anchor - the pair's mean x);  x = anchor
+
+    Args:
+        seed: As for `detonation.Gossip`.
+        period, inner, outer, outer_lr, wire, compress, fragments, delay, mix, eager: As for
+            `detonation.DiLoCo`.
+        state_periods, clip, order: As for `detonation.DesLoc`, with a period for each state.
+
+    >>> from reference import Setup, Tensor, payload_bytes
+    >>> payload_bytes(Setup((Tensor((64, 64), Gossip(wire="bf16")),), replicas=2), t=49)
+    [8192, 8192]
+    """
+
+    period: int = 50
+    outer: Rule = SGD(momentum=0.5)
+    seed: int = 0

@@ -1,0 +1,176 @@
+"""The base of all schemes, and the options of those that send at every step."""
+
+# ruff: noqa: RUF009  Rules are frozen, so defaults may be shared.
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, get_args
+
+from reference.options.rules import RULES, AdamW, Rule, Sign
+from reference.options.wires import Wire, WireName
+
+Basis = Literal["dct", "identity", "random"]
+Average = Literal["senders", "all"]
+Order = Literal["before", "after"]
+
+
+def _require(option: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{option} is {value!r}; choose from {', '.join(map(str, choices))}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scheme:
+    """The base of all schemes. A rule's lower-case name stands for the rule with its defaults.
+
+    For the twin of a `detonation.Scheme`, write `step`, and `initial_state` if it keeps state.
+
+    >>> from reference import SGD
+    >>> class MeanDescent(Scheme):
+    ...     def step(self, step):
+    ...         step.descend(SGD(), step.mean(step.g, "fp32"), "update")
+    """
+
+    # States that do not follow the tensor's rows. Each is (replicas, shards, ...).
+    per_shard: ClassVar[tuple[str, ...]] = ()
+
+    def __post_init__(self) -> None:
+        choices = {"wire": WireName, "basis": Basis, "average": Average, "order": Order}
+        for option, value in list(vars(self).items()) if not is_authored(self) else ():
+            if option in choices and (isinstance(value, str) or option != "wire"):
+                _require(option, value, get_args(choices[option]))
+            elif option in ("update", "inner", "outer", "rest") and isinstance(value, str):
+                _require(option, value, tuple(RULES))
+                object.__setattr__(self, option, RULES[value])
+
+    def initial_state(self, x: Any) -> dict[str, Any]:
+        """For an author's scheme: its states before step 0, given the replicas' weights."""
+        return {}
+
+    def step(self, step: Any) -> None:
+        """For an author's scheme: replace entries of `step.state`. See `oracle.TensorStep`."""
+        raise TypeError(f"{type(self).__name__} must define step")
+
+
+def is_authored(scheme: object) -> bool:
+    """Whether it brings its own step, and is not a setting of the specification's."""
+    return isinstance(scheme, Scheme) and type(scheme).step is not Scheme.step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Full(Scheme):
+    """Average the whole gradient at every step, as hybrid FSDP does (arXiv 2304.11277).
+
+        x -= lr update(mean(g))
+
+    Args:
+        update, wire: As for `detonation.Full`.
+
+    >>> from reference import Setup, Tensor, payload_bytes
+    >>> payload_bytes(Setup((Tensor((64, 64), Full(wire="bf16")),), replicas=2), t=0)
+    [8192, 8192]
+    """
+
+    update: Rule = AdamW()
+    wire: Wire | WireName = "fp32"
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoSync(Scheme):
+    """Replicas never talk.
+
+        x -= lr update(g)
+
+    Args:
+        update: As for `detonation.NoSync`.
+
+    >>> NoSync(update="sgd")
+    NoSync(update=SGD(momentum=0.0, nesterov=False))
+    """
+
+    update: Rule = AdamW()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PowerSGD(Scheme):
+    """Average a low-rank approximation, with error feedback (arXiv 1905.13727).
+
+        M = g + error;  P = orthonormalise(mean(M Q));  Q = mean(Mᵀ P);  error = M - P Qᵀ
+
+    Args:
+        rank, update, wire: As for `detonation.PowerSGD`.
+
+    >>> from reference import Setup, Tensor, payload_bytes
+    >>> payload_bytes(Setup((Tensor((64, 64), PowerSGD(rank=1)),), replicas=2), t=0)
+    [512, 512]
+    """
+
+    per_shard: ClassVar[tuple[str, ...]] = ("factor",)
+
+    rank: int = 4
+    update: Rule = AdamW()
+    wire: Wire | WireName = "fp32"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoupled(Scheme):
+    """The options of Algorithm 1 (arXiv 2502.06728) that do not depend on what is selected."""
+
+    beta: float = 0.999
+    alpha: float = 1.0
+    wire: Wire | WireName = "fp32"
+    update: Rule = Sign()
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeMo(Decoupled):
+    """Send each block's largest coefficients (arXiv 2411.19870).
+
+        m = beta m + g;  q = idct(top_k(dct(m)));  m -= alpha q;  x -= lr update(mean(q))
+
+    Args:
+        topk, chunk, flat, basis, average, beta, alpha, wire, update: As for `detonation.DeMo`.
+
+    >>> from reference import Setup, Tensor, payload_bytes
+    >>> payload_bytes(Setup((Tensor((64, 64), DeMo(topk=8)),), replicas=2), t=0)
+    [44, 44]
+    """
+
+    topk: int = 32
+    chunk: int = 64
+    flat: bool = False
+    basis: Basis = "dct"
+    average: Average = "senders"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Random(Decoupled):
+    """Send a random subset that all replicas share (arXiv 2502.06728).
+
+        m = beta m + g;  q = m[random elements];  m -= alpha q;  x -= lr update(mean(q))
+
+    Args:
+        fraction, seed, beta, alpha, wire, update: As for `detonation.Random`.
+
+    >>> from reference import Setup, Tensor, payload_bytes
+    >>> payload_bytes(Setup((Tensor((64, 64), Random(fraction=1 / 64)),), replicas=2), t=0)
+    [256, 256]
+    """
+
+    fraction: float = 1 / 16
+    seed: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Striding(Decoupled):
+    """Send every p-th element, from an offset that advances (arXiv 2502.06728).
+
+        m = beta m + g;  q = m[t % p :: p];  m -= alpha q;  x -= lr update(mean(q))
+
+    Args:
+        fraction, beta, alpha, wire, update: As for `detonation.Striding`.
+
+    >>> from reference import Setup, Tensor, payload_bytes
+    >>> payload_bytes(Setup((Tensor((64, 64), Striding(fraction=1 / 64)),), replicas=2), t=0)
+    [256, 256]
+    """
+
+    fraction: float = 1 / 16
