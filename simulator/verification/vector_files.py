@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from reference.conformance.vectors import vectors
-from simulator.training.run_file import require_format, write_whole
+from simulator.stored_files import require_format, write_whole
 
 FORMAT = 1
 INDEX, ENDING = "vectors.json", ".safetensors"
