@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from contextlib import suppress
 from numbers import Integral, Real
 
 
@@ -19,7 +20,10 @@ def number(name: str, value: object, interval: str = "(0, inf)") -> float:
     Traceback (most recent call last):
     ValueError: beta must be a number in [0, 1), not 1
     """
-    given = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    given = math.nan
+    if isinstance(value, Real) and not isinstance(value, bool):
+        with suppress(OverflowError):
+            given = float(value)
     low, high = (float(end) for end in interval[1:-1].split(","))
     above = given >= low if interval[0] == "[" else given > low
     below = given <= high if interval[-1] == "]" else given < high

@@ -62,7 +62,8 @@ def read_groups(
     own = model.named_parameters() if isinstance(model, nn.Module) else ()
     name_of = {id(parameter): name for name, parameter in own}
     left, named_before, groups = dict.fromkeys(names.values()), set[str](), []
-    for group in () if param_groups is None else param_groups:
+    listed = () if param_groups is None else param_groups
+    for group in listed if isinstance(listed, Iterable) else [listed]:
         if not isinstance(group, Mapping) or "params" not in group:
             raise ValueError(
                 "param_groups is a list of dicts like {'params': '*norm*', 'lr': 1e-3}"

@@ -3,13 +3,28 @@
 import pkgutil
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
+from typer.core import TyperCommand
 
 from simulator.cli import commands
+
+
+class _Command(TyperCommand):
+    """Of an option that is given twice, Typer keeps the last and says nothing."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for option, times in Counter(given).items():
+            if times > 1 and not option.multiple:
+                if option.name == "scheme":
+                    raise ValueError(f"{self.name} takes one scheme; compare and plan take several")
+                warnings.warn(f"{option.opts[0]} is repeated, and the last counts", stacklevel=1)
+        return super().parse_args(ctx, args)
 
 
 def build_app() -> typer.Typer:
@@ -21,7 +36,8 @@ def build_app() -> typer.Typer:
     )
     app.callback()(lambda: None)
     for module in pkgutil.iter_modules(commands.__path__):
-        app.command()(getattr(import_module(f"{commands.__name__}.{module.name}"), module.name))
+        command = getattr(import_module(f"{commands.__name__}.{module.name}"), module.name)
+        app.command(cls=_Command)(command)
     return app
 
 

@@ -28,6 +28,7 @@ class Experiment:
     workload: options.WorkloadName = "lm"
     scheme: options.Schemes = None
     data: options.Data = None
+    columns: options.Columns = None
     model: Annotated[str | None, _help("For lm, a pretrained model's name or folder.")] = None
     width: Annotated[int | None, _help("Of the built-in model; a multiple of 64.")] = None
     layers: Annotated[int | None, _help("Of the built-in model.")] = None
@@ -52,7 +53,9 @@ class Experiment:
 
     def load(self) -> Workload:
         size = self._chosen("width", "layers", "seq_len")
-        return load_workload(self.workload, self.data, model=self.model, **size)
+        return load_workload(
+            self.workload, self.data, columns=self.columns, model=self.model, **size
+        )
 
     def training(self) -> dict[str, Any]:
         """`train`'s options."""

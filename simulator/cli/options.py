@@ -15,9 +15,12 @@ Data = Annotated[
     Path | None,
     typer.Option(
         "--data",
-        help="Your own data: text for lm; .npz, CSV or a folder of classes for vit; "
-        "sentence pairs (TSV or CSV) or text for seq2seq.",
+        help="Your own data: text for lm; sentence pairs (TSV, CSV or JSON Lines) or text for "
+        "seq2seq; .npz, CSV or a folder of classes for vit.",
     ),
+]
+Columns = Annotated[
+    str | None, typer.Option(help="Those of --data to use, by name or number, such as en,de.")
 ]
 Scheme = Annotated[
     str, typer.Option("--scheme", "-s", help="A scheme's text form, such as demo:topk=8,wire=sign.")

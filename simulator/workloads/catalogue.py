@@ -1,22 +1,37 @@
 """The built-in workloads by name."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from simulator.text_files import blaming
 from simulator.workloads.hugging_face import is_hugging_face
-from simulator.workloads.lm import lm, pretrained_lm
+from simulator.workloads.images import read_images
+from simulator.workloads.lm import lm, pretrained_lm, python_manual
 from simulator.workloads.seq2seq import seq2seq
-from simulator.workloads.vit import vit
+from simulator.workloads.texts import read_prose, read_texts
+from simulator.workloads.vit import digits, vit
 from simulator.workloads.workload import Workload
 
-WORKLOADS: dict[str, Callable[..., Workload]] = {"lm": lm, "vit": vit, "seq2seq": seq2seq}
+# How each is built, how it reads a user's data, and its own data.
+WORKLOADS: dict[str, tuple[Callable[..., Any], ...]] = {
+    "lm": (lm, read_prose, python_manual),
+    "vit": (vit, read_images, digits),
+    "seq2seq": (seq2seq, read_texts, python_manual),
+}
 
 
 def load_workload(
-    name: str, data: Any = None, *, model: str | os.PathLike[str] | None = None, **size: int
+    name: str,
+    data: Any = None,
+    *,
+    columns: str | int | Sequence[str | int] | None = None,
+    model: str | os.PathLike[str] | None = None,
+    **size: int,
 ) -> Workload:
     """`lm`, `vit` or `seq2seq`, on its built-in data or on `data`.
 
@@ -32,7 +47,7 @@ def load_workload(
     """
     if not isinstance(name, str) or name.lower() not in WORKLOADS:
         raise ValueError(f"unknown workload {name!r}; choose from {', '.join(WORKLOADS)}")
-    build = WORKLOADS[name.lower()]
+    build, read, own_data = WORKLOADS[name.lower()]
     if model is not None and build is not lm:
         raise ValueError(f"only lm takes a pretrained model; give one for {name} to Workload")
     options = (build if model is None else pretrained_lm).__kwdefaults__ or {}
@@ -44,4 +59,9 @@ def load_workload(
         raise ValueError(f"data is a path or a datasets.Dataset, not a {type(data).__name__}")
     if model is not None:
         build = partial(pretrained_lm, str(Path(model).expanduser()))
-    return build(data, **size)
+    listed = columns.split(",") if isinstance(columns, str) else np.atleast_1d(columns or ())
+    if data is None and columns:
+        raise ValueError("columns are those of your own data, and no data is given")
+    with blaming(data if isinstance(data, Path) else "the dataset"):
+        examples = own_data() if data is None else read(data, [str(c).strip() for c in listed])
+    return build(examples, **size)

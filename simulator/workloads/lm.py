@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -10,18 +9,16 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 from detonation.driver import whole_number
-from simulator.text_files import read_text
-from simulator.workloads.hugging_face import Source, import_transformers, is_hugging_face, text_rows
+from simulator.workloads.hugging_face import import_transformers
 from simulator.workloads.models import Decoder, check_size
 from simulator.workloads.splits import hold_out
 from simulator.workloads.workload import Workload
 
 
-def lm(data: Source, *, width: int = 64, layers: int = 2, seq_len: int = 64) -> Workload:
+def lm(text: str, *, width: int = 64, layers: int = 2, seq_len: int = 64) -> Workload:
     check_size(width, layers)
     whole_number("seq_len", seq_len)
-    text = text_of(data)
-    train, validation = hold_out(windows(text, seq_len + 1, data))
+    train, validation = hold_out(windows(text, seq_len + 1))
     return Workload(
         name="lm",
         model=partial(Decoder, width, layers),
@@ -37,7 +34,7 @@ def next_byte_loss(model: nn.Module, batch: list[Tensor]) -> Tensor:
     return F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1).float(), tokens[:, 1:].flatten())
 
 
-def pretrained_lm(model: str, data: Source, *, seq_len: int = 64) -> Workload:
+def pretrained_lm(model: str, text: str, *, seq_len: int = 64) -> Workload:
     """A causal language model from the Hugging Face hub or a folder, on its own tokens."""
     transformers = import_transformers()
     try:
@@ -48,7 +45,7 @@ def pretrained_lm(model: str, data: Source, *, seq_len: int = 64) -> Workload:
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise ValueError(f"{model} is no causal language model; give it to simulator.Workload")
     whole_number("seq_len", seq_len, 2, getattr(config, "max_position_embeddings", math.inf))
-    tokens = torch.tensor(tokenizer(text_of(data), verbose=False)["input_ids"], dtype=torch.int32)
+    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"], dtype=torch.int32)
     if len(tokens) < 2 * seq_len:
         raise ValueError(f"the text has {len(tokens):,} tokens, and {2 * seq_len:,} are needed")
     train, validation = hold_out(tokens.unfold(0, seq_len, seq_len))
@@ -72,12 +69,6 @@ def own_loss(model: nn.Module, batch: list[Tensor]) -> Tensor:
     return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
 
-def text_of(data: Source) -> str:
-    if is_hugging_face(data):
-        return "\n".join(row for (row,) in text_rows(data, "text"))
-    return python_manual() if data is None else read_text(data)
-
-
 def python_manual() -> str:
     """The Python language reference, as the standard library ships it for `help()`."""
     from pydoc_data.topics import topics
@@ -87,13 +78,12 @@ def python_manual() -> str:
     return "\n\n".join(dict.fromkeys(paragraphs))
 
 
-def windows(text: str, length: int, data: Source) -> Tensor:
+def windows(text: str, length: int) -> Tensor:
     """The text's UTF-8 bytes, cut into rows of `length`."""
     encoded = bytearray(text.strip().encode())
     if len(encoded) < 2 * length:
-        source = data if isinstance(data, Path) else "the text"
         raise ValueError(
-            f"{source} has {len(encoded):,} bytes of text; at least "
+            f"the text has {len(encoded):,} bytes; at least "
             f"{2 * length:,} are needed, for one example to train on and one to hold out"
         )
     return torch.frombuffer(encoded, dtype=torch.uint8).unfold(0, length, length)

@@ -5,8 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from detonation.driver import whole_number
+from detonation.driver import number, whole_number
 from simulator.workloads.workload import Workload
+
+MAX_PASSES = 100_000  # In a step. Virtual ranks take turns, so this many take minutes.
+MAX_EXAMPLES = 10_000_000  # In one rank's step. They are all fetched at once.
 
 
 class Sampler:
@@ -32,15 +35,14 @@ class Sampler:
         batch_size: int | None = None,
         accumulate: int = 1,
         shards: int = 1,
-        skew: float = 0.0,
+        skew: float | None = 0.0,
         partition: Sequence[Sequence[int]] | None = None,
     ) -> None:
         batch_size = workload.batch_size if batch_size is None else batch_size
         self.batch_size = whole_number("batch_size", batch_size)
-        self.accumulate = whole_number("accumulate", accumulate)
+        self.accumulate = whole_number("accumulate", accumulate, high=MAX_PASSES)
         self.shards = whole_number("shards", shards)
-        if not 0 <= skew <= 1:
-            raise ValueError(f"skew must be from 0 (IID) to 1 (sorted by label), not {skew!r}")
+        skew = 0.0 if skew is None else number("skew", skew, "[0, 1]")
         if skew and partition is not None:
             raise ValueError("give skew or partition, not both")
         self.workload, self.seed, self.skew = workload, seed, skew
@@ -65,6 +67,10 @@ class Sampler:
 
     def parts(self, replicas: int) -> list[np.ndarray]:
         """The indices of the examples that each replica draws from."""
+        passes = replicas * self.shards * self.accumulate
+        whole_number("ranks x accumulate, the passes of a step,", passes, high=MAX_PASSES)
+        examples = self.batch_size * self.accumulate
+        whole_number("batch_size x accumulate", examples, high=MAX_EXAMPLES)
         if self._partition is not None:
             if len(self._partition) < replicas:
                 raise ValueError(
@@ -103,7 +109,7 @@ class Sampler:
         return np.concatenate(pieces)
 
     def _checked(self, partition: Sequence[Sequence[int]]) -> list[np.ndarray]:
-        parts = [np.asarray(part) for part in partition]
+        parts = [np.asarray(part) for part in (partition if np.iterable(partition) else [()])]
         for replica, part in enumerate(parts):
             is_list = part.ndim == 1 and part.size > 0 and part.dtype.kind in "iu"
             if not is_list or part.min() < 0 or part.max() >= self._examples:

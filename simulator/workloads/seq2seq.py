@@ -11,27 +11,24 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 from detonation.driver import whole_number
-from simulator.workloads.hugging_face import Source, is_hugging_face, text_rows
-from simulator.workloads.lm import text_of, windows
+from simulator.workloads.lm import windows
 from simulator.workloads.models import END, FIRST_SENTINEL, PAD, START, EncoderDecoder, check_size
-from simulator.workloads.pairs import holds_pairs, parse_pairs
 from simulator.workloads.splits import hold_out
+from simulator.workloads.texts import Texts
 from simulator.workloads.workload import Workload
 
+MAX_PAIRS = 2_000_000
 SPANS, SPAN_BYTES, BYTES_FOR_EACH_SPAN = 3, 4, 12
 
 
-def seq2seq(data: Source, *, width: int = 64, layers: int = 1, seq_len: int = 128) -> Workload:
+def seq2seq(data: Texts, *, width: int = 64, layers: int = 1, seq_len: int = 128) -> Workload:
     """`layers` is the depth of each stack, and `seq_len` the most bytes kept of a sentence."""
     check_size(width, layers)
     whole_number("seq_len", seq_len)
-    text = "" if is_hugging_face(data) else text_of(data)
-    if is_hugging_face(data):
-        sources, targets = encode_pairs(text_rows(data, "source", "target"), seq_len)
-    elif data is not None and holds_pairs(text, data):
-        sources, targets = encode_pairs(parse_pairs(text, data), seq_len)
+    if isinstance(data, str):
+        sources, targets = mask_spans(windows(data, SPANS * BYTES_FOR_EACH_SPAN))
     else:
-        sources, targets = mask_spans(windows(text, SPANS * BYTES_FOR_EACH_SPAN, data))
+        sources, targets = encode_pairs(data, seq_len)
     train, validation = hold_out(sources, targets)
     longest = max(sources.shape[1], targets.shape[1])
     return Workload(
@@ -73,6 +70,7 @@ def mask_spans(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def encode_pairs(pairs: Sequence[tuple[str, ...]], seq_len: int) -> tuple[Tensor, Tensor]:
     """Sources and targets as rows of bytes, each closed by END and padded to the longest."""
+    whole_number("the number of pairs", len(pairs), 2, MAX_PAIRS)
     sides, cut = [], 0
     for sentences in zip(*pairs, strict=True):
         encoded = [sentence.encode() for sentence in sentences]

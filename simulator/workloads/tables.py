@@ -1,68 +1,75 @@
-"""Delimited tables, read the same however they were saved."""
+"""Tables in CSV, TSV or JSON, and the choice of their columns."""
 
 import csv
 import io
+import json
 import re
-from collections import Counter
-from itertools import islice
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 
-DELIMITERS = "\t;|,"
+import pandas as pd
 
-Row = tuple[int, list[str]]
-"""A line number and the cells that start on that line."""
-
-
-def parse_table(text: str, path: Path) -> list[Row]:
-    """The rows of a delimited table, all of one length.
-
-    Blank rows and columns are dropped, and so are titles, comments and footnotes: lines with one
-    cell above or below the table, or that start with # above it.
-    """
-    text = re.sub(r"\A(?:(?:#.*|\"?sep=.\"?|[ \t]*)\n)+", lambda m: "\n" * m[0].count("\n"), text)
-    delimiter = max(DELIMITERS, key=lambda candidate: _regularity(text, candidate))
-    try:
-        rows = [row for row in _rows(text, delimiter) if any(row[1])]
-    except csv.Error as error:
-        raise ValueError(f"{path} is not a well-formed table: {error}") from None
-    filled = [index for index, (_, cells) in enumerate(rows) if sum(map(bool, cells)) > 1]
-    if len(filled) < 2:
-        raise ValueError(
-            f"{path} needs at least 2 rows that have two or more filled cells, "
-            "separated by tabs, commas, semicolons or bars"
-        )
-    rows = rows[filled[0] : filled[-1] + 1]
-    width = Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
-    for line, cells in rows:
-        if any(cells[width:]):
-            raise ValueError(
-                f"{path}, line {line}: {len(cells)} cells where other lines have {width}; "
-                f"put quotes around a cell that holds {delimiter!r}"
-            )
-        cells.extend([""] * (width - len(cells)))
-    used = [column for column in range(width) if any(cells[column] for _, cells in rows)]
-    return [(line, [cells[column] for column in used]) for line, cells in rows]
+Columns = Sequence[str]  # The user's choice: names, or numbers from 1.
+IDS = "|id|idx|index|unnamed: 0"
+JSON = re.compile(r'[\s\[]*\{\s*"')
 
 
-def _rows(text: str, delimiter: str, limit: int | None = None) -> list[Row]:
-    def read(**dialect: bool | int) -> list[Row]:
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, **dialect)  # type: ignore[arg-type]
-        return [(reader.line_num, [*map(str.strip, cells)]) for cells in islice(reader, limit)]
+def read_table(text: str, given: Columns, usual: str, least: int = 1) -> pd.DataFrame:
+    """The first row is a header if the user names columns, or it has `least` `usual` names."""
+    if JSON.match(text):
+        listed = text if text.lstrip()[0] == "[" else re.sub(r"\}(?=\s*\n\s*\{)", "},", f"[{text}]")
+        records = [own if isinstance(own, dict) else {} for own in json.loads(listed)]
+        return pd.json_normalize(records).set_axis(range(1, len(records) + 1)).fillna("")
+    table = _read_delimited(text)
+    first = table.iloc[0].tolist()
+    if len(named(first, usual)) < least and all(map(str.isdecimal, given)):
+        return table.set_axis(range(len(first)), axis=1)
+    return table[(table != first).any(axis=1)].set_axis(first, axis=1)
 
-    try:
-        return read(skipinitialspace=True, strict=True)
-    except csv.Error:
-        # Corpora are often written with no quoting, and their sentences may open with a quote.
-        return read(quoting=csv.QUOTE_NONE)
+
+def _read_delimited(text: str) -> pd.DataFrame:
+    """Comments above the table, and rows of one cell above and below it, are left out."""
+    lines = text.split("\n", 100)[:100]
+    sep = max("\t;|,", key=lambda own: sum(own in line for line in lines))
+    # Corpora with tabs or bars are seldom quoted, and their sentences may open with a quote.
+    is_corpus = sep in "\t|"
+    cell = rf'(?<![^{sep}\n]) *"((?:[^"{sep * is_corpus}]|"")*+" *(?![^{sep}\n]))?'
+    stray = next((found.start() + 1 for found in re.finditer(cell, text) if not found[1]), 0)
+    if stray and not is_corpus:
+        line = len(text[:stray].split("\n"))
+        raise ValueError(f"line {line} has a cell that opens with a quote and does not end with it")
+    title = re.compile(rf'# .*|"?sep=."?|[^{sep}"]*')
+    top = next((at for at, line in enumerate(lines) if not title.fullmatch(line)), 0)
+    as_is = {"header": None, "dtype": object, "na_filter": False, "skip_blank_lines": False}
+    quotes = {"quoting": csv.QUOTE_NONE if stray else csv.QUOTE_MINIMAL, "skipinitialspace": True}
+    table = pd.read_csv(io.StringIO(text), sep=sep, skiprows=top, **as_is, **quotes).map(str.strip)
+    table.index += top + 1
+    filled = table != ""
+    if not len(full := table.index[filled.sum(axis=1) >= min(2, table.shape[1])]):
+        raise ValueError("no row has two cells, separated by a tab, comma, semicolon or bar")
+    return table.loc[filled.any(axis=1), filled.any()].loc[full[0] : full[-1]]
 
 
-def _regularity(text: str, delimiter: str) -> float:
-    """The share of the first rows that this delimiter cuts into the same number of cells."""
-    try:
-        widths = [len(cells) for _, cells in _rows(text[:1_000_000], delimiter, 200) if any(cells)]
-    except csv.Error:
-        return 0.0
-    common = Counter(width for width in widths if width > 1).most_common(1)
-    share = common[0][1] / len(widths) if common else 0.0
-    # Commas turn up inside cells, so a rarer delimiter wins whenever it is nearly as regular.
-    return share * (0.8 if delimiter == "," else 1.0)
+def named(names: Iterable[object], pattern: str) -> list[int]:
+    return [at for at, name in enumerate(names) if re.fullmatch(pattern, str(name), re.IGNORECASE)]
+
+
+def numbers(cells: Iterable[object]) -> pd.Series:
+    """NaN for what is not one. A decimal comma is a point."""
+    return pd.to_numeric(pd.Series([str(cell).replace(",", ".") for cell in cells]), "coerce")
+
+
+def choose(table: pd.DataFrame, given: Columns, plain: list[int], roles: list[str]) -> list[int]:
+    """The positions of the columns that were given, or else of those that are plainly meant."""
+    names = list(table.iloc[0] if isinstance(table.columns, pd.RangeIndex) else table.columns)
+    known = {name: at for at, name in enumerate(table.columns) if names.count(name) == 1}
+    known |= {str(at + 1): at for at in range(len(names))}
+    chosen = [known[name] for name in given if name in known] if given else plain
+    if len(chosen) == len(given or roles) == len(roles):
+        return chosen
+    listed = [f"{at} {name!r:.30}" for at, name in enumerate(names, 1)]
+    listed = listed if len(listed) < 13 else [*listed[:6], "...", *listed[-3:]]
+    problem = f"{','.join(given)} does not name" if given else "cannot tell which columns hold"
+    raise ValueError(
+        f"{problem} the {' and the '.join(roles)}; give columns= or --columns, by name or number,"
+        f" from {', '.join(listed)}"
+    )

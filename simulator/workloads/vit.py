@@ -1,7 +1,8 @@
 """`vit`: a small vision transformer that classifies images."""
 
+import warnings
+from collections import Counter
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,20 +10,22 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
-from simulator.workloads.images import read_images, square
+from simulator.workloads.images import square
 from simulator.workloads.models import PATCHES_A_SIDE, VisionTransformer, check_size
 from simulator.workloads.splits import hold_out
 from simulator.workloads.workload import Workload
 
 
-def vit(data: Path | None, *, width: int = 64, layers: int = 2) -> Workload:
+def vit(data: tuple[Tensor, np.ndarray], *, width: int = 64, layers: int = 2) -> Workload:
     check_size(width, layers)
-    if not isinstance(data, Path | None):
-        raise ValueError("vit reads files; give a dataset of images to simulator.Workload")
-    images, names = digits() if data is None else read_images(data)
-    classes, labels = np.unique(names, return_inverse=True)
+    images, names = data
+    classes, labels, counts = np.unique(names, return_inverse=True, return_counts=True)
     if len(classes) < 2:
-        raise ValueError(f"{data} has only the class {classes[0]}; at least 2 are needed")
+        raise ValueError(f"the images have only the class {classes[0]}; at least 2 are needed")
+    alike = Counter(plain := [str(name).casefold() for name in classes])
+    if len(odd := classes[(counts == 1) | [alike[name] > 1 for name in plain]]):
+        doubt = "have one image, or differ only in case; each is trained as a class of its own"
+        warnings.warn(f"the classes {odd[:10].tolist()} {doubt}", stacklevel=3)
     train, validation = hold_out(images, torch.from_numpy(labels))
     mean, deviation = train[0].mean(), train[0].std().clamp(min=1e-12)
     for split in (train, validation):

@@ -41,6 +41,13 @@ def test_json_is_strict_and_holds_the_librarys_figures(command, tmp_path):
     assert not (tmp_path / "compare.png").exists()
 
 
+def test_columns_are_listed_and_can_be_named(command, refusal, tmp_path):
+    (tmp_path / "pairs.csv").write_text("score,en,de\n" + "0.9,Tea,Tee\n" * 4)
+    line = "compare seq2seq --data pairs.csv -s full --steps 1 --json"
+    assert "--columns, by name or number, from 1 'score', 2 'en', 3 'de'" in refusal(line)
+    assert command(f"{line} --columns en,de")[0] == 0
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -22,6 +22,11 @@ def test_json_has_a_record_for_each_point(command):
     assert slower["step_seconds"] > faster["step_seconds"]
 
 
+def test_an_option_that_is_varied_twice_takes_all_its_values(command):
+    _, output, _ = command("sweep gpt2 -s diloco --vary period=10 --vary period=20,30 --json")
+    assert [row["period"] for row in json.loads(output)] == [10, 20, 30]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -58,7 +58,7 @@ def assert_is_the_truth(cluster):
 def test_several_collectives_in_one_file(layout, calibrate):
     kinds = ["all_gather", "all_reduce", "reduce_scatter"]
     text = "".join(table(kind, layout=layout) for kind in kinds)
-    read = [(row.kind, row.nbytes) for row in parse_log(text, "log").measurements]
+    read = [(row.kind, row.nbytes) for row in parse_log(text).measurements]
     assert read == [(kind, size) for kind in kinds for size in SIZES]
     assert_is_the_truth(calibrate(text, **MESH))
 
@@ -79,7 +79,7 @@ def test_several_collectives_in_one_file(layout, calibrate):
 )
 def test_launcher_prefixes(prefix, layout):
     text = hosts(4, 2) + table("all_gather", layout=layout) + table("all_reduce", layout=layout)
-    assert parse_log(re.sub("(?m)^", prefix, text), "log") == parse_log(text, "log")
+    assert parse_log(re.sub("(?m)^", prefix, text)) == parse_log(text)
 
 
 def test_debug_lines_between_and_inside_rows():
@@ -87,7 +87,7 @@ def test_debug_lines_between_and_inside_rows():
     debug = "n1:4021:4077 [0] NCCL INFO Channel 00/02 : 0 1 2 3\n"
     between = text.replace("\n", "\n" + debug)
     inside = text.replace("-1", "-1" + debug + debug)
-    assert parse_log(between, "log") == parse_log(inside, "log") == parse_log(text, "log")
+    assert parse_log(between) == parse_log(inside) == parse_log(text)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -170,7 +170,11 @@ def test_large_sizes_alone_cannot_show_the_latency(calibrate):
         (hosts(4, 2) + hosts(2, 4) + table("all_reduce"), {}, "different hosts"),
         (table("all_reduce", sizes=[1024]), MESH, "one message size"),
         (table("all_reduce"), MESH | {"latency": "1 ms"}, "latency is what this log measures"),
-        ("# detonation probe version 2 backend gloo", {}, "version 2 is newer"),
+        (
+            "# detonation probe version 2 backend gloo",
+            {},
+            "has format 2, and this release reads up to 1",
+        ),
     ],
 )
 def test_bad_logs_are_refused_by_name(text, options, message, calibrate):

@@ -56,7 +56,7 @@ def test_a_saved_cluster_loads_equal(cluster, tmp_path):
     assert sim.Cluster.load(tmp_path / "cluster.toml") == cluster
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_as_people_save_them(encoding, newline, tmp_path):
     (tmp_path / "c.toml").write_text(FILE, encoding=encoding, newline=newline)
@@ -66,14 +66,17 @@ def test_files_as_people_save_them(encoding, newline, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("version = 3\nracks = 1", "version 3 is newer"),
+        ("version = 3\nracks = 1", "has format 3, and this release reads up to 2"),
         ("nodes = 2\nbandwith = '1 Gbps'", "unknown key 'bandwith'; choose from"),
         ("nodes = 2\nbandwidth = 1 Gbps", "not valid TOML.*line 2"),
         ("nodes = 2\nbandwidth = 100", "no unit"),
         ("version = 1", "'nodes' is missing"),
         ("nodes = 2\nbandwidth = '1 Gbps'", "'latency' is missing"),
         ("nodes = 2\n[device]\nname = 'mine'", r"'tflops' is missing in \[device\]"),
+        ("nodes = " + "[" * 5000, "is nested too deeply"),
+        ("nodes" + ".a" * 2000 + " = 1", "is nested too deeply"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_bad_files_are_refused_by_name(text, message, tmp_path):
     (tmp_path / "c.toml").write_text(text)

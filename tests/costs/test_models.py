@@ -109,6 +109,11 @@ def test_bad_models_are_refused(model, message):
         ([1], "no model_type"),
         ({"model_type": "nonesuch"}, "has no model_type 'nonesuch'"),
         ({"model_type": "gpt2", "n_embd": 7}, "not describe a valid gpt2"),
+        ({"model_type": "llama", "num_hidden_layers": 0}, "num_hidden_layers must .*, not 0"),
+        ({"model_type": "gpt2", "n_layer": -3}, "n_layer must .*, not -3"),
+        ({"model_type": "t5", "num_decoder_layers": 0}, "num_decoder_layers must"),
+        ({"model_type": "llama", "intermediate_size": 0}, "intermediate_size must"),
+        ({"model_type": "llava", "text_config": {"num_hidden_layers": 0}}, "layers must"),
         ({"model_type": "gpt2", "n_layer": 10**9}, "from 1 to 2,000"),
     ],
 )
@@ -116,6 +121,19 @@ def test_bad_configs_are_refused(settings, message, config):
     pytest.importorskip("transformers")
     with pytest.raises(ValueError, match=message):
         describe(config(settings))
+
+
+def test_a_config_nested_too_deeply_is_refused_by_name(tmp_path):
+    (tmp_path / "config.json").write_text("[" * 100_000)
+    with pytest.raises(ValueError, match=r"config\.json is nested too deeply"):
+        describe(tmp_path)
+
+
+def test_a_size_that_the_config_lacks_is_said_to_be_a_default(config):
+    pytest.importorskip("transformers")
+    sizes = {"model_type": "gpt2", "n_embd": 8, "num_attention_heads": 2, "vocab_size": 9}
+    assert describe(config(sizes | {"num_layers": 1})).notes[0].endswith("defaults: n_layer = 12")
+    assert "default" not in str(describe(config(sizes | {"n_layer": 1})).notes)
 
 
 def test_blocks_are_those_that_prepare_would_shard():

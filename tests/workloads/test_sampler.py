@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -69,7 +70,10 @@ def test_a_partition_may_be_uneven():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"skew": 2}, "from 0 .* to 1"),
+        ({"skew": 2}, r"skew must be a number in \[0, 1\]"),
+        ({"skew": "1"}, "skew must be"),
+        ({"accumulate": 10**9}, "accumulate must be .* to 100,000"),
+        ({"partition": 3}, "non-empty list"),
         ({"batch_size": 0}, "batch_size must be"),
         ({"partition": [[0], [120]]}, r"partition\[1\] .* from 0 to 119"),
         ({"partition": [[0], []]}, "non-empty"),
@@ -81,3 +85,24 @@ def test_a_partition_may_be_uneven():
 def test_mistakes_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         Sampler(NUMBERS, **options).indices(0, 0, 200)
+
+
+def test_no_skew_is_the_default():
+    assert np.array_equal(*(Sampler(NUMBERS, skew=own).indices(0, 1, 2) for own in (None, 0)))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cluster": sim.Cluster(nodes=1000, gpus_per_node=1024)}, "100,000, not 1024000"),
+        ({"cluster": sim.Cluster(nodes=200), "accumulate": 1000}, "100,000, not 200000"),
+        ({"batch_size": 10_000, "accumulate": 10_000}, "batch_size x accumulate"),
+    ],
+)
+def test_a_step_that_would_take_hours_is_refused(options, message):
+    data = [torch.ones(1)]
+    tiny = sim.Workload(
+        model=lambda: nn.Linear(1, 1), train=data, validation=data, loss=lambda m, x: m(x).sum()
+    )
+    with pytest.raises(ValueError, match=message):
+        sim.train(tiny, "full", **options)

@@ -51,7 +51,7 @@ def calibrate(
             return
         if save_log is not None:
             save_log.write_text(measured, encoding="utf-8")
-        cluster = fit(parse_log(measured, "the probe"), nodes, gpus_per_node, **options)
+        cluster = fit(parse_log(measured), nodes, gpus_per_node, **options)
     if cluster.nodes == 1:
         print("One node was measured, so bandwidth and latency are only defaults.", file=sys.stderr)
     if output is not None:

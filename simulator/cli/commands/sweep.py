@@ -38,7 +38,9 @@ def sweep(
         check_output(csv)
     if plot is not None:
         check_output(plot, ".png", ".svg", ".pdf")
-    grid = setting.values | dict(map(_option_values, vary or ()))
+    grid = dict(setting.values)
+    for name, values in map(_option_values, vary or ()):
+        grid[name] = grid.get(name, []) + values
     table = costs.sweep(model, schemes or DEFAULT_SCHEMES, setting.base, **grid)
     if csv is not None:
         table.to_csv(csv, index=False)

@@ -16,6 +16,7 @@ from simulator.costs.hardware.cluster import Cluster
 from simulator.costs.hardware.collectives import KINDS, Group, Network, collective_cost
 from simulator.costs.hardware.devices import device_named
 from simulator.costs.units import Bandwidth, Duration, Size
+from simulator.text_files import blaming
 
 # Measurements further than this from the curve count for little. Real logs have whole ranges of
 # such sizes, where NCCL changes protocol, and they must not drag the two ends of the curve.
@@ -37,12 +38,8 @@ def calibrate(
     its ranks' hosts. A log of several nodes gives `bandwidth` and `latency`; one of a single node
     gives `intra_bandwidth` and `intra_latency`. Other options, such as `device`, go to `Cluster`.
     """
-    path = Path(path).expanduser()
-    log = read_log(path)
-    try:
-        return fit(log, nodes, gpus_per_node, **options)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+    with blaming(path):
+        return fit(read_log(Path(path).expanduser()), nodes, gpus_per_node, **options)
 
 
 def fit(log: Log, nodes: int | None, gpus_per_node: int | None, **options: Any) -> Cluster:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from simulator.costs.hardware.collectives import KINDS
+from simulator.stored_files import require_format
 from simulator.text_files import read_text
 
 PROBE_VERSION = 1
@@ -56,15 +57,15 @@ class Log:
 
 
 def read_log(path: Path) -> Log:
-    return parse_log(read_text(path), str(path))
+    return parse_log(read_text(path))
 
 
-def parse_log(text: str, source: str) -> Log:
+def parse_log(text: str) -> Log:
     """The out-of-place times of the collectives that the cost model knows."""
     log, test, others = Log(), None, set()
     if "Using network Socket" in text:
         log.transport = "tcp"
-    for line in _join_rows(_COLOURS.sub("", text).split("\n")):
+    for line in _join_rows(re.split("\n+", _COLOURS.sub("", text))):
         if row := _ROW.search(line):
             kind = test or _kind_of_row(row)
             if kind not in KINDS:
@@ -76,11 +77,11 @@ def parse_log(text: str, source: str) -> Log:
         elif name := _TEST.search(line):
             test = re.sub("^(all|reduce)(?=[gr]|sc)", r"\1_", name[1].lower())
         else:
-            _read_setting(line, log, source)
+            _read_setting(line, log)
     if not log.measurements:
         found = f"only results for {', '.join(sorted(others))}" if others else "no result rows"
         raise ValueError(
-            f"{source} has {found}; give the output of nccl-tests' all_reduce_perf, "
+            f"it has {found}; give the output of nccl-tests' all_reduce_perf, "
             "all_gather_perf or reduce_scatter_perf, or a log saved by `detonation calibrate`"
         )
     return log
@@ -97,21 +98,17 @@ def _join_rows(lines: list[str]) -> Iterator[str]:
             unfinished = ""
 
 
-def _read_setting(line: str, log: Log, source: str) -> None:
+def _read_setting(line: str, log: Log) -> None:
     if host := _HOST.search(line):
         if log.hosts.setdefault(rank := int(host["rank"]), host["host"]) != host["host"]:
-            raise ValueError(f"{source} joins runs on different hosts; give one cluster's log")
+            raise ValueError("it joins runs on different hosts; give one cluster's log")
         if log.groups.setdefault(rank, host["group"]) != host["group"]:
-            raise ValueError(f"{source} joins runs with different groups of ranks; give one")
+            raise ValueError("it joins runs with different groups of ranks; give one")
         log.devices |= {host["device"].strip()} - {""}
     elif overlap := _OVERLAP.search(line):
         log.overlap = Measurement("all_reduce", int(overlap[1]), int(overlap[2]) * 1e-6)
     elif probe := _PROBE.search(line):
-        if int(probe[1]) > PROBE_VERSION:
-            raise ValueError(
-                f"{source}: probe version {probe[1]} is newer than this release reads "
-                f"({PROBE_VERSION})"
-            )
+        require_format("it", int(probe[1]), PROBE_VERSION)
         log.backend, log.transport = probe[2], "tcp"
 
 

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 from detonation.driver import whole_number
 from simulator.costs.hardware.devices import DEVICES, Device
 from simulator.costs.units import Quantity
-from simulator.text_files import read_text
+from simulator.stored_files import require_format
+from simulator.text_files import blaming, read_text
 
 VERSION = 2  # Adds sites, prices and failures to 1.
 
@@ -20,14 +21,12 @@ T = TypeVar("T")
 
 def read_cluster(path: str | PathLike[str], kind: Callable[..., T], parts: Mapping[str, type]) -> T:
     """Build a `kind`. `parts` names the tables that the file may hold, with their classes."""
-    text = read_text(Path(path).expanduser())
-    try:
-        return from_table(tomllib.loads(text), kind, parts)
-    except tomllib.TOMLDecodeError as error:
-        hint = 'values with units need plain quotes, as in bandwidth = "1 Gbps"'
-        raise ValueError(f"{path} is not valid TOML: {error}; {hint}") from None
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+    with blaming(path):
+        try:
+            return from_table(tomllib.loads(read_text(Path(path).expanduser())), kind, parts)
+        except tomllib.TOMLDecodeError as error:
+            hint = 'values with units need plain quotes, as in bandwidth = "1 Gbps"'
+            raise ValueError(f"it is not valid TOML: {error}; {hint}") from None
 
 
 def to_toml(options: Mapping[str, Any]) -> str:
@@ -54,9 +53,7 @@ def _plain(value: Any) -> Any:
 
 
 def from_table(table: dict[str, Any], kind: Callable[..., T], parts: Mapping[str, type]) -> T:
-    version = whole_number("version", table.pop("version", VERSION))
-    if version > VERSION:
-        raise ValueError(f"format version {version} is newer than this release reads ({VERSION})")
+    require_format("it", whole_number("version", table.pop("version", VERSION)), VERSION)
     for name, build in parts.items():
         if isinstance(table.get(name), dict):
             table[name] = _build(build, table[name], f" in [{name}]")

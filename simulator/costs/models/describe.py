@@ -9,8 +9,10 @@ from pathlib import Path
 from torch import nn
 
 from simulator.costs.models.architecture import Architecture
-from simulator.costs.models.inspection import from_config, from_module, from_shapes
+from simulator.costs.models.config_file import from_config
+from simulator.costs.models.inspection import from_module, from_shapes
 from simulator.costs.models.presets import ALIASES, PRESETS, preset
+from simulator.text_files import blaming
 from simulator.workloads import Workload, load_workload
 from simulator.workloads.catalogue import WORKLOADS
 
@@ -47,7 +49,8 @@ def _from_name(name: str | PathLike[str]) -> Architecture:
         return _built_in_workload(key)
     path = Path(name).expanduser()
     if name and path.exists():
-        return from_config(path / "config.json" if path.is_dir() else path)
+        with blaming(file := path / "config.json" if path.is_dir() else path):
+            return from_config(file)
     raise ValueError(
         f"unknown model {str(name)!r}; choose from {', '.join([*PRESETS, *WORKLOADS])}, "
         "or give the path of a Hugging Face config.json"

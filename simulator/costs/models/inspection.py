@@ -1,11 +1,9 @@
-"""An architecture read off an `nn.Module`, a Hugging Face config or a list of shapes."""
+"""An architecture read off an `nn.Module` or a list of shapes."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import prod
-from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
@@ -22,13 +20,10 @@ from detonation.driver import (
 )
 from simulator.costs.models.architecture import Architecture, Shape
 from simulator.costs.models.tracing import trace
-from simulator.text_files import read_text
-from simulator.workloads.hugging_face import import_transformers
 
 # A config may allow 128k tokens, but hardly anyone trains at that length.
 LONGEST_DEFAULT_SEQUENCE = 4096
 DEFAULT_SEQUENCE = 1024
-MAX_CONFIG_LAYERS = 2000
 
 
 def from_shapes(shapes: Iterable[Any]) -> Architecture:
@@ -121,47 +116,6 @@ def _windows(config: Any, attention_layers: int) -> tuple[int, ...]:
         return ()
     sliding = sum(kind in ("sliding_attention", "local") for kind in kinds or ())
     return (window,) * min(sliding if kinds else attention_layers, attention_layers)
-
-
-def from_config(path: Path) -> Architecture:
-    """Build the model that a `config.json` describes on the meta device. No code is downloaded."""
-    try:
-        settings = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
-        raise ValueError(f"{path} has no model_type, so it is not a Hugging Face config.json")
-    transformers = import_transformers()
-    kind = settings["model_type"]
-    if kind not in transformers.CONFIG_MAPPING:
-        raise ValueError(
-            f"{path}: transformers {transformers.__version__} has no model_type {kind!r}; "
-            "build the model on the meta device and pass that"
-        )
-    try:
-        config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
-        layers = _setting(config, "num_hidden_layers") or 1
-        whole_number("the number of layers", layers, high=MAX_CONFIG_LAYERS)
-        model = _build_on_meta(transformers, config)
-    except Exception as error:  # each model's own checks raise what they like
-        reason = " ".join(str(error).split())
-        raise ValueError(f"{path} does not describe a valid {kind}: {reason}") from error
-    return from_module(model, name=type(model).__name__)
-
-
-def _build_on_meta(transformers: Any, config: Any) -> nn.Module:
-    named = [getattr(transformers, name, None) for name in config.architectures or ()]
-    builders = [
-        build
-        for build in named
-        if isinstance(build, type) and issubclass(build, transformers.PreTrainedModel)
-    ]
-    # With no class named, a language model's head is what people mean to train.
-    for mapping in ("MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING", "MODEL_FOR_CAUSAL_LM_MAPPING"):
-        if type(config) in getattr(transformers, mapping):
-            builders.append(getattr(transformers, mapping)[type(config)])
-    with torch.device("meta"):
-        return (builders or [transformers.AutoModel.from_config])[0](config)
 
 
 def _setting(config: Any, *names: str) -> int | None:

@@ -1,0 +1,69 @@
+"""An architecture from a Hugging Face `config.json`. Neither code nor weights are fetched."""
+
+import json
+import math
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from detonation.driver import whole_number
+from simulator.costs.models.architecture import Architecture
+from simulator.costs.models.inspection import from_module
+from simulator.text_files import read_text
+from simulator.workloads.hugging_face import import_transformers
+
+# The sizes that set a model's price, by the names that transformers gives them.
+LAYERS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
+WIDTHS = ("hidden_size", "intermediate_size", "d_ff", "num_attention_heads", "vocab_size")
+MAX_LAYERS = 2000
+
+
+def from_config(path: Path) -> Architecture:
+    settings = json.loads(read_text(path))
+    if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
+        raise ValueError("it has no model_type, so it is not a Hugging Face config.json")
+    transformers, kind = import_transformers(), settings["model_type"]
+    if kind not in transformers.CONFIG_MAPPING:
+        raise ValueError(
+            f"transformers {transformers.__version__} has no model_type {kind!r}; "
+            "build the model on the meta device and pass that"
+        )
+    try:
+        config = transformers.CONFIG_MAPPING[kind].from_dict(deepcopy(settings))
+        defaults = ", ".join(_checked_defaults(config, settings))
+        model = _build_on_meta(transformers, config)
+    except Exception as error:  # each model's own checks raise what they like
+        reason = " ".join(str(error).split())
+        raise ValueError(f"it does not describe a valid {kind}: {reason}") from error
+    found, note = from_module(model), f"the config lacks sizes, which are defaults: {defaults}"
+    return replace(found, notes=(note, *found.notes)) if defaults else found
+
+
+def _checked_defaults(config: Any, settings: dict[str, Any]) -> Iterator[str]:
+    """Refuse a size that no model has, and list those that the file does not give."""
+    for name in LAYERS + WIDTHS:
+        if isinstance(size := vars(config).get(key := config.attribute_map.get(name, name)), int):
+            whole_number(key, size, high=MAX_LAYERS if name in LAYERS else math.inf)
+            yield from [] if settings.keys() & {key, name} else [f"{key} = {size:,}"]
+    if (text := getattr(config, "text_config", None)) is not None:
+        yield from _checked_defaults(text, settings.get("text_config") or settings)
+
+
+def _build_on_meta(transformers: Any, config: Any) -> nn.Module:
+    named = [getattr(transformers, name, None) for name in config.architectures or ()]
+    builders = [
+        build
+        for build in named
+        if isinstance(build, type) and issubclass(build, transformers.PreTrainedModel)
+    ]
+    # With no class named, a language model's head is what people mean to train.
+    for mapping in ("MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING", "MODEL_FOR_CAUSAL_LM_MAPPING"):
+        if type(config) in getattr(transformers, mapping):
+            builders.append(getattr(transformers, mapping)[type(config)])
+    with torch.device("meta"):
+        return (builders or [transformers.AutoModel.from_config])[0](config)
