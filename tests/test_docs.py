@@ -1,18 +1,28 @@
 """The manual's code runs, its links lead somewhere, and it names the whole interface."""
 
+import inspect
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
+import typer
 
 import detonation
+import reference
 import simulator
+from reference import conformance
+from simulator import verification
+from simulator.cli import build_app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+INTERFACE = (ROOT / "docs/interface.md").read_text()
+PREFIXES = {"dt": detonation, "sim": simulator}
+COMMANDS = typer.main.get_command(build_app()).commands
 
 
 def code_of(page):
@@ -49,10 +59,44 @@ def test_links_lead_somewhere(page):
 
 
 def test_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if page.name not in PAGES[0].read_text()] == []
+    readme = PAGES[0].read_text()
+    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
-@pytest.mark.parametrize(("prefix", "package"), [("dt", detonation), ("sim", simulator)])
-def test_interface_page_names_everything_public(prefix, package):
-    named = re.findall(rf"`{prefix}\.(\w+)", (ROOT / "docs/interface.md").read_text())
-    assert set(named) == set(package.__all__)
+@pytest.mark.parametrize("prefix", PREFIXES)
+def test_interface_page_names_everything_public(prefix):
+    assert set(re.findall(rf"`{prefix}\.(\w+)", INTERFACE)) == set(PREFIXES[prefix].__all__)
+
+
+def test_interface_page_gives_the_real_arguments():
+    calls = re.findall(r"`(dt|sim)\.(\w+)\((.*?)\)`", INTERFACE)
+    assert calls
+    for prefix, name, written in calls:
+        real = list(inspect.signature(getattr(PREFIXES[prefix], name)).parameters)
+        assert written.split(", ") == real[: written.count(",") + 1], name
+
+
+def test_interface_page_names_every_command():
+    assert set(COMMANDS) <= set(re.findall(r"`(\w+)`", INTERFACE.split("## Commands")[1]))
+
+
+def test_conformance_page_names_everything_public():
+    named = set(re.findall(r"`([\w-]+)`", (ROOT / "docs/conformance.md").read_text()))
+    members = [name for name in vars(conformance.Adapter) if not name.startswith("_")]
+    public = {*reference.__all__, *conformance.__all__, *verification.__all__}
+    assert {*public, *members, *conformance.CHECKS} - named == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_commands_have_the_flags_that_are_shown(page):
+    text = page.read_text().replace("\\\n", "")
+    for name, rest in re.findall(r"(?:detonation|-m simulator) ([a-z]+) ([^`#\n]*)", text):
+        if shown := {word for word in rest.split() if word.startswith("-")} - {"--help"}:
+            assert shown <= {flag for option in COMMANDS[name].params for flag in option.opts}
+
+
+def test_the_study_s_table_is_that_of_its_file():
+    page = (ROOT / "docs/explanations/claims.md").read_text()
+    shown = re.findall(r"^\| \d+ \| .*? \| (\S+) ± (\S+) \|", page, re.M)
+    rows = pd.read_csv(ROOT / "docs/studies/claims.csv").itertuples()
+    assert shown == [(f"{r.val_loss:.3f}", f"{r.val_loss_high - r.val_loss:.3f}") for r in rows]
