@@ -6,12 +6,16 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Any, NoReturn
+from importlib.metadata import version
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer.core import TyperCommand
 
 from simulator.cli import commands
+from simulator.cli.schemes import SCHEMES_HELP
+
+EXAMPLE = "detonation compare -s full -s demo:topk=64 --nodes 4 --bandwidth 100Mbps"
 
 
 class _Command(TyperCommand):
@@ -30,15 +34,34 @@ class _Command(TyperCommand):
 def build_app() -> typer.Typer:
     app = typer.Typer(
         help="Train neural networks over slow networks: simulate, predict, verify, run.",
+        epilog=f"{SCHEMES_HELP}\n\n\b\nFor example:\n  {EXAMPLE}",
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    app.callback()(lambda: None)
+    app.callback()(_before_any_command)
     for module in pkgutil.iter_modules(commands.__path__):
         command = getattr(import_module(f"{commands.__name__}.{module.name}"), module.name)
-        app.command(cls=_Command)(command)
+        takes_a_scheme = {"scheme", "schemes"} & command.__annotations__.keys()
+        lists = takes_a_scheme and module.name != "vectors"  # which takes names alone
+        summary = command.__doc__.partition("\n")[0]  # Typer would cut it short.
+        epilog = SCHEMES_HELP if lists else None
+        app.command(cls=_Command, short_help=summary, epilog=epilog)(command)
     return app
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"detonation-toolkit {version('detonation-toolkit')} (torch {version('torch')})")
+        raise typer.Exit
+
+
+def _before_any_command(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

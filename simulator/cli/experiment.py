@@ -1,10 +1,7 @@
 """What `compare` and `study` train on. Without a scheme, both take the demo's setting."""
 
-import inspect
-from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import wraps
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any
 
 import typer
 
@@ -67,20 +64,6 @@ class Experiment:
         return {name: values[name] for name in names if name in values}
 
 
-def takes_experiment(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the shared options, which reach it as its parameter `experiment`."""
-    hints = get_type_hints(Experiment, include_extras=True)
-    shared = [
-        inspect.Parameter(
-            f.name, inspect.Parameter.KEYWORD_ONLY, default=f.default, annotation=hints[f.name]
-        )
-        for f in fields(Experiment)
-    ]
-    _, *own = inspect.signature(command).parameters.values()
-    parameters = [*shared, *(each.replace(kind=each.KEYWORD_ONLY) for each in own)]
-
-    @wraps(command)
-    def with_experiment(**given: Any) -> None:
-        command(Experiment(**{each.name: given.pop(each.name) for each in shared}), **given)
-
-    return options.with_parameters(with_experiment, parameters)
+takes_experiment = options.gathered(
+    [options.keyword(f.name, f.type, f.default) for f in fields(Experiment)], Experiment, first=True
+)

@@ -1,14 +1,18 @@
 """Options and output that several commands share, so that they are spelt and behave alike."""
 
-import inspect
 import json
 import math
 import os
 from collections.abc import Callable, Mapping
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+Command = Callable[..., None]
+PICTURES = (".png", ".svg", ".pdf")
 
 WorkloadName = Annotated[str, typer.Argument(metavar="[WORKLOAD]", help="lm, vit or seq2seq.")]
 Data = Annotated[
@@ -23,12 +27,12 @@ Columns = Annotated[
     str | None, typer.Option(help="Those of --data to use, by name or number, such as en,de.")
 ]
 Scheme = Annotated[
-    str, typer.Option("--scheme", "-s", help="A scheme's text form, such as demo:topk=8,wire=sign.")
+    str, typer.Option("--scheme", "-s", help="One of those below, such as demo:topk=8.")
 ]
 Schemes = Annotated[
     list[str] | None,
     typer.Option(
-        "--scheme", "-s", help="A scheme's text form, such as demo:topk=8. Repeat for several."
+        "--scheme", "-s", help="One of those below, such as demo:topk=8. Repeat for several."
     ),
 ]
 GpusPerNode = Annotated[int, typer.Option("--gpus-per-node", help="Ranks on each node.")]
@@ -48,13 +52,30 @@ Seed = Annotated[int, typer.Option("--seed", help="Fixes the initial weights and
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 
-def with_parameters(
-    command: Callable[..., None], parameters: list[inspect.Parameter]
-) -> Callable[..., None]:
-    """Make these the options that Typer finds on a command."""
-    vars(command)["__signature__"] = inspect.Signature(parameters)
-    command.__annotations__ = {each.name: each.annotation for each in parameters}
-    return command
+def keyword(name: str, annotation: Any, default: Any = None) -> Parameter:
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def gathered(
+    shared: list[Parameter], build: Callable[..., object], *, first: bool
+) -> Callable[[Command], Command]:
+    """A decorator that gives a command the `shared` options, `first` in its help or last.
+
+    What `build` makes of their values reaches the command as its first parameter.
+    """
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_shared(**given: Any) -> None:
+            command(build(**{each.name: given.pop(each.name) for each in shared}), **given)
+
+        _, *rest = signature(command).parameters.values()
+        own = [each.replace(kind=Parameter.KEYWORD_ONLY) for each in rest]
+        vars(with_shared)["__signature__"] = Signature(shared + own if first else own + shared)
+        with_shared.__annotations__ = {each.name: each.annotation for each in shared + own}
+        return with_shared
+
+    return decorate
 
 
 def print_json(result: object) -> None:

@@ -1,9 +1,7 @@
 """The cluster and job options that `predict`, `plan` and `sweep` share."""
 
-import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -11,7 +9,7 @@ import numpy as np
 import typer
 
 from detonation.driver import whole_number
-from simulator.cli.options import with_parameters
+from simulator.cli.options import gathered, keyword
 from simulator.costs.hardware.cluster import OPTIONS, Cluster
 from simulator.costs.hardware.devices import DEVICES
 from simulator.costs.models.presets import PRESETS
@@ -89,29 +87,14 @@ class Setting:
         return self.base.replace(**changes), chosen
 
 
-def takes_setting(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the shared options, which reach it as its parameter `setting`."""
+def _read_setting(cluster: Path | None, recompute: bool, **texts: list[str] | None) -> Setting:
+    values = {name: _values(name, own) for name, own in texts.items() if own}
+    base = Cluster() if cluster is None else Cluster.load(cluster)
+    return Setting(base, values | {"recompute": [recompute]})
 
-    @wraps(command)
-    def with_setting(cluster: Path | None, recompute: bool, **given: Any) -> None:
-        texts = {name: given.pop(name) for name in _SHARED}
-        values = {name: _values(name, own) for name, own in texts.items() if own}
-        base = Cluster() if cluster is None else Cluster.load(cluster)
-        command(setting=Setting(base, values | {"recompute": [recompute]}), **given)
 
-    def parameter(name: str, kind: Any, help_: str, default: Any = None, **more: Any) -> Any:
-        annotation = Annotated[kind, typer.Option(_flag(name), help=help_, **more)]
-        keyword = inspect.Parameter.KEYWORD_ONLY
-        return inspect.Parameter(name, keyword, default=default, annotation=annotation)
-
-    own = inspect.signature(command).parameters
-    parameters = [
-        *(own[name] for name in own if name != "setting"),
-        parameter("cluster", Path | None, "A TOML file, which the options below override."),
-        *(parameter(n, list[str] | None, o.help, metavar="VALUE") for n, o in _SHARED.items()),
-        parameter("recompute", bool, "Activation checkpointing.", default=False),
-    ]
-    return with_parameters(with_setting, parameters)
+def _option(name: str, kind: Any, text: str, default: Any = None, **more: Any) -> Parameter:
+    return keyword(name, Annotated[kind, typer.Option(_flag(name), help=text, **more)], default)
 
 
 def _flag(name: str) -> str:
@@ -149,3 +132,14 @@ def _range(name: str, first: str, last: str, points: str | None = None) -> list[
         count = whole_number(f"the points of {_flag(name)}", asked, 2, MAX_RANGE_POINTS)
     spaced = [float(f"{value:.12g}") for value in np.geomspace(float(low), float(high), count)]
     return list(dict.fromkeys(round(value) if kind is int else kind(value) for value in spaced))
+
+
+takes_setting = gathered(
+    [
+        _option("cluster", Path | None, "A TOML file, which the options below override."),
+        *(_option(n, list[str] | None, own.help, metavar="VALUE") for n, own in _SHARED.items()),
+        _option("recompute", bool, "Activation checkpointing.", default=False),
+    ],
+    _read_setting,
+    first=False,
+)

@@ -1,4 +1,6 @@
 import json
+import os
+import subprocess
 import sys
 
 import pytest
@@ -62,6 +64,19 @@ def test_a_users_scheme_as_json(verify):
     result = {"scheme": "biggest", "check": "bytes", "examples": 2, "failure": None, "left_out": []}
     assert status == 0
     assert [report["results"] for report in json.loads(out).values()] == [[result]] * 2
+
+
+def test_it_leaves_nothing_in_the_working_folder(verify, tmp_path, request):
+    before, line = (
+        set(tmp_path.iterdir()),
+        "verify mine:Oracle -s full --check oracle --examples 20",
+    )
+    # In a process of its own, since Hypothesis chooses its folder as it is imported.
+    environment = os.environ | {"PYTHONPATH": str(request.config.rootpath)}
+    subprocess.run(
+        [sys.executable, "-P", "-m", "simulator", *line.split()], env=environment, check=True
+    )
+    assert set(tmp_path.iterdir()) == before
 
 
 @pytest.mark.parametrize(

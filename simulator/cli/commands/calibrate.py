@@ -31,7 +31,12 @@ def calibrate(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Fit a cluster to a log or, under torchrun, to a probe of the real links."""
+    """Fit a cluster to a log or, under torchrun, to a probe of the real links.
+
+    The probe times ever larger all-reduces, and then measures how much one slows matrix products
+    beside it, for host_bandwidth. Run `torchrun ... -m simulator calibrate` on every node; rank 0
+    prints the cluster. In Python, help(simulator.calibrate) says which logs are read.
+    """
     options: dict[str, Any] = {"mtu": mtu} | ({} if device is None else {"device": device})
     costs.Cluster(**options)  # a mistake should not wait for the probe
     reports = log is not None or os.environ.get("RANK", "0") == "0"

@@ -34,7 +34,7 @@ def compare(
     if plot is None and not json:
         plot = Path("compare.png")
     if plot is not None:
-        options.check_output(plot, ".png", ".svg", ".pdf")
+        options.check_output(plot, *options.PICTURES)
     cluster, training = experiment.cluster(), experiment.training()
     tuned = {label: scheme for label, (scheme, _) in DEMO_SCHEMES.items()}
     rates = lr[0] if lr and len(lr) == 1 else lr or None

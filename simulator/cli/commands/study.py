@@ -13,7 +13,7 @@ from simulator.studies import Study
 from simulator.studies import study as run_study
 
 EXPORTS = {".md": Study.to_markdown, ".tex": Study.to_latex, ".csv": Study.to_csv}
-EXPORTS |= dict.fromkeys((".png", ".svg", ".pdf"), Study.plot)  # type: ignore[arg-type]
+EXPORTS |= dict.fromkeys(options.PICTURES, Study.plot)  # type: ignore[arg-type]
 
 
 @takes_experiment

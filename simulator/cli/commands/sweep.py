@@ -7,7 +7,7 @@ import typer
 
 from detonation.driver import read_value
 from simulator import costs
-from simulator.cli.options import Json, Schemes, check_output, print_json
+from simulator.cli.options import PICTURES, Json, Schemes, check_output, print_json
 from simulator.cli.setting import ModelName, Setting, takes_setting
 
 DEFAULT_SCHEMES = ["full:wire=bf16", "demo", "random", "powersgd", "diloco", "desloc"]
@@ -37,7 +37,7 @@ def sweep(
     if csv is not None:
         check_output(csv)
     if plot is not None:
-        check_output(plot, ".png", ".svg", ".pdf")
+        check_output(plot, *PICTURES)
     grid = dict(setting.values)
     for name, values in map(_option_values, vary or ()):
         grid[name] = grid.get(name, []) + values

@@ -8,8 +8,10 @@ import typer
 from tqdm import tqdm
 
 from simulator.cli import options
+from simulator.cli.scratch import leaving_nothing
 
 
+@leaving_nothing()
 def vectors(
     folder: Annotated[Path, typer.Argument(help="Where the vectors go, or with --check are.")],
     check: Annotated[

@@ -9,6 +9,7 @@ import typer
 from tqdm import tqdm
 
 from simulator.cli import options
+from simulator.cli.scratch import leaving_nothing
 
 if TYPE_CHECKING:
     from reference.conformance import Adapter
@@ -19,6 +20,7 @@ Where = dict[str, Any]  # An adapter's meshes and device.
 Table = tuple[str, str, dict[str, Any]]  # Its title, and its report as text and as data.
 
 
+@leaving_nothing()
 def verify(
     target: Annotated[
         str | None,
@@ -48,7 +50,9 @@ def verify(
         str, typer.Option(help="Which of our ranks to check: virtual, real or both.")
     ] = "both",
     device: Annotated[str, typer.Option(help="Where our ranks compute: cpu or cuda.")] = "cpu",
-    profile: Annotated[str, typer.Option(help="quick or thorough.")] = "quick",
+    profile: Annotated[
+        str, typer.Option(help="quick, or thorough for many more examples.")
+    ] = "quick",
     examples: Annotated[
         int | None, typer.Option(help="Examples for each cell, in place of the profile's.")
     ] = None,
