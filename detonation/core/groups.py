@@ -53,7 +53,9 @@ def read_groups(
     """The groups, checked and with first names as their "params", then one of all that are left.
 
     "params" holds parameters of the `model`, their names, or patterns such as "*norm*". A parameter
-    goes to the first group that has it.
+    goes to the first group that has any of its names. Naming it outright in a second gets a
+    warning, or an error if that leaves the second empty. A key that looks like a slip, or belongs
+    to the rule, is an error. Any other is kept with a warning, except for labels such as "name".
 
     >>> names = parameter_names(nn.Linear(2, 2))
     >>> read_groups([{"params": "b*", "weight_decay": 0}], names)

@@ -25,6 +25,14 @@ class Settings(NamedTuple):
 def default_lr(scheme: dt.Scheme | str) -> float:
     """The peak learning rate that the scheme declares, for its rule and for how much it sends.
 
+    It is a starting point, found by searches of 80 to 120 steps on the built-in workloads. Larger
+    models want lower rates. Sign, AdamW and ADOPT get 0.004, Muon 0.02, and SGD with momentum mu
+    gets 0.3 (1 - mu). Signs of a small share of the coordinates get more, and local steps under a
+    strong outer step less.
+
+    Args:
+        scheme: A scheme, or its text form.
+
     >>> [default_lr(scheme) for scheme in ("full", "random", "diloco", "localsgd")]
     [0.004, 0.025, 0.0021, 0.3]
     """

@@ -33,13 +33,41 @@ def load_workload(
     model: str | os.PathLike[str] | None = None,
     **size: int,
 ) -> Workload:
-    """`lm`, `vit` or `seq2seq`, on its built-in data or on `data`.
+    """A small built-in model, on its own data or on yours.
+
+    `lm` is a decoder on bytes, and learns the Python language reference. That text comes from the
+    standard library, so losses change slightly with Python's version. `vit` is a vision
+    transformer, and learns Alpaydin and Kaynak's handwritten digits, from scikit-learn. `seq2seq`
+    is an encoder-decoder on bytes, and fills gaps in the text of `lm`. Losses are cross-entropy in
+    nats, for a byte or an image. A tenth of the examples, at most 2,048, is held out, the same for
+    every seed.
+
+    Your data is a file of up to 256 MB. Text is UTF-8, -16 or -32, and is used as it is written. A
+    table is CSV, TSV, JSON Lines or a JSON list, and for text it may be a `datasets.Dataset`.
+
+    - `lm` takes a text file, or a table's column `text`, or its only one.
+    - `seq2seq` takes up to 2,000,000 pairs: the columns `source` and `target`, or the only two
+      besides an `id`. A file with a tab in most lines is a table whatever its name. In any other
+      text it learns to fill gaps.
+    - `vit` takes up to 100,000 images, and resizes them to a square of at most 32 x 32. They may
+      be a folder with a subfolder of pictures for each class; an `.npz` of up to 1 GB unpacked,
+      with the arrays `images` and `labels`, or `x` and `y`; or a table with a column `label`, or
+      without a header the class first, and n x n pixels, or n x n x 3 with the channels last.
+
+    A table's first row is a header if it has the names in `columns`, or usual ones such as
+    `source`, `en` or `label`. Rows of one cell above and below a table are taken for titles, and
+    left out. Where the columns are not plain, the refusal lists them.
 
     Args:
-        data: A file or folder. For text it may be a Hugging Face `datasets.Dataset`, with the
-            column "text", or for `seq2seq` the columns "source" and "target".
-        model: For `lm`, the name or folder of a pretrained model to train in place of ours.
-        size: `width` (a multiple of 64) and `layers` of our model, and for text `seq_len`.
+        name: "lm", "vit" or "seq2seq".
+        data: The path of your own data, or a `datasets.Dataset`.
+        columns: Those that hold the text, the source and the target, or the class. Give names, or
+            numbers from 1, as in `("en", "de")`, `"en,de"` or `(2, 3)`.
+        model: For `lm`, the name or folder of a pretrained causal language model to train in place
+            of ours, on its own tokens. It needs the `hf` extra, and a far lower learning rate.
+        size: `width` (64, or a multiple) and `layers` (2, or for `seq2seq` 1 in each stack) of our
+            model. For text, `seq_len`: the tokens in an example of `lm` (64), or the bytes to which
+            a pair's sentences are cut, with a warning (128).
 
     >>> model = load_workload("lm", width=128, layers=5).build_model(seed=0)
     >>> sum(parameter.numel() for parameter in model.parameters())

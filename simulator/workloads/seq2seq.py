@@ -22,7 +22,6 @@ SPANS, SPAN_BYTES, BYTES_FOR_EACH_SPAN = 3, 4, 12
 
 
 def seq2seq(data: Texts, *, width: int = 64, layers: int = 1, seq_len: int = 128) -> Workload:
-    """`layers` is the depth of each stack, and `seq_len` the most bytes kept of a sentence."""
     check_size(width, layers)
     whole_number("seq_len", seq_len)
     if isinstance(data, str):

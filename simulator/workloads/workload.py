@@ -22,13 +22,21 @@ MAX_SEED = 2**32 - 1
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Workload:
-    """Something to train.
+    """A model, its data and its loss, for `train`, `compare` or `study`.
+
+    Hugging Face's models work as they are, with examples that are dicts and
+    `loss=lambda model, batch: model(**batch).loss`. A model that arrives in evaluation mode is put
+    in training mode. Tied weights stay tied, frozen ones are never sent, and a missing gradient
+    counts as zero. Each rank keeps its own buffers, such as BatchNorm's statistics; evaluation
+    uses the mean of the floating-point ones, and rank 0's integer ones. State that a module keeps
+    in plain attributes is shared by all ranks.
 
     Args:
-        model: Builds a fresh model. It is called with the random generators seeded.
+        model: Builds a fresh model on the CPU. It is called with the random generators seeded.
         train, validation: Datasets with a length and integer indexing. One from Hugging Face's
             `datasets` gives tensors, unless it has a format or there is a `collate`.
         loss: `loss(model, batch)` gives the batch's mean loss as a scalar tensor.
+        name: Shown in tables and plots.
         batch_size: The default number of examples on a rank.
         seq_len: Tokens in an example, from which the cost model estimates compute time.
             The default is the length of the first example's token ids, or 1 if it has none.

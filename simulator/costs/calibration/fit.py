@@ -34,9 +34,31 @@ def calibrate(
 ) -> Cluster:
     """The cluster that best explains an nccl-tests log, or one from `detonation calibrate`.
 
-    `nodes` and `gpus_per_node` are those of the measured run, and are needed unless the log lists
-    its ranks' hosts. A log of several nodes gives `bandwidth` and `latency`; one of a single node
-    gives `intra_bandwidth` and `intra_latency`. Other options, such as `device`, go to `Cluster`.
+    It reads the output of `all_reduce_perf`, `all_gather_perf` and `reduce_scatter_perf`, old or
+    new, with any launcher's prefixes, colours and NCCL's debug lines. Several tests may share a
+    file, and other collectives are skipped by name. An old log that does not name its test must not
+    be all-to-all's or send-receive's, whose rows look the same.
+
+    Several nodes give `bandwidth` and `latency`, and a single node `intra_bandwidth` and
+    `intra_latency`. Include small and large sizes (`-b 8 -e 1G -f 2`), since a figure that no row
+    depends on gets a warning. On two nodes an all-reduce does not show whether NCCL's ring or its
+    tree ran, and they differ by nearly a factor of two: add an all-gather's output, or you get the
+    ring's figure and a warning with both. Groups that ran side by side, under `NCCL_TESTS_SPLIT`,
+    share the link. If each GPU has its own network card, which a log does not show, the fitted
+    `bandwidth` holds only for the same `gpus_per_node`.
+
+    Args:
+        path: The log, of up to 256 MB.
+        nodes, gpus_per_node: Those of the measured run. They are needed unless the log lists its
+            ranks' hosts.
+        options: Others of `Cluster`, such as the `device` if the log's card is not built in.
+
+    >>> from tempfile import TemporaryDirectory
+    >>> rows = "8 2 float sum -1 104.4 0.00 0.00\\n1000000 250000 float sum -1 1119 0.89 0.89"
+    >>> with TemporaryDirectory() as folder:
+    ...     _ = Path(folder, "run.log").write_text(rows)
+    ...     print(calibrate(Path(folder, "run.log"), nodes=2, gpus_per_node=1))
+    2 nodes x 1 h100, 8 Gbps, 49.9 us, nccl
     """
     with blaming(path):
         return fit(read_log(Path(path).expanduser()), nodes, gpus_per_node, **options)

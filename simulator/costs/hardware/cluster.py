@@ -31,7 +31,16 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class Stragglers:
-    """In each step each node is `slowdown` times slower with this `probability`."""
+    """Nodes that are slow now and then, for a `Cluster`. Each node is drawn anew at each step.
+
+    Args:
+        probability: That a node is slow in a step.
+        slowdown: How many times as long its compute then takes.
+        seed: Fixes the draws.
+
+    >>> print(Stragglers(probability=0.02, slowdown=3))
+    a node is 3 times slower in 2% of steps
+    """
 
     probability: float
     slowdown: float
@@ -50,20 +59,33 @@ class Stragglers:
 class Cluster:
     """Nodes of GPUs, joined by a slower network.
 
-    `bandwidth` is one node's link, each way, shared by its GPUs; `latency` is one way. These two
-    and `speed`, the pace of a node's compute relative to its `device`, may be lists with an entry
-    for each node. `intra_bandwidth` and `intra_latency` are the device's unless given. `backend` is
-    "nccl" or "gloo" (the default for the "cpu" device). `transport` ("tcp" or "rdma") and TCP's
-    `mtu` set the bytes that headers add. `host_bandwidth` is the rate at which sending would take
-    all of a node's compute; without it, compute that overlaps a transfer runs at full speed.
+    Quantities need their unit: "100Mbps", "100 Mbit/s" and "12.5 MB/s" are one bandwidth, and a
+    bare 100 is refused. A small b is a bit and a capital B a byte; GB is decimal and GiB binary.
+    `bandwidth`, `latency` and `speed` may be lists, with an entry for each node or each site.
 
-    The nodes may stand at several `sites`, in equal numbers and in order. `bandwidth` and `latency`
-    then hold inside a site. `wan_bandwidth` is one site's link, each way, shared by its nodes, and
-    `wan_latency` is one way between two sites, or a matrix of them. Any of the lists may have an
-    entry for each site.
-
-    `gpu_hour_price` and `egress_gb_price` are in your own currency. `node_mtbf` is one node's mean
-    time between failures, and `restart_time` the time from a failure until it trains again.
+    Args:
+        nodes: Up to 1,000,000.
+        gpus_per_node: Up to 1,024.
+        bandwidth: One node's link, each way, shared by its GPUs.
+        latency: One way between two nodes, which is half of what `ping` reports.
+        device: A `Device`, or "a100", "a100-40gb", "h100", "h200", "b200", "l40s", "rtx4090" or
+            "cpu".
+        intra_bandwidth, intra_latency: One GPU's link inside its node. By default the device's.
+        host_bandwidth: The rate at which sending would take all of a node's compute. Without it,
+            compute that overlaps a transfer runs at full speed.
+        backend: "nccl" or "gloo". The default is gloo for "cpu", and otherwise NCCL.
+        transport: "tcp" or "rdma". It sets the bytes that headers add.
+        mtu: The size of TCP's packets, in bytes.
+        speed: The pace of a node's compute, relative to its device's.
+        stragglers: `Stragglers`, for nodes that are slow now and then.
+        sites: Places among which the nodes are divided, equally and in order. `bandwidth` and
+            `latency` then hold inside a site, and a replica is by default a whole site.
+        wan_bandwidth: One site's link, each way, shared by its nodes; or a list with each site's.
+        wan_latency: One way between two sites; or a matrix of them, with zeros on its diagonal.
+        gpu_hour_price: In your own currency.
+        egress_gb_price: For a GB that leaves a site, or without sites a node.
+        node_mtbf: One node's mean time between failures, such as "2000 h". By default none fails.
+        restart_time: From a failure until the node trains again.
 
     >>> cluster = Cluster(nodes=4, gpus_per_node=8, bandwidth="1 Gbps", latency="10 ms")
     >>> print(cluster.replace(nodes=2))
@@ -214,7 +236,9 @@ class Cluster:
 
     @staticmethod
     def load(path: str | PathLike[str]) -> "Cluster":
-        """Read a cluster from a TOML file."""
+        """Read a TOML file whose keys are the options, with `[device]` and `[stragglers]` as
+        tables. It must give `nodes`, and with more than one `bandwidth` and `latency`.
+        """
         return read_cluster(path, Cluster, PARTS)
 
     def save(self, path: str | PathLike[str]) -> None:

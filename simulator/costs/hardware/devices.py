@@ -1,4 +1,4 @@
-"""Accelerators. docs/guides/what-if.md gives the source of each figure."""
+"""Accelerators: the built-in ones, and how to describe another."""
 
 import re
 from dataclasses import dataclass
@@ -11,9 +11,17 @@ from simulator.costs.units import Bandwidth, Duration, Size
 class Device:
     """One accelerator, and its link to the others in its node.
 
-    `tflops` is the dense 16-bit peak and `fp32_tflops` the float32 peak without tensor cores.
-    `link_bandwidth` is what a collective attains each way, not the data sheet's two-way total.
-    `efficiency` is the share of the peak that large products sustain; without it, the H100's.
+    The built-in ones are chosen by name, and `Cluster(device="h100").device` shows one's figures.
+
+    Args:
+        name: Shown in tables.
+        tflops: The dense 16-bit peak.
+        memory: Such as "24 GiB".
+        memory_bandwidth: Such as "900 GB/s".
+        fp32_tflops: The float32 peak without tensor cores. By default `tflops`.
+        link_bandwidth: What a collective attains each way, not the data sheet's two-way total.
+        link_latency: One way, inside the node.
+        efficiency: The share of the peak that large products sustain. By default the H100's.
 
     >>> card = Device(name="mine", tflops=120, memory="24 GiB", memory_bandwidth="900 GB/s")
     >>> print(card.memory)
@@ -56,7 +64,12 @@ class Device:
         return 1e12 * (self.fp32_tflops if precision == "fp32" else self.tflops)
 
 
-# Links are as NCCL itself rates them: about 80% of NVLink's one-way rate, and 75% of PCIe 4.0's.
+# The data-centre figures are for SXM boards, without sparsity, from compute/accelerator/README.md
+# of https://github.com/stas00/ml-engineering at b9e29720. The A100's memory is from
+# https://glennklockwood.com/garden/processors/A100, and the RTX 4090 from
+# https://waredb.com/processor/nvidia-geforce-rtx-4090. Of the B200's 192 GB, clouds list 180.
+# Links are what NCCL's topo.h allows for 12 or 18 NVLinks, or for PCIe at twice its rate for
+# generation 3: about 80% of NVLink's one-way rate, and 75% of PCIe 4.0's.
 _TABLE = [
     # name, 16-bit TFLOPS, fp32 TFLOPS, GiB, memory GB/s, link GB/s, link microseconds
     ("a100", 312, 19.5, 80, 2039, 240, 0.5),

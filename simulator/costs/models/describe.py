@@ -22,6 +22,9 @@ Model = str | PathLike[str] | nn.Module | Workload | Architecture | Iterable[Seq
 def describe(model: Model) -> Architecture:
     """Read a preset's or workload's name, a module, a workload, a `config.json` or shapes.
 
+    A module's FLOPs and activations are counted in a trial pass, which needs no memory for weights.
+    If it takes none of the usual inputs they are guessed from its sizes, and its `notes` say so.
+
     >>> describe("gpt2").parameters
     124439808
     """

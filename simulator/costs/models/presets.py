@@ -1,4 +1,14 @@
-"""Published models, tensor by tensor. docs/guides/what-if.md gives the source of each.
+"""Published models, tensor by tensor.
+
+Their sizes come from:
+
+    olmo-300m, olmo-1b    the shapes behind the table of DeMo's paper, arXiv 2411.19870
+    olmo2-1b              what users of allenai/OLMo-2-0425-1B report
+    t5-small, t5-base     config.json of google-t5/t5-small and google-t5/t5-base
+    vit-b                 config.json of google/vit-base-patch16-224
+    gpt2                  config.json of openai-community/gpt2
+    llama-7b              transformers' default LlamaConfig, which is Llama 2 7B's size
+    llama-8b, -13b, -70b  what users of Llama 3 8B, Llama 2 13B and Llama 2 70B report
 
 What they keep for the backward pass is what their code in transformers does.
 """
