@@ -17,7 +17,7 @@ def test_the_demo_prints_a_table_and_saves_a_plot(command, tmp_path):
     status, output, _ = command(f"compare {TINY}")
     assert status == 0
     rows = output.split("\n\n")[1].splitlines()[2:]
-    assert tuple(row.split()[0] for row in rows) == tuple(DEMO_SCHEMES)
+    assert [row.split(":")[0].split()[0] for row in rows] == [s.split(":")[0] for s in DEMO_SCHEMES]
     assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
 
 
