@@ -1,13 +1,21 @@
 import csv
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import simulator as sim
 from simulator.cli.demo import DEMO_SCHEMES
+from simulator.studies import running
 
 TINY = "study vit --layers 1 -s full -s nosync --steps 2 --trials 2 --seeds 2 --folder kept"
+
+
+@pytest.fixture(autouse=True)
+def no_worker_processes(monkeypatch):
+    """Each would import torch, and tests/studies covers them."""
+    monkeypatch.setattr(running, "local_executor", lambda most: ThreadPoolExecutor(1))
 
 
 def test_it_prints_exports_and_goes_on_from_its_folder(command, refusal, tmp_path):

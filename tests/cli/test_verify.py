@@ -1,9 +1,8 @@
 import json
-import os
-import subprocess
 import sys
 
 import pytest
+from hypothesis.configuration import set_hypothesis_home_dir
 
 USERS_FILE = """\
 from dataclasses import dataclass
@@ -66,16 +65,12 @@ def test_a_users_scheme_as_json(verify):
     assert [report["results"] for report in json.loads(out).values()] == [[result]] * 2
 
 
-def test_it_leaves_nothing_in_the_working_folder(verify, tmp_path, request):
-    before, line = (
-        set(tmp_path.iterdir()),
-        "verify mine:Oracle -s full --check oracle --examples 20",
-    )
-    # In a process of its own, since Hypothesis chooses its folder as it is imported.
-    environment = os.environ | {"PYTHONPATH": str(request.config.rootpath)}
-    subprocess.run(
-        [sys.executable, "-P", "-m", "simulator", *line.split()], env=environment, check=True
-    )
+def test_it_leaves_nothing_in_the_working_folder(verify, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    set_hypothesis_home_dir(tmp_path / ".hypothesis")  # As if it had been imported in this folder.
+    (tmp_path / "mine.py").rename(tmp_path / "imported_by_verify.py")
+    before = set(tmp_path.iterdir())
+    assert verify("imported_by_verify:Oracle -s full --check oracle --examples 20")[0] == 0
     assert set(tmp_path.iterdir()) == before
 
 

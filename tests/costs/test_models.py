@@ -63,9 +63,10 @@ def test_presets_match_what_transformers_builds(name, config):
 
 def test_idle_experts_cost_memory_but_no_flops(config):
     pytest.importorskip("transformers")
-    mixtral = describe(config({"model_type": "mixtral"}))  # 2 of 8 experts
-    assert mixtral.parameters == pytest.approx(46.7e9, rel=0.01)
-    assert mixtral.multiplied == pytest.approx(12.8e9, rel=0.01)
+    one, two = (describe(config({"model_type": "mixtral", "num_hidden_layers": n})) for n in (1, 2))
+    # Mixtral has 32 such layers, and a token meets 2 of each one's 8 experts.
+    assert 31 * two.parameters - 30 * one.parameters == pytest.approx(46.7e9, rel=0.01)
+    assert 31 * two.multiplied - 30 * one.multiplied == pytest.approx(12.8e9, rel=0.01)
 
 
 def test_flops_match_torchs_count():
