@@ -1,10 +1,12 @@
-"""One colour for each scheme family, shared by every plot."""
+"""A colour for each scheme family, and styles that tell apart the schemes of one plot."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
-# Paul Tol's and Okabe and Ito's colours, which stay distinct under colour blindness.
+# Mostly Paul Tol's and Okabe and Ito's colours, which stay distinct under colour blindness.
 FAMILY_COLOURS = {
     "full": "#000000",
     "nosync": "#999999",
@@ -17,11 +19,16 @@ FAMILY_COLOURS = {
     "localadam": "#CC79A7",
     "localsgd": "#882255",
     "sparseloco": "#332288",
-    "muloco": "#CC3311",
-    "gossip": "#44AA99",
+    "muloco": "#EE3377",
+    "gossip": "#8C510A",
 }
 OTHER_COLOUR = "#8844EE"
+SPARE_COLOURS = (
+    *("#CC3311", "#AA44CC", "#DDBB00", "#00C0D0", "#66BB22", "#FF8888"),
+    *("#115522", "#556677", "#4455FF", "#C8A070", "#AA99EE", "#661100"),
+)
 LINE_STYLES = ("-", "--", ":", "-.")
+MARKERS = "osD^vP<>X*"
 
 
 def family(scheme: object) -> str:
@@ -34,19 +41,37 @@ def family(scheme: object) -> str:
 
 
 def colour(scheme: object) -> str:
-    """The colour of a scheme's family. Users' own schemes share one colour."""
+    """The colour of a scheme's family, for plots of your own. Users' own schemes share one.
+
+    Args:
+        scheme: A scheme, its text form, or its family's name.
+
+    >>> colour("demo:topk=8"), colour("DeMo")
+    ('#0072B2', '#0072B2')
+    """
     return FAMILY_COLOURS.get(family(scheme), OTHER_COLOUR)
 
 
-def line_styles(schemes: Iterable[object]) -> list[dict[str, str]]:
-    """Matplotlib keywords for each scheme: dashes tell apart lines of one colour.
+def line_styles(schemes: Iterable[object]) -> list[dict[str, Any]]:
+    """Matplotlib keywords for each scheme.
+
+    The first of a family has its colour. Each later one is dashed, and since dashes are lost in a
+    noisy curve, also takes the spare colour that is least like those in use.
 
     >>> [style["linestyle"] for style in line_styles(["demo:topk=8", "full", "demo:topk=4"])]
     ['-', '-', '--']
     """
+    usual = [*map(colour, schemes)]
     seen: Counter[str] = Counter()
-    styles = []
-    for shade in map(colour, schemes):
-        styles.append({"color": shade, "linestyle": LINE_STYLES[seen[shade] % len(LINE_STYLES)]})
-        seen[shade] += 1
+    used, styles = list(dict.fromkeys(usual)), []
+    for shade in usual:
+        earlier, seen[shade] = seen[shade], seen[shade] + 1
+        if earlier:
+            shade = min(SPARE_COLOURS, key=lambda own: (used.count(own), -_distance(own, used)))
+            used.append(shade)
+        styles.append({"color": shade, "linestyle": LINE_STYLES[earlier % len(LINE_STYLES)]})
     return styles
+
+
+def _distance(shade: str, others: list[str]) -> float:
+    return min(math.dist(bytes.fromhex(shade[1:]), bytes.fromhex(other[1:])) for other in others)

@@ -15,7 +15,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from simulator.training.run_file import require_format, write_whole
+from simulator.stored_files import require_format, write_whole
 
 FORMAT = 1
 SETTING, RESULTS = "study.json", "results.json"
@@ -68,7 +68,7 @@ class Folder:
             return None
         try:
             return dict(json.loads(file.read_bytes()))
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, RecursionError):
             raise ValueError(f"{file} is damaged; remove it to do that part again") from None
 
     def write(self, name: str, contents: Mapping[str, Any]) -> None:

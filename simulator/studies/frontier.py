@@ -6,23 +6,25 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from simulator.figures import legend, legend_columns, new_figure, open_frame
-from simulator.palette import colour
+from simulator.figures import legend_below, new_figure, open_frame
+from simulator.palette import MARKERS, family, line_styles
+from simulator.tables import paragraph
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 PANELS = {"bytes_per_step": ("Sent by a rank in a step", "B"), "seconds": ("Simulated time", "s")}
-MARKERS = "osD^vP<>X*"
 # Of the axes' size: about what a label covers.
 LABEL_WIDTH, LABEL_HEIGHT = 0.035, 0.035
 
 
 def plot_frontier(table: pd.DataFrame, title: str) -> "Figure":
     """Points carry the legend's numbers, since a scheme's text is too long to stand by them."""
-    table = table.assign(number=range(1, len(table) + 1), shade=table["tuned"].map(colour))
-    table["marker"] = [MARKERS[n % len(MARKERS)] for n in table.groupby("shade").cumcount()]
+    shades = [style["color"] for style in line_styles(table["tuned"])]
+    table = table.assign(number=range(1, len(table) + 1), shade=shades)
+    in_family = table.groupby(table["tuned"].map(family)).cumcount()
+    table["marker"] = [MARKERS[n % len(MARKERS)] for n in in_family]
     notes = np.select(
         [table["val_loss"].isna(), table["seconds"].isna(), table["bytes_per_step"] == 0],
         [" (diverged)", " (too short)", " (sends nothing)"],
@@ -32,8 +34,7 @@ def plot_frontier(table: pd.DataFrame, title: str) -> "Figure":
         f"{row.number}  {row.scheme}{note}"
         for row, note in zip(table.itertuples(), notes, strict=True)
     ]
-    columns = legend_columns(labels, 10)
-    figure = new_figure(10, 4.4 + 0.22 * -(-len(labels) // columns))
+    figure = new_figure(10, 4.6)
     panels = figure.subplots(1, 2, sharey=True)
     drawn = table.dropna(subset=["val_loss", "seconds"])
     for axes, (column, (name, unit)) in zip(panels, PANELS.items(), strict=True):
@@ -42,8 +43,8 @@ def plot_frontier(table: pd.DataFrame, title: str) -> "Figure":
     for axes, column in zip(panels, PANELS, strict=True):
         _number_points(axes, drawn, column)
     keys = [panels[0].plot([], [], row.marker, color=row.shade)[0] for row in table.itertuples()]
-    legend(figure, keys, labels, loc="outside lower center", ncols=columns)
-    figure.suptitle(title, parse_math=False)
+    legend_below(figure, keys, labels)
+    figure.suptitle(paragraph(title), parse_math=False)
     return figure
 
 
@@ -78,7 +79,7 @@ def _draw(axes: "Axes", table: pd.DataFrame, column: str, name: str, unit: str) 
 
 
 def _number_points(axes: "Axes", table: pd.DataFrame, column: str) -> None:
-    """Each number stands right of its point, or else in the nearest free place beside it."""
+    """Each number stands right of its point, or else in the nearest free place, with a line."""
     axes.autoscale_view()
     to_share = axes.transData + axes.transAxes.inverted()
     costs = table[column].replace(0, axes.get_xlim()[0])
@@ -88,10 +89,12 @@ def _number_points(axes: "Axes", table: pd.DataFrame, column: str) -> None:
         beside = (
             point + np.array([side * n * LABEL_WIDTH, 0]) for n in count(1) for side in (1, -1)
         )
-        x, y = place = next(own for own in beside if own[0] > 0 and _is_free(own, taken))
+        place = next(own for own in beside if own[0] > 0 and _is_free(own, taken))
         taken.append(place)
         style: Any = {"color": row.shade, "weight": "bold", "ha": "center", "va": "center"}
-        axes.text(x, y, str(row.number), transform=axes.transAxes, **style)
+        if abs(place[0] - point[0]) > 1.5 * LABEL_WIDTH:
+            style["arrowprops"] = {"arrowstyle": "-", "color": row.shade, "linewidth": 0.6}
+        axes.annotate(str(row.number), tuple(point), tuple(place), "axes fraction", **style)
 
 
 def _is_free(place: np.ndarray, taken: list[np.ndarray]) -> bool:

@@ -14,11 +14,15 @@ import pandas as pd
 import detonation as dt
 from simulator.costs.hardware.cluster import PARTS, Cluster
 from simulator.costs.hardware.cluster_file import from_table
+from simulator.figures import save
+from simulator.labels import spelt_out
+from simulator.stored_files import write_whole
 from simulator.studies import tables
 from simulator.studies.folder import RESULTS, Folder
 from simulator.studies.frontier import plot_frontier
+from simulator.tables import Frame
 from simulator.training.run import Run, flaw
-from simulator.training.run_file import from_record, write_whole
+from simulator.training.run_file import from_record
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -88,7 +92,18 @@ class Study:
       or below the baseline's final one. They are NaN if that is not reached.
 
     A scheme that diverged on any seed has no loss, and one whose cycle is longer than the run has
-    no bytes or seconds.
+    no bytes or seconds. The verdict is "better" or "worse" if the difference's interval leaves out
+    zero, and otherwise "no clear difference".
+
+    Args:
+        entries: Each scheme's trials and runs. `study` and `Study.load` supply them.
+
+    >>> from concurrent.futures import ThreadPoolExecutor
+    >>> from simulator import study
+    >>> small = {"steps": 2, "trials": 1, "seeds": 2, "executor": ThreadPoolExecutor()}
+    >>> found = study("vit", ["full", "full:wire=bf16"], batch_size=2, **small)
+    >>> found.difference("full:wire=bf16", "full").verdict
+    'no clear difference'
     """
 
     def __init__(self, entries: Sequence[Entry]) -> None:
@@ -117,11 +132,11 @@ class Study:
             for entry in self._entries
             for number, trial in enumerate(entry.trials)
         ]
-        return pd.DataFrame(rows)
+        return Frame(rows)
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        return pd.DataFrame(map(self._row, self._entries))
+        return Frame(map(self._row, self._entries))
 
     @property
     def warnings(self) -> list[str]:
@@ -142,6 +157,8 @@ class Study:
     def difference(self, scheme: str, other: str) -> Estimate:
         """One row's loss less another's, seed by seed: a `mean`, `low`, `high` and `verdict`."""
         losses = {entry.label: entry.losses for entry in self._entries}
+        if {scheme, other} - losses.keys():  # A row is also found by the label that it prints.
+            losses = dict(zip(self._labels(), losses.values(), strict=True)) | losses
         if unknown := {scheme, other} - losses.keys():
             raise ValueError(f"there is no row {unknown.pop()!r}; choose from {', '.join(losses)}")
         return Estimate.of(losses[scheme] - losses[other])
@@ -154,28 +171,31 @@ class Study:
 
     def plot(self, path: str | PathLike[str] | None = None) -> "Figure":
         """Loss against bytes and against simulated time, also saved to `path` if one is given."""
-        figure = plot_frontier(self.table, self._heading())
-        if path is not None:
-            figure.savefig(path, dpi=120)
-        return figure
+        return save(plot_frontier(self._shown(), self._heading()), path)
 
     def to_markdown(self, path: str | PathLike[str] | None = None) -> str:
         """The printed table, also written to `path` if one is given."""
-        return _written(tables.markdown(self.table, self._notes()), path)
+        return _written(tables.markdown(self._shown(), self._notes()), path)
 
     def to_latex(self, path: str | PathLike[str] | None = None) -> str:
         """The printed table, for the booktabs package."""
-        return _written(tables.latex(self.table, self._notes()), path)
+        return _written(tables.latex(self._shown(), self._notes()), path)
 
     def to_csv(self, path: str | PathLike[str] | None = None) -> str:
         """All of `table`, with its numbers in full."""
-        return _written(tables.csv(self.table), path)
+        return _written(self.table.to_csv(index=False, lineterminator="\n"), path)
 
     def __repr__(self) -> str:
-        return tables.text(self.table, self._notes())
+        return tables.text(self._shown(), self._notes())
 
     def _repr_html_(self) -> str:
-        return tables.html(self.table, self._notes())
+        return tables.html(self._shown(), self._notes())
+
+    def _labels(self) -> list[str]:
+        return spelt_out(self.runs, [entry.runs[0].scheme for entry in self._entries])
+
+    def _shown(self) -> pd.DataFrame:
+        return self.table.assign(scheme=self._labels())
 
     def _heading(self) -> str:
         run = self._entries[0].runs[0]

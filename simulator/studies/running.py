@@ -48,15 +48,22 @@ def study(
 ) -> Study:
     """Tune every scheme with the same number of trials, then compare them on fresh seeds.
 
-    The rate is tuned, with each option that a scheme or its parts declare `tunable` and that you
-    did not write. The first trial is the scheme as given, and all trials use seed 0.
+    The rate is tuned within a factor of 16 of `default_lr`, with each option that a scheme or its
+    parts declare `tunable`. An option that you wrote stays fixed, even at its default, and what
+    sets the bytes is never tuned. All trials use seed 0. The first is the scheme as given, five
+    more spread over the ranges, and the rest come in pairs from Optuna's Gaussian-process sampler.
 
     Args:
+        workload: A `Workload`, or the name of a built-in one.
         schemes: A list, or a mapping from labels to schemes. The first is the baseline.
-        trials: Runs in each scheme's search.
+        cluster: The ranks that train, and the links that time them. The default is `Cluster()`.
+        steps: Of every run.
+        trials: Runs in each scheme's search, up to 500.
         seeds: How many seeds, from 1 up, its best setting then runs on; or a list of them.
         folder: Keeps every finished run, so that a study which is stopped or extended goes on.
-        executor: Runs the trials. The default has a process for each of this machine's cores.
+        executor: Runs the trials: a `concurrent.futures.Executor`, such as a Dask client's, or one
+            of submitit's. Those two have been tested on one machine only. The default has a
+            process for each of this machine's cores, as far as memory allows.
         options: `train`'s. An `lr` is then not tuned.
 
     >>> from concurrent.futures import ThreadPoolExecutor

@@ -2,7 +2,6 @@
 
 import math
 import re
-import textwrap
 from collections.abc import Callable
 from html import escape
 from typing import Any
@@ -11,6 +10,7 @@ import pandas as pd
 from tabulate import LATEX_ESCAPE_RULES, tabulate
 
 from simulator.costs.units import Duration, Size
+from simulator.tables import WIDTH, fold_label, paragraph
 
 HEADINGS = (
     "scheme",
@@ -24,10 +24,16 @@ _LATEX = LATEX_ESCAPE_RULES | {"±": r"$\pm$", "|": r"\textbar{}", "[": "{[}", "
 
 
 def text(table: pd.DataFrame, notes: list[str]) -> str:
-    settings = [(row.tuned, f"{row.lr:.3g}") for row in table.itertuples()]
-    best = tabulate(settings, ("best setting", "lr"), disable_numparse=True)
-    wrapped = "\n".join(textwrap.fill(note, 100, break_on_hyphens=False) for note in notes)
-    return f"{_tabulate(table, 'simple')}\n\n{best}\n\n{wrapped}"
+    """In three parts, since one would not fit a terminal."""
+    rows = [[fold_label(label), *rest] for label, *rest in map(_cells, table.itertuples())]
+    costs = [[row[0], *row[3:]] for row in rows]
+    settings = [[fold_label(row.tuned, WIDTH - 12), f"{row.lr:.3g}"] for row in table.itertuples()]
+    parts = [
+        tabulate([row[:3] for row in rows], HEADINGS[:3], disable_numparse=True),
+        tabulate(costs, [HEADINGS[0], *HEADINGS[3:]], disable_numparse=True),
+        tabulate(settings, ("best setting", "lr"), disable_numparse=True),
+    ]
+    return "\n\n".join([*parts, "\n".join(map(paragraph, notes))])
 
 
 def html(table: pd.DataFrame, notes: list[str]) -> str:
@@ -51,18 +57,11 @@ def latex(table: pd.DataFrame, notes: list[str]) -> str:
     return comments + top + "".join(rule + rows for rule, rows in ruled) + "\n"
 
 
-def csv(table: pd.DataFrame) -> str:
-    """A spreadsheet would run a cell that begins with one of a few signs."""
-    return table.replace(r"^(\s*[=+\-@])", r"'\1", regex=True).to_csv(
-        index=False, lineterminator="\n"
-    )
-
-
 def _tabulate(
     table: pd.DataFrame, style: str, plain: Callable[[str], str] = str, tuned: bool = False
 ) -> str:
     rows = [[*_cells(row), *[f"{row.tuned} at {row.lr:.3g}"] * tuned] for row in table.itertuples()]
-    cells = [[plain(_one_line(cell)) for cell in row] for row in rows]
+    cells = [[plain(cell) for cell in row] for row in rows]
     return tabulate(cells, [*HEADINGS, *["best setting"] * tuned], style, disable_numparse=True)
 
 
@@ -74,7 +73,7 @@ def _cells(row: Any) -> list[str]:
     if math.isfinite(row.seconds_to_target):
         reached = f"{Duration(row.seconds_to_target)}, {Size(row.bytes_to_target)}"
     return [
-        row.scheme,
+        _one_line(row.scheme),
         _interval(row.val_loss, row.val_loss_high) if math.isfinite(row.val_loss) else "diverged",
         against,
         "too short" if is_short else str(Size(row.bytes_per_step)),

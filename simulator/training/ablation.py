@@ -7,6 +7,7 @@ import numpy as np
 
 from simulator.costs.units import Size
 from simulator.figures import new_figure
+from simulator.labels import spelt_out
 from simulator.palette import colour
 from simulator.training.comparison import loss_text
 from simulator.training.plots import is_labelled, loss_unit
@@ -25,8 +26,15 @@ COLUMNS = {"loss": 42, "lr": 92, "sent/step": 160}
 def plot_ablation(groups: Mapping[str, Mapping[str, Run | Sequence[Run]]]) -> "Figure":
     """A row for each setting, with its validation loss as a dot, and its rate and bytes.
 
-    `groups` maps each heading to a `Comparison`, or to any dict of labelled runs. A row may be a
-    list of runs, such as a `Tuning`'s seeds: each gets a dot, and the figures are their means.
+    Args:
+        groups: From each heading to a `Comparison`, or to any dict of labelled runs. A row may be
+            a list of runs, such as a `Tuning`'s seeds: each gets a dot, and the figures are their
+            means. There may be up to 100 rows.
+
+    >>> from simulator import compare
+    >>> runs = compare("vit", ["demo:topk=8", "demo"], steps=2, batch_size=2)
+    >>> [text.get_text() for text in plot_ablation({"DeMo": runs}).axes[0].get_yticklabels()]
+    ['DeMo', 'demo:topk=8', 'demo:topk=32']
     """
     rows = _rows(groups)
     figure = new_figure(9, 0.9 + ROW_INCHES * len(rows))
@@ -52,12 +60,12 @@ def _rows(groups: Mapping[str, Mapping[str, Run | Sequence[Run]]]) -> list[tuple
         raise ValueError('plot_ablation takes headings and comparisons, as in {"topk": comparison}')
     rows: list[tuple[str, list[Run]]] = []
     for heading, group in groups.items():
-        rows.append((str(heading), []))
-        for label, given in group.items():
-            runs = list(given) if isinstance(given, Sequence) else [given]
+        listed = [list(own) if isinstance(own, Sequence) else [own] for own in group.values()]
+        for label, runs in zip(group, listed, strict=True):
             if not runs or not all(isinstance(run, Run) for run in runs):
                 raise ValueError(f"the row {label!r} must be a run, or a list of runs")
-            rows.append((str(label), runs))
+        labels = spelt_out(map(str, group), [runs[0].scheme for runs in listed])
+        rows += [(str(heading), []), *zip(labels, listed, strict=True)]
     if len(rows) > MAX_ROWS:
         raise ValueError(f"there are {len(rows)} rows, and the limit is {MAX_ROWS}")
     return rows

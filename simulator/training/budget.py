@@ -20,11 +20,19 @@ def at_budget(
     replicas: int = 2,
     shards: int = 1,
 ) -> dt.Scheme:
-    """The scheme with its knob, such as `topk`, `fraction`, `rank` or `period`, set for a payload
-    nearest to `share` times that of `Full()`.
+    """The scheme, set to send a given share of the bytes of `Full()`, or as near as it can.
 
-    `model` is anything that `predict` takes, such as a workload or its name. The default is one
-    1024 x 1024 matrix. State periods that are numbers keep their ratio to `period`.
+    It turns the scheme's knob, such as `topk`, `fraction`, `rank` or `period`. State periods that
+    are numbers keep their ratio to `period`. A miss of over 10% gets a warning, or an error if the
+    share is beyond the knob's range.
+
+    Args:
+        scheme: A scheme or its text form.
+        share: Of the whole gradient's bytes in float32.
+        model: Anything that `predict` takes, such as a workload or its name. The default is one
+            1024 x 1024 matrix.
+        replicas: How many copies of the model train. Some wires' bytes depend on it.
+        shards: The ranks in each replica.
 
     >>> print(at_budget(dt.Random(wire="bf16"), 1 / 32), at_budget(dt.DeMo(), 1 / 32))
     random:wire=bf16 demo:topk=93

@@ -12,9 +12,10 @@ from tabulate import tabulate
 import detonation as dt
 from simulator.costs import Cluster
 from simulator.costs.units import Duration, Size, three_digits
+from simulator.tables import Frame, fold_label
 from simulator.training.groups import make_settings
 from simulator.training.loop import as_workload, train
-from simulator.training.plots import plot_losses
+from simulator.training.plots import plot_losses, shown_labels
 from simulator.training.progress import progress_bar
 from simulator.training.run import Run, flaw
 from simulator.workloads import Workload
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 Schemes = dt.Scheme | str | Iterable[dt.Scheme | str] | Mapping[str, dt.Scheme | str]
 HEADINGS = ("scheme", "lr", "val loss", "sent/step", "saving", "sim time", "speed-up")
+LABEL_WIDTH = 33  # What the other columns leave of a terminal.
 
 
 def loss_text(loss: float) -> str:
@@ -35,7 +37,15 @@ def _times(ratio: float) -> str:
 
 
 class Comparison(Mapping[str, Run]):
-    """Runs by label. It prints as a table, in which the first run is the baseline."""
+    """Runs by label, as `compare` returns them. It prints as a table.
+
+    Args:
+        runs: From labels to runs, of which the first is the baseline.
+
+    >>> runs = {rule: train("vit", f"full:update={rule}", steps=2) for rule in ("adamw", "lion")}
+    >>> Comparison(runs).table["compression"].tolist()
+    [1.0, 1.0]
+    """
 
     def __init__(self, runs: Mapping[str, Run]) -> None:
         if not runs:
@@ -43,6 +53,8 @@ class Comparison(Mapping[str, Run]):
         self._runs = dict(runs)
 
     def __getitem__(self, label: str) -> Run:
+        if label not in self._runs:  # A row is also found by the label that it prints.
+            return dict(zip(shown_labels(self._runs), self._runs.values(), strict=True))[label]
         return self._runs[label]
 
     def __iter__(self) -> Iterator[str]:
@@ -58,7 +70,7 @@ class Comparison(Mapping[str, Run]):
         They and the bytes are NaN for a run that is shorter than its scheme's cycle, and `speedup`
         is for one that diverged.
         """
-        table = pd.DataFrame(
+        table = Frame(
             [
                 (label, run.lr, run.val_loss, run.bytes_per_step, run.seconds)
                 for label, run in self.items()
@@ -82,13 +94,14 @@ class Comparison(Mapping[str, Run]):
 
     def _tabulate(self, style: str) -> str:
         table, rows = self.table, []
-        for row, run in zip(table.itertuples(), self.values(), strict=True):
+        labels = shown_labels(self)
+        for label, row, run in zip(labels, table.itertuples(), self.values(), strict=True):
             is_short = pd.isna(row.bytes_per_step)
             # Replicas that never talk are not a faster way to do the same thing.
             is_alone = row.bytes_per_step == 0 and table["bytes_per_step"][0] != 0
             rows.append(
                 (
-                    row.scheme,
+                    label if style == "html" else fold_label(label, LABEL_WIDTH),
                     f"{row.lr:.2g}",
                     "diverged" if run.diverged else loss_text(row.val_loss),
                     "too short" if is_short else str(Size(row.bytes_per_step)),
@@ -126,9 +139,15 @@ def compare(
     """Train each scheme from the same weights on the same batches.
 
     Args:
+        workload: A `Workload`, or the name of a built-in one.
         schemes: A list, or a mapping from labels to schemes. The first is the baseline.
+        cluster: The ranks that train, and the links that time them. The default is `Cluster()`.
         lr: One rate for all, or one for each. Where it is None, a scheme gets its default.
         options: `train`'s.
+
+    >>> result = compare("vit", ["full", "full:wire=bf16"], steps=2)
+    >>> result.table["compression"].tolist()
+    [1.0, 2.0]
     """
     labels, chosen = labelled(schemes)
     rates = list(lr) if isinstance(lr, Sequence) else [lr] * len(chosen)

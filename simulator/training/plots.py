@@ -7,9 +7,12 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 import numpy as np
 import pandas as pd
 
+import detonation as dt
 from detonation.driver import one_of, whole_number
-from simulator.figures import legend, legend_below, legend_columns, new_figure, open_frame
+from simulator.figures import legend, legend_below, new_figure, open_frame, save
+from simulator.labels import spelt_out
 from simulator.palette import line_styles
+from simulator.tables import paragraph
 from simulator.workloads.catalogue import WORKLOADS
 
 if TYPE_CHECKING:
@@ -36,7 +39,7 @@ class Plottable(Protocol):
     @property
     def workload(self) -> str: ...
     @property
-    def scheme(self) -> object: ...
+    def scheme(self) -> dt.Scheme: ...
     @property
     def cluster(self) -> object: ...
     @property
@@ -48,17 +51,15 @@ Runs = Mapping[str, Plottable]
 
 def plot_losses(runs: Runs, path: str | PathLike[str] | None = None) -> "Figure":
     """Loss against steps and against simulated time."""
-    figure = new_figure(10, 3.9 + 0.2 * len(runs) / legend_columns(list(runs), 10))
+    figure = new_figure(10, 3.8)
     by_step, by_time = figure.subplots(1, 2, sharey=True)
     _draw(by_step, runs, "step", "loss")
     _draw(by_time, runs, "seconds", "loss")
     by_time.set_ylabel("")
-    legend_below(figure, by_step.lines, list(runs))
+    legend_below(figure, by_step.lines, shown_labels(runs))
     first = next(iter(runs.values()))
-    figure.suptitle(f"{first.workload} on {first.cluster}", parse_math=False)
-    if path is not None:
-        figure.savefig(path, dpi=120)
-    return figure
+    figure.suptitle(paragraph(f"{first.workload} on {first.cluster}"), parse_math=False)
+    return save(figure, path)
 
 
 def plot_curves(
@@ -66,11 +67,19 @@ def plot_curves(
 ) -> "Figure":
     """Two columns of the runs' histories against each other, with a panel for each comparison.
 
+    Panels of one workload share their axes.
+
     Args:
-        panels: From each panel's title to a `Comparison`, or to any dict of labelled runs.
+        panels: From each panel's title to a `Comparison`, or to any dict of labelled runs. There
+            may be up to four.
         x: `"step"`, `"seconds"` or `"bytes"`.
         y: `"loss"`, `"val_loss"` or `"drift"`.
         smooth: The steps in the training loss's running mean. The default is 5% of the run.
+
+    >>> from simulator import compare
+    >>> runs = compare("vit", ["full", "nosync"], steps=2, batch_size=2)
+    >>> plot_curves({"Two replicas": runs}, y="drift").axes[0].get_ylabel()
+    'Drift from the mean weights (RMS)'
     """
     x, y = one_of("x", x, X_LABELS), one_of("y", y, Y_LABELS)
     smooth = None if smooth is None else whole_number("smooth", smooth)
@@ -80,19 +89,26 @@ def plot_curves(
         raise ValueError('plot_curves takes titles and comparisons, as in {"lm": comparison}')
     if len(panels) > MAX_PANELS:
         raise ValueError(f"there are {len(panels)} panels, and the limit is {MAX_PANELS}")
-    figure = new_figure(8 if len(panels) == 1 else 10, 3.9)
-    keys = []
-    for number, (title, runs) in enumerate(panels.items(), start=1):
-        axes = figure.add_subplot(1, len(panels), number)
-        _draw(axes, runs, x, y, smooth)
+    figure = new_figure(8 if len(panels) == 1 else 10, 3.7)
+    every = [run for runs in panels.values() for run in runs.values()]
+    is_shared = len({run.workload for run in every}) == 1
+    row = figure.subplots(1, len(panels), sharex=is_shared, sharey=is_shared, squeeze=False)[0]
+    for axes, (title, runs) in zip(row, panels.items(), strict=True):
+        _draw(axes, runs, x, y, smooth, every if is_shared else None)
         axes.set_title(str(title), parse_math=False)
-        keys.append((list(runs), _styles(runs)))
+        if is_shared:
+            axes.label_outer()
+    keys = [(shown_labels(runs), _styles(runs)) for runs in panels.values()]
     if all(key == keys[0] for key in keys):
-        legend_below(figure, axes.lines, list(runs))
+        legend_below(figure, row[0].lines, keys[0][0])
     else:
-        for axes, runs in zip(figure.axes, panels.values(), strict=True):
-            legend(axes, axes.lines, list(runs))
+        for axes, (labels, _) in zip(row, keys, strict=True):
+            legend(axes, axes.lines, labels)
     return figure
+
+
+def shown_labels(runs: Runs) -> list[str]:
+    return spelt_out(map(str, runs), [run.scheme for run in runs.values()])
 
 
 def is_labelled(things: object, kind: Any) -> bool:
@@ -110,26 +126,37 @@ def _styles(runs: Runs) -> list[Any]:
     return line_styles(run.scheme for run in runs.values())
 
 
-def _draw(axes: "Axes", runs: Runs, x: str, y: str, smooth: int | None = None) -> None:
+def _draw(
+    axes: "Axes",
+    runs: Runs,
+    x: str,
+    y: str,
+    smooth: int | None = None,
+    in_view: list[Plottable] | None = None,
+) -> None:
+    """The axes are scaled for the runs `in_view`, which are by default those that are drawn."""
     from matplotlib.ticker import EngFormatter
 
-    first = next(iter(runs.values())).history
+    in_view = in_view or list(runs.values())
+    first = in_view[0].history
     window = (smooth or max(1, round(SMOOTHED_SHARE * len(first)))) if y == "loss" else 1
-    curves = []
+
+    def curve(run: Plottable) -> pd.Series:
+        smoothed = run.history[y].rolling(window, min_periods=1, center=True).mean()
+        return smoothed.dropna() if y == "val_loss" else smoothed
+
     for run, style in zip(runs.values(), _styles(runs), strict=True):
-        curve = run.history[y].rolling(window, min_periods=1, center=True).mean()
-        if y == "val_loss":
-            curve, style = curve.dropna(), style | {"marker": "."}
-        axes.plot(run.history[x][curve.index], curve, **style)
-        curves.append(curve.loc[round(EARLY_SHARE * len(first)) :])
+        own = curve(run)
+        axes.plot(run.history[x][own.index], own, marker="." * (y == "val_loss"), **style)
 
     # The first steps, and runs that diverge, would squeeze the differences that matter.
-    values = pd.concat(curves).to_numpy()
+    late = [curve(run).loc[round(EARLY_SHARE * len(run.history)) :] for run in in_view]
+    values = pd.concat(late).to_numpy()
     values = values[values <= first["loss"].iloc[0]]
     if y != "drift" and values.size and (span := np.ptp(values)) > 0:
         axes.set_ylim(values.min() - 0.05 * span, values.max() + 0.05 * span)
     if x in X_UNITS:
-        totals = [run.history[x].iloc[-1] for run in runs.values()]
+        totals = [run.history[x].iloc[-1] for run in in_view]
         if max(totals) > LOG_RATIO * min(totals) > 0:
             axes.set_xscale("log")
             axes.set_xlim(left=SMOOTHED_SHARE * min(totals))

@@ -20,13 +20,23 @@ from simulator.workloads import Workload
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Tuning:
-    """`search` has each rate tried and its validation loss; `runs` has the best rate's seeds."""
+    """What `tune` returns.
+
+    Attributes:
+        search: A row for each rate that was tried, with its `lr` and `val_loss`.
+        runs: The best rate's run on each seed.
+
+    >>> tuning = tune("vit", "full", seeds=2, steps=2, batch_size=2)
+    >>> [run.seed for run in tuning.runs], tuning.val_loss > 0
+    ([0, 1], True)
+    """
 
     search: pd.DataFrame
     runs: list[Run]
 
     @property
     def lr(self) -> float:
+        """The best rate."""
         return self.runs[0].lr
 
     @property
@@ -60,9 +70,20 @@ def tune(
 ) -> Tuning:
     """Find the learning rate with the lowest validation loss, then repeat it on several seeds.
 
-    The search trains the first seed at `lr` (default: `default_lr(scheme)`) and at that rate
-    divided and multiplied by `factor`. The grid grows until its best rate has a neighbour on each
-    side, or warns at `max_rates`. Other options are `train`'s.
+    The search trains the first seed at three rates, and adds more until the best has a neighbour
+    on each side. To tune a scheme's other options too, use `study`.
+
+    Args:
+        workload, scheme, cluster: As for `train`.
+        seeds: How many, from 0 up, or a list of them.
+        lr: The rate to start from. The default is `default_lr(scheme)`.
+        factor: The ratio of each rate to the next.
+        max_rates: The search stops here, with a warning.
+        options: `train`'s.
+
+    >>> tuning = tune("vit", "full", seeds=1, steps=2, batch_size=2)
+    >>> bool(tuning.search.lr.min() < tuning.lr < tuning.search.lr.max())
+    True
     """
     if not isinstance(seeds, Sequence):
         seeds = range(whole_number("seeds", seeds))

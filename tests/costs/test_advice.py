@@ -1,3 +1,4 @@
+import ast
 import math
 import shlex
 from concurrent.futures import ThreadPoolExecutor
@@ -45,7 +46,17 @@ def test_it_recommends_the_least_known_loss_and_not_the_fastest(table):
     assert chosen.loss_gap == table.query("shortlisted and utilisation >= 0.8").loss_gap.min()
     assert chosen.cost == pytest.approx(32 * 2.5 * 24 * chosen.days)
     assert advice["reason"].count(". ") == 1
-    assert f"{advice['scheme']!r}, lr, shards=8" in str(table) and "--nnodes 4" in str(table)
+    assert f"{advice['scheme']!r}, lr, shards=8" in advice["launch"][0]
+
+
+def test_it_fits_a_terminal_and_its_folded_lines_still_run(table):
+    shown, advice = str(table), table.attrs["recommendation"]
+    assert max(map(len, shown.splitlines())) <= 100
+    assert "days" in shown.splitlines()[0] and "--nnodes 4" in shown
+    call = shown[shown.index("model, opt") : shown.index("# Number")].strip()
+    assert ast.dump(ast.parse(call)) == ast.dump(ast.parse(advice["launch"][0]))
+    command = shown[shown.index("detonation study") :].replace("\\\n", "").splitlines()[0]
+    assert shlex.split(command) == shlex.split(advice["study"])
 
 
 def test_on_a_fast_link_it_recommends_synchronised_training():
@@ -93,7 +104,7 @@ def test_a_finished_study_is_evidence_at_its_own_compression(tmp_path):
     study = sim.Study.load(tmp_path)
     found = sim.predict("olmo-1b", schemes[1], SITES, evidence=study)
     assert found.loss_gap == pytest.approx(study.table.val_loss[1] / study.table.val_loss[0] - 1)
-    assert "small-scale measurement" in str(found)
+    assert "small-scale measurement" in found.loss_gap_source
     for other in ("random:fraction=1/64", "striding:fraction=1/8"):
         assert sim.predict("olmo-1b", other, SITES, evidence=study).loss_gap is None
     assert "small-scale" in str(sim.plan("olmo-1b", SITES, schemes[1:], evidence=study))

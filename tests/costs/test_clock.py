@@ -139,3 +139,14 @@ def test_impossible_steps_are_refused():
         seconds("full", [-1])
     with pytest.raises(ValueError, match="from 1 to 20,000"):
         sim.timeline(SHAPES, "full", CLUSTER, steps=10**9)
+
+
+def test_too_many_stragglers_to_play_are_refused_with_the_limit():
+    huge = CLUSTER.replace(nodes=10**6, stragglers=UNLUCKY)
+    with pytest.raises(ValueError, match="limit on their product is 100,000,000"):
+        sim.timeline(SHAPES, "diloco", huge)
+    with pytest.raises(ValueError, match="up to 10,000 nodes"):
+        sim.plan(SHAPES, huge)
+    with pytest.raises(ValueError, match="the limit is 31 links in one sweep, not 100"):
+        sim.sweep(SHAPES, "diloco:delay=1", huge, bandwidth=[f"{n} Mbps" for n in range(1, 101)])
+    assert len(sim.timeline(SHAPES, "diloco", huge.replace(stragglers=None)).spans) > 200

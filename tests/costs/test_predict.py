@@ -220,7 +220,7 @@ def test_it_warns_where_published_nccl_logs_disagree():
         return [own for own in sim.predict(model, "full", cluster).assumptions if "warning" in own]
 
     assert not warnings([(8192, 8192)])
-    assert "under 64 MiB" in warnings(MATRIX)[0]
+    assert "under 67 MB" in warnings(MATRIX)[0]
     assert "256 nodes" in warnings([(8192, 8192)], nodes=256)[0]
 
 

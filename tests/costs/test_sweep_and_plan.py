@@ -1,8 +1,11 @@
+import csv
+import io
 import itertools
 import math
 
 import pandas as pd
 import pytest
+from torch import nn
 
 import simulator as sim
 from simulator.costs.analysis.sweep import RESULTS
@@ -10,6 +13,7 @@ from simulator.palette import FAMILY_COLOURS, colour, family
 
 SHAPES = [(2048, 2048)] * 3 + [(100,)]
 CLUSTER = sim.Cluster(nodes=4, gpus_per_node=8, bandwidth="1 Gbps", latency="10 ms")
+CARD = {"memory": "8 GB", "memory_bandwidth": "1 TB/s"}
 
 
 @pytest.mark.parametrize("shards", [None, 1, 4])
@@ -52,7 +56,25 @@ def test_a_sweep_holds_numbers_and_shows_units():
     table = sim.sweep(SHAPES, "full", bandwidth=["100 Mbps", "2.5 Gbps"])
     assert table.bandwidth_mbps.tolist() == [100, 2500]
     assert "2.5 Gbps" in str(table) and "50.3 MB" in table._repr_html_()
-    assert type(table.head()) is pd.DataFrame
+    assert "2500.0" in str(table[["bandwidth_mbps"]])
+
+
+def test_a_sweep_fits_a_terminal_and_no_two_rows_look_alike():
+    cards = [sim.Device(name="mine", tflops=n, **CARD) for n in (50, 100)]
+    schemes = ["full", "full:wire=bf16", "diloco:period=7,fragments=2,delay=1,mix=0.5,wire=int4"]
+    table = sim.sweep([nn.Linear(8, 8), nn.Linear(9, 9)], schemes, device=cards, period=[2, 3])
+    assert max(map(len, str(table).splitlines())) <= 100
+    assert not table.duplicated(["model", "scheme", "device", "period"]).any()
+    assert "full:wire=fp32" in str(table) and "period=7" not in str(table)
+
+
+def test_a_name_is_text_in_the_csv_of_a_sweep_and_of_any_part_of_it():
+    table = sim.sweep(SHAPES, "full", device=["h100", sim.Device(name="=1+1", tflops=1, **CARD)])
+    table["change"] = -1.5
+    for part in (table, table.query("nodes == 2"), table.set_index("device")):
+        _, row = csv.DictReader(io.StringIO(part.to_csv()))
+        assert (row["device"], row["change"]) == ("'=1+1", "-1.5")
+    assert table.device[1] == "=1+1"
 
 
 def test_a_plot_has_a_line_for_each_scheme_and_a_panel_for_each_other_value():
@@ -75,9 +97,27 @@ def test_the_map_shows_gathering_lose_to_reducing_as_nodes_grow():
     figure = sim.plot_fastest(table)
     winners = [text.get_text() for text in figure.legends[0].get_texts()]
     cells = figure.axes[0].collections[0].get_array().tolist()
-    assert [[winners[code] for code in row] for row in cells] == [["demo"] * 2, ["random"] * 2]
+    assert [[winners[code] for code in row] for row in cells] == [
+        ["demo:topk=32"] * 2,
+        ["random:fraction=1/16"] * 2,
+    ]
     with pytest.raises(ValueError, match="this sweep varies nodes, bandwidth_mbps"):
         sim.plot_fastest(table, x="latency")
+
+
+def test_the_map_passes_over_what_does_not_fit():
+    options = {
+        "batch_size": 1,
+        "recompute": True,
+        "nodes": [2, 4],
+        "bandwidth": ["1 Mbps", "2 Mbps"],
+    }
+    table = sim.sweep(
+        "llama-13b", ["diloco", "random"], CLUSTER.replace(device="a100-40gb"), **options
+    )
+    assert table.scheme[table.step_seconds.idxmin()] == "diloco"
+    legend = [text.get_text() for text in sim.plot_fastest(table).legends[0].get_texts()]
+    assert legend == ["random:fraction=1/16", "diloco:period=100 (nowhere fastest)"]
 
 
 @pytest.mark.parametrize(

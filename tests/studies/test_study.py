@@ -79,7 +79,7 @@ def test_time_to_the_baselines_loss_is_read_off_the_mean_curve(found):
     assert table["seconds_to_target"]["dense"] == pytest.approx(first["seconds"])
     assert table["bytes_to_target"]["dense"] == first["bytes"]
     assert table[["seconds_to_target", "bytes_to_target"]].loc[HOSTILE].isna().all()
-    assert "not reached" in str(found).splitlines()[4]
+    assert "not reached" in str(found).split("\n\n")[1].splitlines()[4]
 
 
 def test_it_is_loaded_and_retimed_without_training(found, folder, in_turn):
@@ -101,7 +101,7 @@ def test_labels_stay_text(found, tmp_path):
     assert "&lt;b&gt;" in found._repr_html_() and "<b>" not in found._repr_html_()
     found.to_csv(tmp_path / "table.csv")
     rows = list(csv.DictReader(io.StringIO((tmp_path / "table.csv").read_text())))
-    assert rows[2]["scheme"] == f"'{HOSTILE}"
+    assert rows[2]["scheme"] == f"'{HOSTILE}" and "'=1+1" in found.trials.to_csv()
     assert [float(row["difference"]) for row in rows] == found.table["difference"].tolist()
 
 
@@ -129,7 +129,7 @@ def test_flawed_rows_are_marked_and_warned_of(in_turn):
     with pytest.warns(UserWarning, match="too short: its scheme's cycle takes 7 steps"):
         short = sim.study(regression(), schemes[::2], executor=in_turn(), **SMALL)
     assert short.table[["bytes_per_step", "seconds"]].loc[1].isna().all()
-    assert "too short" in str(short).splitlines()[3]
+    assert "too short" in str(short).split("\n\n")[1].splitlines()[3]
     assert "(too short)" in short.plot().legends[0].get_texts()[1].get_text()
     assert "(diverged)" in flawed.plot().legends[0].get_texts()[0].get_text()
 
@@ -200,6 +200,7 @@ def test_another_studys_folder_is_refused(change, named, tmp_path, in_turn):
         ),
         ("study.json", '{"title": "mine"}', "is not a study's"),
         ("study.json", '{"format": 1, "sett', "is damaged"),
+        pytest.param("study.json", "[" * 100_000, "study.json is damaged", id="nested deep"),
     ],
 )
 def test_a_folder_with_anything_else_is_refused(name, contents, message, tmp_path, in_turn):

@@ -83,7 +83,7 @@ def test_a_dataset_of_tokens_trains_as_a_list_does():
 def test_a_dataset_that_is_not_plain_is_refused():
     datasets, text = pytest.importorskip("datasets"), dataset(text=LINES)
     for name, data, message in [
-        ("lm", dataset(title=LINES, body=LINES), "needs the columns text, and has title, body"),
+        ("lm", dataset(title=LINES, body=LINES), "from 1 'title', 2 'body'"),
         ("lm", dataset(text=[1, 2]), "must hold text"),
         ("lm", datasets.DatasetDict(train=text, test=text), "splits: train, test"),
         ("lm", text.to_iterable_dataset(), "streamed"),

@@ -1,6 +1,7 @@
 """Curves and dot plots show the runs' own figures."""
 
 import io
+from dataclasses import replace
 
 import pytest
 
@@ -40,6 +41,17 @@ def test_panels_share_a_legend_only_if_it_is_true_of_all(runs):
     figure = sim.plot_curves({"a": runs, "b": swapped})
     assert not figure.legends
     assert [texts(axes.get_legend().get_texts()) for axes in figure.axes] == [list(runs)] * 2
+
+
+def test_panels_of_one_workload_share_axes_that_hold_them_all(runs):
+    low = runs["local"]
+    high = replace(low, history=low.history.assign(drift=low.history["drift"] + 1))
+    first, second = sim.plot_curves({"a": {"a": low}, "b": {"b": high}}, y="drift").axes
+    bottom, top = first.get_ylim()
+    assert (bottom, top) == second.get_ylim() and bottom < 0 < 1 < top
+    other = replace(high, workload="another")
+    first, second = sim.plot_curves({"a": {"a": low}, "b": {"b": other}}, y="drift").axes
+    assert first.get_ylim()[1] < second.get_ylim()[0]
 
 
 @pytest.mark.filterwarnings("ignore:.*(finite|NaN)")

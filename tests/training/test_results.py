@@ -59,9 +59,24 @@ def test_labels_stay_text_in_tables_and_plots(comparison, tmp_path):
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
     assert [text.get_text() for text in figure.legends[0].get_texts()] == list(comparison)
     dense, half, alone = figure.axes[1].lines
-    assert dense.get_color() == half.get_color() == palette.colour("full") != alone.get_color()
+    assert dense.get_color() == palette.colour("full") != half.get_color() != alone.get_color()
     assert dense.get_linestyle() != half.get_linestyle()
     assert alone.get_xdata()[-1] == comparison["alone"].seconds
+    assert "\n'=1+1," in sim.Comparison({"=1+1": comparison["half"]}).table.to_csv(index=False)
+
+
+def test_rows_show_the_defaults_that_tell_them_apart():
+    result = sim.compare(regression(), ["demo", "demo:topk=8", "full", "full:wire=bf16"], steps=1)
+    shown = [line.split()[0] for line in str(result).splitlines()[2:]]
+    assert shown == ["demo:topk=32", "demo:topk=8", "full:wire=fp32", "full:wire=bf16"]
+    assert [result[label] for label in shown] == list(result.values())
+    assert result["demo"].scheme == dt.DeMo()
+    assert "topk=32" not in str(sim.Comparison({"demo": result["demo:topk=8"]}))
+
+
+def test_no_two_schemes_of_a_plot_have_one_colour():
+    schemes = [*palette.FAMILY_COLOURS, *["diloco"] * 8, *["mine"] * 5]
+    assert len({style["color"] for style in palette.line_styles(schemes)}) == len(schemes)
 
 
 @pytest.mark.filterwarnings("ignore:.*(finite|NaN)")

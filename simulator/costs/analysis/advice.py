@@ -14,6 +14,7 @@ from simulator.costs.analysis.table import show_gap
 from simulator.costs.models.describe import describe
 from simulator.costs.run.loss import LossGap, compression, is_synchronised
 from simulator.costs.step.job import Job
+from simulator.labels import spelt_out
 from simulator.workloads.catalogue import WORKLOADS
 
 BASELINE = "full:wire=bf16"
@@ -95,7 +96,7 @@ def _about_loss(own: Candidate) -> str:
 
 def launch_lines(scheme: dt.Scheme, job: Job) -> list[str]:
     """For each node's shell, and for the script unless the model is a built-in workload."""
-    cluster, name = job.cluster, job.architecture.name
+    cluster, name, (text,) = job.cluster, job.architecture.name, spelt_out([str(scheme)])
     start = (
         f"torchrun --nnodes {cluster.nodes} --nproc-per-node {cluster.gpus_per_node}"
         " --node-rank $NODE --master-addr $FIRST_NODE"
@@ -103,7 +104,7 @@ def launch_lines(scheme: dt.Scheme, job: Job) -> list[str]:
     order = "  # Number the nodes site by site." * (cluster.sites > 1)
     precision = [] if job.precision == "fp32" else [job.precision]
     if name in WORKLOADS:
-        flags = f"-s {shlex.quote(str(scheme))} --shards {job.shards} --batch-size {job.batch_size}"
+        flags = f"-s {shlex.quote(text)} --shards {job.shards} --batch-size {job.batch_size}"
         flags += f" --accumulate {job.accumulate}" + "".join(f" --precision {p}" for p in precision)
         return [f"{start} -m simulator train {name} {flags}{order}"]
     batch = f"Batches of {job.accumulate} x {job.batch_size} x {job.seq_len} tokens a rank"
@@ -111,7 +112,7 @@ def launch_lines(scheme: dt.Scheme, job: Job) -> list[str]:
     options = f"shards={job.shards}" + "".join(f", precision={p!r}" for p in precision)
     options += ", replica_backend='gloo'" * (cluster.backend == "gloo" and job.device.name != "cpu")
     return [
-        f"model, opt = dt.prepare(model, {str(scheme)!r}, lr, {options})  # {batch}.",
+        f"model, opt = dt.prepare(model, {text!r}, lr, {options})  # {batch}.",
         f"{start} train.py{order}",
     ]
 

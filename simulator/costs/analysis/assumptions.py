@@ -48,7 +48,7 @@ def assumptions(job: Job, plan: Plan, cluster: Cluster) -> Iterator[str]:
     recomputed = ", recomputed in the backward pass" * job.recompute
     yield (
         f"float32 weights; {job.precision} activations{recomputed}; "
-        f"{USABLE_SHARE:.0%} of the memory is usable"
+        f"{USABLE_SHARE:.0%} of a GPU's {job.device.memory} is usable"
     )
 
 
@@ -70,7 +70,7 @@ def _links(job: Job, plan: Plan) -> Iterator[str]:
     # Here latency is so short that NCCL's own overheads, which are not modelled, set the time.
     sizes = [size for stage in plan.stages for size in stage.payload]
     if network.latency < LONG_LINK_SECONDS and sizes and min(sizes) < NCCL_LARGE_MESSAGE:
-        yield "warning: on fast networks, messages under 64 MiB have taken up to 17 times as long"
+        yield "warning: on fast networks, messages under 67 MB have taken up to 17 times as long"
     nodes = [job.shard_group.nodes] + [group.nodes] * bool(sizes)
     if max(nodes) > NCCL_MANY_NODES:
         yield "warning: among 256 nodes, large collectives have taken up to 5 times as long"

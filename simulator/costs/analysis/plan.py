@@ -20,7 +20,7 @@ from simulator.costs.analysis.advice import (
     mildest,
     study_command,
 )
-from simulator.costs.analysis.figures import figures
+from simulator.costs.analysis.outcome import outcome
 from simulator.costs.analysis.predict import Prediction, predict
 from simulator.costs.analysis.sweep import RARELY_SHOWN, RESULTS, as_list
 from simulator.costs.analysis.table import Table
@@ -31,6 +31,7 @@ from simulator.costs.step.demand import find_demand, make_job
 from simulator.costs.step.job import Job, Options
 from simulator.costs.step.playback import Pace
 from simulator.costs.units import Duration
+from simulator.labels import spelt_out
 
 # Every family, at its defaults and at the lighter and heavier settings of its kind.
 CANDIDATES = (
@@ -58,6 +59,12 @@ CANDIDATES = (
     "localsgd:wire=bf16",
 )
 SLOWEST_LINK, FASTEST_LINK = 1e3 / 8, 1e15 / 8
+MAX_STRAGGLING_NODES = 10_000
+# In the order in which they give way in a terminal.
+_OPTIONAL = (
+    *("speedup", "goodput", "inter_node_bytes", "inter_site_bytes", "memory_bytes"),
+    *("bottleneck", "needed_bandwidth_mbps", "step_seconds"),
+)
 
 
 def plan(
@@ -72,18 +79,27 @@ def plan(
 ) -> pd.DataFrame:
     """Find each family's mildest setting that keeps the GPUs busy, and recommend one.
 
-    The table has those settings, marked as `shortlisted`, among a fixed list of usual ones. It is
-    sorted by speed, with those that fit in memory first, and prints only its shortlist. Besides
-    `Prediction`'s numbers, a row has its `speedup` over `Full(wire="bf16")`, and
-    `needed_bandwidth_mbps`: the slowest link, between sites if there are any, on which it reaches
-    the target, or infinity. `attrs["recommendation"]` has the `scheme`, the `reason`, the lines to
-    `launch` it, and a `study` of those whose loss is unknown. It is None if nothing fits.
+    A setting is milder the more it sends. Of those that reach the target, the recommendation is
+    synchronised training if that is one, and otherwise the one with the least known loss gap.
 
     Args:
+        model: As for `predict`.
+        cluster: The hardware. With stragglers it may have up to 10,000 nodes.
         schemes: Choose among these alone, as they are.
         utilisation: The target for the share of a step in forward and backward passes.
-        ranking: Only rank the usual settings by speed.
-        evidence, options: As for `predict`.
+        ranking: Only rank a fixed list of usual settings by speed.
+        evidence: A finished `Study`, as for `predict`.
+        options: `predict`'s, such as `accumulate` and `total_tokens`.
+
+    Returns:
+        A DataFrame in order of speed, with the rows that fit in memory first. It prints the
+        settings that were found, which are `shortlisted`, and also holds the usual ones. Besides
+        `Prediction`'s numbers, a row has its `speedup` over `Full(wire="bf16")`, and
+        `needed_bandwidth_mbps`: the slowest link, between sites if there are any, on which it
+        reaches the target. That is infinite if latency or the optimizer alone misses the target.
+
+        `attrs["recommendation"]` has the `scheme`, the `reason`, the lines to `launch` it, and the
+        command for a `study` of those whose loss is unknown. It is None if nothing fits.
 
     >>> found = plan("gpt2", Cluster(bandwidth="100 Mbps"), ["full", "random"])
     >>> found.scheme.tolist(), found.bottleneck.tolist()
@@ -91,6 +107,11 @@ def plan(
     """
     target = number("utilisation", utilisation, "(0, 1]")
     job = make_job(describe(model), cluster, options)
+    if cluster.stragglers and cluster.nodes > MAX_STRAGGLING_NODES:
+        raise ValueError(
+            f"a plan with stragglers may have up to {MAX_STRAGGLING_NODES:,} nodes, not"
+            f" {cluster.nodes:,}; plan without them, then use predict"
+        )
     listed = as_list("schemes", CANDIDATES if schemes is None else schemes)
     listed = shortlist = list(map(dt.parse_scheme, listed))
 
@@ -113,7 +134,8 @@ def plan(
         for scheme in dict.fromkeys(listed + shortlist)
     ]
     table = Table(sorted(rows, key=lambda row: (not row["fits"], row["step_seconds"])))
-    unshown = [*RARELY_SHOWN, "payload_bytes", "fits", "shortlisted", "loss_gap_source"]
+    unshown = [*RARELY_SHOWN, "payload_bytes", "shortlisted", "loss_gap_source"]
+    unshown += ["fits"] * int(table["fits"][table["shortlisted"]].all())
     unshown += ["inter_node_bytes"] * (cluster.sites > 1) + ["goodput"] * (alone.goodput == 1)
     unshown += ["needed_bandwidth_mbps"] * (aim < target and schemes is None)
     cautions = [own for scheme in shortlist for own in find_demand(job, scheme).cautions]
@@ -121,7 +143,8 @@ def plan(
     advice = None if ranking else _recommend([*map(candidate, shortlist)], job, aim)
     if advice and aim < target:
         notes.insert(0, _out_of_reach(alone, target, aim))
-    table.attrs.update(unshown=unshown, recommendation=advice, notes=_in_words(advice) + notes)
+    notes = ["", *_in_words(advice), *notes]
+    table.attrs.update(unshown=unshown, optional=_OPTIONAL, recommendation=advice, notes=notes)
     return table
 
 
@@ -166,7 +189,7 @@ def _out_of_reach(alone: Prediction, target: float, aim: float) -> str:
 def _in_words(advice: dict[str, Any] | None) -> list[str]:
     if advice is None:
         return []
-    lines = ["", f"Recommended: {advice['scheme']}", advice["reason"]]
+    lines = [f"Recommended: {spelt_out([advice['scheme']])[0]}", advice["reason"]]
     lines += [f"    {line}" for line in advice["launch"]]
     if advice["study"]:
         lines += [
@@ -188,7 +211,7 @@ def _needed_bandwidth(job: Job, scheme: dt.Scheme, cluster: Cluster, target: flo
         else:  # The array's shape is read from the node's link.
             near = np.full_like(grid, network.bandwidth)
             network = replace(network, bandwidth=near, wan=replace(network.wan, bandwidth=grid))
-        enough = figures(job, demand, network, pace)["utilisation"] >= target
+        enough = outcome(job, demand, network, pace)["utilisation"] >= target
         if not np.any(enough):
             return np.inf
         if np.all(enough):
@@ -200,10 +223,11 @@ def _needed_bandwidth(job: Job, scheme: dt.Scheme, cluster: Cluster, target: flo
 
 def _notes(alone: Prediction, target: float, any_fits: bool) -> list[str]:
     notes = [
-        "The rows are in order of speed, not loss. A loss gap is over synchronised training on the"
-        " same tokens, and is blank without evidence.",
-        f"Speed-up is over {BASELINE}. Needed bandwidth is for {target:.0%} utilisation at this "
-        f"latency. Replicas that never talk (nosync) take {Duration(alone.step_seconds)} a step.",
+        "All figures are predicted, and the rows are in order of speed, not loss. The loss gap is"
+        " the excess over synchronised training on the same tokens, and is blank without evidence."
+        " 'GPUs busy' is the utilisation: the share of a step in forward and backward passes. The"
+        f" needed bandwidth brings it to {target:.0%} at this latency. Speed-up is over {BASELINE}."
+        f" Replicas that never talk (nosync) take {Duration(alone.step_seconds)} a step.",
         f"For {alone.model} on {alone.cluster}, assuming, as for nosync:",
         *(f"- {note}" for note in alone.assumptions),
     ]

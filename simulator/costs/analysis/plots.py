@@ -1,7 +1,8 @@
 """Drawing sweeps."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from itertools import cycle
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -9,9 +10,9 @@ from pandas.api.types import is_bool_dtype, is_numeric_dtype
 
 from detonation.driver import one_of
 from simulator.costs.analysis.sweep import RESULTS
-from simulator.costs.analysis.table import heading, show
+from simulator.costs.analysis.table import heading, scheme_labels, show, without_unit
 from simulator.figures import legend_below, new_figure, open_frame
-from simulator.palette import colour, line_styles
+from simulator.palette import MARKERS, line_styles
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,6 +28,10 @@ _LABELS = {
     "payload_bytes": "Payload of a rank in a step",
     "inter_node_bytes": "Sent by a node in a step",
     "gpus_per_node": "GPUs in a node",
+    "inter_site_bytes": "Sent by a site in a step",
+    "utilisation": "Predicted utilisation",
+    "days": "Predicted days",
+    "cost": "Predicted cost",
     "mfu": "MFU",
     "memory_bytes": "Memory of a GPU",
 }
@@ -35,8 +40,17 @@ _LABELS = {
 def plot_sweep(frame: pd.DataFrame, x: str | None = None, y: str = "step_seconds") -> "Figure":
     """Draw a sweep, or some of its rows, with a line for each scheme.
 
-    `x` is by default the option with the most values. Other options that vary get a panel for each
-    combination, up to nine.
+    Other options that vary get a panel for each combination, up to nine, on the same axes.
+
+    Args:
+        frame: What `sweep` returned, or some of its rows.
+        x: The column across. The default is the option with the most values.
+        y: The column up. The unit at the end of a column's name may be left out.
+
+    >>> from simulator import sweep
+    >>> table = sweep("gpt2", ["full", "demo"], nodes=[2, 4, 8], latency=["1 ms", "50 ms"])
+    >>> [panel.get_title() for panel in plot_sweep(table, x="nodes").axes]
+    ['One-way latency: 1 ms', 'One-way latency: 50 ms']
     """
     numeric, varying = _numeric(frame), _varying(frame)
     if x is None:
@@ -55,42 +69,60 @@ def plot_sweep(frame: pd.DataFrame, x: str | None = None, y: str = "step_seconds
         )
     across = 2 if len(panels) == 4 else min(len(panels), 3)
     down = -(-len(panels) // across)
-    figure = new_figure(max(4.8 * across, 7), 3.4 * down + 1)
-    schemes = list(frame["scheme"].unique())
-    styles: list[dict[str, Any]] = list(line_styles(schemes))
+    figure = new_figure(max(4.8 * across, 7), 3.4 * down + 0.4)
+    schemes = scheme_labels(frame)
+    styles = line_styles(schemes)
     first = None
     for number, (values, rows) in enumerate(panels, start=1):
         axes = figure.add_subplot(down, across, number, sharex=first, sharey=first)
         first = first or axes
-        for scheme, style in zip(schemes, styles, strict=True):
+        for scheme, style, marker in zip(schemes, styles, cycle(MARKERS), strict=False):
             line = rows[rows["scheme"] == scheme].sort_values(x)
-            axes.plot(line[x], line[y], marker="." * (len(line) < 20), **style)
+            # Hollow markers of different shapes show where one line lies on another.
+            marks = {"marker": marker, "markevery": 1 + len(line) // 12, "fillstyle": "none"}
+            axes.plot(line[x], line[y], **style | marks)
         title = (f"{_label(name)}: {show(name, v)}" for name, v in zip(others, values, strict=True))
         axes.set_title("\n".join(title), fontsize="medium", parse_math=False)
         open_frame(axes)
         _dress(axes, "x", frame[x])
         _dress(axes, "y", frame[y])
     assert first is not None
-    legend_below(figure, first.lines, schemes)
+    legend_below(figure, first.lines, list(schemes.values()))
     return figure
 
 
 def plot_fastest(frame: pd.DataFrame, x: str = "bandwidth", y: str = "nodes") -> "Figure":
-    """Map the scheme with the shortest step over a sweep of two options. Speed is not loss."""
-    from matplotlib.colors import ListedColormap, to_rgba
+    """Map the scheme with the shortest step over a sweep of two options. Speed is not loss.
+
+    The legend also lists the schemes that are nowhere the fastest. A scheme counts only where it
+    fits in memory, and the map is blank where none does.
+
+    Args:
+        frame: What `sweep` returned, or some of its rows. Only `x` and `y` may vary.
+        x, y: The options across and up.
+
+    >>> from simulator import sweep
+    >>> table = sweep("gpt2", ["full", "random"], nodes=[2, 8], bandwidth=["1 Mbps", "10 Mbps"])
+    >>> [text.get_text() for text in plot_fastest(table).legends[0].get_texts()]
+    ['random:fraction=1/16', 'full (nowhere fastest)']
+    """
+    from matplotlib.colors import ListedColormap
     from matplotlib.patches import Patch
 
     x, y = _column(x, _numeric(frame)), _column(y, _numeric(frame))
     if x == y or set(_varying(frame)) != {x, y}:
         varying = ", ".join(_varying(frame)) or "nothing"
         raise ValueError(f"a map needs just {x} and {y} to vary, but this sweep varies {varying}")
-    fastest = frame.sort_values("step_seconds", kind="stable").drop_duplicates([x, y])
-    codes, winners = pd.factorize(fastest["scheme"])
+    frame, labels = frame.assign(fits=frame.get("fits", True)), scheme_labels(frame)
+    ranked = frame.sort_values(["fits", "step_seconds"], ascending=[False, True], kind="stable")
+    fastest = ranked.drop_duplicates([x, y])
+    codes, winners = pd.factorize(fastest["scheme"].where(fastest["fits"]))
+    if winners.empty:
+        raise ValueError("no scheme fits in memory anywhere in this sweep")
     cells = fastest.assign(code=codes).pivot(index=y, columns=x, values="code")
-    hues = [colour(scheme) for scheme in winners]
-    # Settings of one family share its colour, and grow paler in turn.
-    shades = [to_rgba(hue, 0.6 ** hues[:n].count(hue)) for n, hue in enumerate(hues)]
-    figure = new_figure(7, 4.8)
+    cells = cells.where(cells >= 0)
+    shades = [style["color"] for style in line_styles(winners)]
+    figure = new_figure(7, 4.4)
     axes = figure.add_subplot(title="The scheme with the shortest predicted step")
     edges = []
     for side, values in (("x", cells.columns.to_series()), ("y", cells.index.to_series())):
@@ -100,7 +132,9 @@ def plot_fastest(frame: pd.DataFrame, x: str = "bandwidth", y: str = "nodes") ->
         padded = np.pad(centres, 1, mode="reflect", reflect_type="odd")
         edges.append(scale.inverted().transform((padded[1:] + padded[:-1]) / 2))
     axes.pcolormesh(*edges, cells, cmap=ListedColormap(shades), vmin=-0.5, vmax=len(shades) - 0.5)
-    legend_below(figure, [Patch(color=shade) for shade in shades], list(winners))
+    losers = [f"{label} (nowhere fastest)" for own, label in labels.items() if own not in winners]
+    keys = [Patch(color=shade) for shade in [*shades, *["none"] * len(losers)]]
+    legend_below(figure, keys, [*(labels[own] for own in winners), *losers])
     return figure
 
 
@@ -116,6 +150,7 @@ def _varying(frame: pd.DataFrame) -> list[str]:
 def _column(name: str, columns: list[str]) -> str:
     """The unit at the end of a column's name may be left out."""
     short = {heading(column).replace(" ", "_"): column for column in columns}
+    short |= {without_unit(column): column for column in columns}
     return short.get(name) or one_of("column", name, columns)
 
 

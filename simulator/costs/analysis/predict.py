@@ -10,7 +10,7 @@ from tabulate import tabulate
 
 from detonation.driver import ParamGroups
 from simulator.costs.analysis.assumptions import assumptions
-from simulator.costs.analysis.figures import figures
+from simulator.costs.analysis.outcome import outcome
 from simulator.costs.analysis.table import show_gap
 from simulator.costs.hardware.cluster import Cluster
 from simulator.costs.hardware.cluster_file import to_table
@@ -25,38 +25,68 @@ from simulator.costs.step.demand import (
     settled,
 )
 from simulator.costs.step.job import Options
+from simulator.costs.step.memory import USABLE_SHARE
 from simulator.costs.step.playback import Pace
 from simulator.costs.units import Count, Duration, Size, three_digits
+from simulator.labels import spelt_out
+from simulator.tables import paragraph
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Prediction:
-    """The cost of a step, averaged over the scheme's cycle. It prints as a table."""
+    """What `predict` returns, for a step averaged over the scheme's cycle. It prints as a table.
+
+    Attributes:
+        model, parameters, scheme, cluster: What was priced.
+        payload_bytes: One rank's, as `opt.traffic` counts; the largest where they differ.
+        inter_node_bytes, inter_site_bytes: What one node sends, and one site if there are several,
+            headers included.
+        comm_seconds: The time between nodes, whether or not compute hides it.
+        step_seconds, time: The step, and its parts by cause.
+        peak_step_seconds: The longest step of the cycle.
+        utilisation: The share of the step in forward and backward passes.
+        tokens_per_second: Of the whole cluster, while it runs.
+        goodput: The share of the time that neither failures nor checkpoints take.
+        days, cost, bill: For `total_tokens`, with that time and at the cluster's prices; and the
+            parts of the cost.
+        loss_gap, loss_gap_range, loss_gap_source: The expected excess over the loss of synchronised
+            training, as a share of it; or None without evidence.
+        memory_bytes, memory, fits: One GPU's memory, its parts by purpose, and whether it is within
+            90% of the device's.
+        bottleneck: "memory" if it does not fit. Otherwise the largest of "compute", "optimizer",
+            "inside the node", "inside the site", "stragglers" and the network, which is named
+            "bandwidth" or "latency".
+        assumptions: What was taken for granted, in words.
+
+    >>> found = predict("gpt2", "full:wire=bf16", Cluster(bandwidth="100 Mbps"))
+    >>> found.payload_bytes / found.parameters, found.bottleneck
+    (2.0, 'bandwidth')
+    """
 
     model: str
     parameters: int
     scheme: str
     cluster: Cluster
-    payload_bytes: float  # one rank's, as `opt.traffic` counts; the largest where they differ
-    inter_node_bytes: float  # what one node sends, headers included
-    inter_site_bytes: float | None = None  # what one site sends, if there are several
-    comm_seconds: float  # between nodes, whether or not compute hides it
+    payload_bytes: float
+    inter_node_bytes: float
+    inter_site_bytes: float | None = None
+    comm_seconds: float
     step_seconds: float
-    peak_step_seconds: float  # the longest step of the cycle
-    utilisation: float  # the share of the step in forward and backward passes
-    tokens_per_second: float  # of the whole cluster
-    goodput: float = 1.0  # the share of the time that neither failures nor checkpoints take
-    days: float | None  # for `total_tokens`, with that time
-    cost: float | None = None  # of those days, at the cluster's prices
-    loss_gap: float | None = None  # the expected excess over the synchronised loss, as a share
+    peak_step_seconds: float
+    utilisation: float
+    tokens_per_second: float
+    goodput: float = 1.0
+    days: float | None
+    cost: float | None = None
+    loss_gap: float | None = None
     loss_gap_range: tuple[float, float] | None = None
     loss_gap_source: str | None = None
-    memory_bytes: float  # one GPU's
+    memory_bytes: float
     fits: bool
-    bottleneck: str  # "memory", or the largest part of `time`
-    time: Mapping[str, float]  # the parts of `step_seconds`
-    memory: Mapping[str, float]  # the parts of `memory_bytes`
-    bill: Mapping[str, float] = field(default_factory=dict)  # the parts of `cost`
+    bottleneck: str
+    time: Mapping[str, float]
+    memory: Mapping[str, float]
+    bill: Mapping[str, float] = field(default_factory=dict)
     assumptions: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
@@ -65,13 +95,12 @@ class Prediction:
         return values | {"cluster": to_table(self.cluster.options())}
 
     def _title(self) -> str:
-        return (
-            f"{self.model} ({Count(self.parameters)} parameters), {self.scheme}, on {self.cluster}"
-        )
+        scheme = spelt_out([self.scheme])[0]
+        return f"{self.model} ({Count(self.parameters)} parameters), {scheme}, on {self.cluster}"
 
     def _rows(self) -> list[tuple[str, str]]:
         verdict = "fits in" if self.fits else "does not fit in"
-        capacity = f"{self.cluster.device.memory / 2**30:.3g} GiB"
+        capacity = f"the usable {Size(USABLE_SHARE * self.cluster.device.memory)}"
         rows = [
             ("payload, one rank", Size(self.payload_bytes)),
             ("sent by one node", Size(self.inter_node_bytes)),
@@ -100,8 +129,8 @@ class Prediction:
 
     def __repr__(self) -> str:
         table = tabulate(self._rows(), disable_numparse=True)
-        notes = "".join(f"\n- {note}" for note in self.assumptions)
-        return f"{self._title()}\n{table}\nPredicted for an average step, assuming:{notes}"
+        notes = ["Predicted for an average step, assuming:", *(f"- {a}" for a in self.assumptions)]
+        return "\n".join([paragraph(self._title()), table, *map(paragraph, notes)])
 
     def _repr_html_(self) -> str:
         table = tabulate(self._rows(), tablefmt="html", disable_numparse=True)
@@ -127,13 +156,17 @@ def predict(
         model: A preset's or workload's name, an `nn.Module` (on the meta device too), a `Workload`,
             the path of a Hugging Face `config.json`, or a list of shapes.
         scheme: A scheme or its text form, or a list with one for each trainable tensor.
+        cluster: The hardware.
         param_groups: Dicts of `params` and their own `scheme`. `params` holds the module's
             parameters, or patterns of their names such as "*norm*".
-        evidence: A finished `Study`. A row of it that is like the scheme gives `loss_gap`.
+        evidence: A finished `Study`. A row of it gives `loss_gap` if it has the same kind of
+            scheme, and a compression and period within a factor of 1.5 of this one's.
         shards: Ranks in a replica. The default is a site's GPUs, or without sites a node's.
+            More than that puts FSDP on the slow link.
         batch_size, seq_len, accumulate: One rank's micro-batch, and how many make a step. The
             default batch is the model's usual one, halved until it fits.
-        precision: Of the passes: "bf16" (the default on a GPU), "fp16" or "fp32".
+        precision: Of the passes: "bf16" (the default on a GPU), "fp16" or "fp32". Weights and
+            state are float32.
         recompute: Activation checkpointing, block by block.
         mfu: The share of the device's peak FLOPS that the passes attain. By default it follows
             from the device and the model's shapes.
@@ -152,7 +185,7 @@ def predict(
     job = make_job(describe(model), cluster, options)
     assignment = assign_schemes(job.architecture, scheme, param_groups, model)
     plan, (_, choices) = find_demand(job, assignment), settled(job.architecture, assignment)
-    numbers = figures(job, plan, cluster.network(), Pace.of(cluster, job.shards))
+    numbers = outcome(job, plan, cluster.network(), Pace.of(cluster, job.shards))
     gap = loss_gap(assignment, job.architecture, job.replicas, evidence)
     return Prediction(
         model=job.architecture.name,

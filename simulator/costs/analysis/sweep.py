@@ -1,6 +1,6 @@
 """`sweep`: predictions over a grid."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cache
@@ -15,8 +15,8 @@ from torch import nn
 
 import detonation as dt
 from detonation.driver import one_of
-from simulator.costs.analysis.figures import figures
 from simulator.costs.analysis.knobs import with_option
+from simulator.costs.analysis.outcome import outcome
 from simulator.costs.analysis.table import Table
 from simulator.costs.hardware.cluster import OPTIONS, Cluster
 from simulator.costs.hardware.collectives import Network
@@ -36,6 +36,11 @@ RESULTS = (
     *("loss_gap", "memory_bytes", "fits", "bottleneck"),
 )
 RARELY_SHOWN = ("comm_seconds", "peak_step_seconds", "tokens_per_second")
+# In the order in which they give way in a terminal. The options that vary never do.
+_OPTIONAL = (
+    *("payload_bytes", "memory_bytes", "inter_node_bytes", "goodput", "inter_site_bytes"),
+    *("loss_gap", "bottleneck", "utilisation", "cost"),
+)
 _LINKS = ("bandwidth", "latency", "intra_bandwidth", "intra_latency", "host_bandwidth")
 _WAN = {"wan_bandwidth": "bandwidth", "wan_latency": "latency"}
 _ALWAYS_LISTED = ("nodes", "gpus_per_node", "bandwidth_mbps", "latency_ms")
@@ -49,9 +54,17 @@ def sweep(
 ) -> pd.DataFrame:
     """Predict every combination of models, schemes, clusters and options, one in each row.
 
-    Each keyword is an option of `Cluster`, of `predict` or of a scheme, such as `period`, with one
-    value or a list to sweep over. A scheme that lacks the option is the same in each of its rows.
-    The result has the numeric fields of `Prediction`; `plot_sweep` draws it.
+    Args:
+        model: Anything that `predict` takes, or a list of them.
+        schemes: One scheme or several.
+        cluster: One `Cluster` or several. The default is `Cluster()`.
+        grid: Options of `Cluster`, of `predict` or of a scheme, such as `period`, each with one
+            value or a list to sweep over. A scheme that lacks the option is the same in each of
+            its rows. There may be up to 1,000,000 combinations.
+
+    Returns:
+        A DataFrame with the options that vary and the numeric fields of `Prediction`. It holds
+        plain numbers, with the unit in each column's name. `plot_sweep` and `plot_fastest` draw it.
 
     >>> frame = sweep("gpt2", ["full", "demo"], nodes=[2, 8], bandwidth=["100 Mbps", "10 Gbps"])
     >>> len(frame), frame.scheme[frame.step_seconds.idxmax()]
@@ -77,9 +90,10 @@ def sweep(
     shardings, described = axes.get("shards", [None]), _describe(clusters)
     batches = _batcher(clusters, shardings)
     swept = [n for n in axes if n not in OPTIONS and (len(axes[n]) > 1 or n in of_schemes)]
-    frames = []
-    for architecture, options, scheme in product(map(describe, models), settings, parsed):
-        labels = {"model": architecture.name, "scheme": str(scheme)}
+    architectures, frames = [*map(describe, models)], []
+    names = _told_apart(architectures, lambda own: own.name)
+    for architecture, options, scheme in product(architectures, settings, parsed):
+        labels = {"model": names[architecture], "scheme": str(scheme)}
         chosen = {name: options[name] for name in swept}
         own = {name: value for name, value in options.items() if name in Options.__annotations__}
         for name in (field.name for field in fields(scheme) if field.name in options.keys() - own):
@@ -89,7 +103,9 @@ def sweep(
     table = Table(pd.concat(map(pd.DataFrame, frames), ignore_index=True))
     listed = ("model", "goodput", "loss_gap", *_ALWAYS_LISTED)
     constant = [name for name in listed if table[name].nunique(dropna=False) == 1]
-    table.attrs["unshown"] = [*constant, *RARELY_SHOWN]
+    notes = [f"{names[own]}: {note}" for own in names for note in own.notes]
+    unshown = [*constant, *RARELY_SHOWN, *["fits"] * int(table["fits"].all())]
+    table.attrs.update(unshown=unshown, optional=_OPTIONAL, notes=notes)
     return table
 
 
@@ -108,6 +124,16 @@ def _models(model: Any) -> list[Model]:
     kinds = (str, PathLike, nn.Module, Workload, Architecture)
     several = isinstance(model, list | tuple) and model and all(isinstance(m, kinds) for m in model)
     return list(model) if several else [model]
+
+
+def _told_apart(things: Iterable[Any], name: Callable[[Any], str]) -> dict[Any, str]:
+    """Each one's name, with a number where different things have the same."""
+    seen: Counter[str] = Counter()
+    names = {}
+    for thing in dict.fromkeys(things):
+        seen[own := name(thing)] += 1
+        names[thing] = f"{own} ({seen[own]})" if seen[own] > 1 else own
+    return names
 
 
 def _combinations(axes: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
@@ -174,7 +200,7 @@ def _results(
         job = _job(architecture, batch, options)
         pace = Pace.of(batch.first, job.shards)
         every = replace(job, nodes=batch.nodes)
-        found = figures(every, find_demand(job, scheme), batch.network, pace)
+        found = outcome(every, find_demand(job, scheme), batch.network, pace)
         counts, places = np.unique(every.replicas, return_inverse=True)
         gaps = (loss_gap(scheme, architecture, count, None) for count in counts.tolist())
         found["loss_gap"] = np.array([gap.expected if gap else np.nan for gap in gaps])[places]
@@ -200,10 +226,9 @@ def _describe(clusters: list[Cluster]) -> dict[str, list[Any]]:
             name, values = f"{name}_mbps", [8 * value / 1e6 for value in values]
         elif name.endswith("latency"):
             name, values = f"{name}_ms", [1e3 * value for value in values]
-        elif name == "device":
-            values = [device.name for device in values]
-        elif name == "stragglers":
-            values = [str(value or "none") for value in values]
+        elif name in ("device", "stragglers"):
+            names = _told_apart(values, lambda own: getattr(own, "name", str(own or "none")))
+            values = [names[value] for value in values]
         elif name == "speed":
             values = [
                 np.min(value).item() if isinstance(value, tuple) else value for value in values

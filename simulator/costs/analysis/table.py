@@ -1,6 +1,7 @@
 """A DataFrame of predictions that shows its numbers with units."""
 
 import math
+import re
 from collections.abc import Callable
 from html import escape
 from typing import Any
@@ -9,9 +10,19 @@ import pandas as pd
 from tabulate import tabulate
 
 from simulator.costs.units import Bandwidth, Count, Duration, Size, three_digits
+from simulator.labels import spelt_out
+from simulator.tables import WIDTH, Frame, fold, fold_label, paragraph
 
 MOST_ROWS_SHOWN = 60
 _GAP = ["loss_gap", "loss_gap_low", "loss_gap_high"]
+_HEADINGS = {
+    "payload_bytes": "sent by rank",
+    "inter_node_bytes": "sent by node",
+    "inter_site_bytes": "sent by site",
+    "utilisation": "GPUs busy",
+    "speedup": "speed-up",
+}
+_CODE_INDENT = " " * 4
 
 
 def _bandwidth(mbps: float, if_infinite: str = "unlimited") -> str:
@@ -27,7 +38,7 @@ _FORMATS: dict[str, Callable[[Any], object]] = {
     "_ms": lambda milliseconds: Duration(milliseconds / 1e3),
     "utilisation": "{:.1%}".format,
     "goodput": "{:.1%}".format,
-    "loss_gap": "{:+.1%}".format,
+    "loss_gap": lambda gap: show_gap(gap, gap, gap),
     "cost": three_digits,
     "tokens_per_second": Count,
     "days": three_digits,
@@ -48,53 +59,94 @@ def show(column: str, value: Any) -> str:
     return str(next(formats, str)(value))
 
 
-def show_gap(expected: float, low: float, high: float) -> str:
-    """
-    >>> show_gap(0.004, -0.006, 0.02), show_gap(0, 0, 0)
-    ('+0.4% (-0.6% to +2.0%)', 'none')
+def show_gap(expected: float, low: float, high: float, brief: bool = False) -> str:
+    """The brief form takes the wider side of the range.
+
+    >>> show_gap(0.004, -0.006, 0.02), show_gap(0.004, -0.006, 0.02, brief=True), show_gap(0, 0, 0)
+    ('+0.4% (-0.6% to +2.0%)', '+0.4 ±1.6%', 'none')
     """
     if math.isinf(expected):
         return "diverged"
     if not high and not low:
         return "none"
-    return f"{expected:+.1%}" + f" ({low:+.1%} to {high:+.1%})" * math.isfinite(high)
+    if not low < high < math.inf:
+        return f"{expected:+.1%}"
+    if brief:
+        return f"{100 * expected:+.1f} ±{max(high - expected, expected - low):.1%}"
+    return f"{expected:+.1%} ({low:+.1%} to {high:+.1%})"
+
+
+def without_unit(column: str) -> str:
+    return re.sub("_(bytes|seconds|mbps|ms)$", "", column)
 
 
 def heading(column: str) -> str:
-    if column in ("inter_node_bytes", "inter_site_bytes"):
-        return f"sent by {column.split('_')[1]}"
-    for unit in ("_bytes", "_seconds", "_mbps", "_ms"):
-        column = column.removesuffix(unit)
-    return column.replace("_", " ")
+    return _HEADINGS.get(column, without_unit(column).replace("_", " "))
 
 
-class Table(pd.DataFrame):
-    """It holds plain numbers, and what is derived from it is a plain DataFrame."""
+def scheme_labels(frame: pd.DataFrame) -> dict[str, str]:
+    """What to call each of its schemes. An option that was swept has a column of its own."""
+    texts = list(frame["scheme"].unique())
+    return dict(zip(texts, spelt_out(texts, omit=list(frame)), strict=True))
 
-    def _text(self, style: str) -> str:
+
+class Table(Frame):
+    """It holds plain numbers, and what is derived from it shows them as they are.
+
+    Its `attrs` say how it prints: `unshown` columns never do, `optional` ones give way in turn
+    until the rest fit a terminal, and `notes` follow. A note that is indented is code.
+    """
+
+    def _cells(self, brief: bool) -> dict[str, list[str]]:
         half = MOST_ROWS_SHOWN // 2
         frame = self[self["shortlisted"]] if "shortlisted" in self else self
+        if "scheme" in frame:
+            frame = frame.assign(scheme=frame["scheme"].map(scheme_labels(frame)))
         hidden = len(frame) - MOST_ROWS_SHOWN
         frame = pd.concat([frame.head(half), frame.tail(half)]) if hidden > 0 else frame
         if set(_GAP) <= set(frame):
-            gaps = ["" if pd.isna(gap[0]) else show_gap(*gap) for gap in frame[_GAP].to_numpy()]
-            frame = frame.assign(loss_gap=gaps).drop(columns=_GAP[1:])
+            gaps = frame[_GAP].itertuples(index=False)
+            shown = ["" if pd.isna(mean) else show_gap(mean, a, b, brief) for mean, a, b in gaps]
+            frame = frame.assign(loss_gap=shown).drop(columns=_GAP[1:])
         frame = frame.drop(columns=self.attrs.get("unshown", []), errors="ignore")
-        names = [str(name) for name in frame.columns]
-        rows = [list(map(show, names, row)) for row in frame.itertuples(index=False)]
-        if hidden > 0:
-            rows.insert(half, [f"({hidden:,} more)"])
-        headings = [heading(name) for name in names]
-        if style != "html":
-            headings = [text.replace(" ", "\n", 1) for text in headings]
-        return tabulate(rows, headings, tablefmt=style, disable_numparse=True)
+        cells = {str(name): [show(str(name), value) for value in frame[name]] for name in frame}
+        for number, column in enumerate(cells.values() if hidden > 0 else ()):
+            column.insert(half, "" if number else f"({hidden:,} more)")
+        return cells
 
     def __repr__(self) -> str:
-        return "\n".join([self._text("simple"), *self.attrs.get("notes", ())])
+        cells, dropped = self._cells(brief=True), []
+        if "scheme" in cells:
+            cells["scheme"] = [*map(fold_label, cells["scheme"])]
+        for name in self.attrs.get("optional", ()):
+            if name in cells and max(map(len, _laid_out(cells).splitlines())) > WIDTH:
+                dropped.append(name)
+                del cells[name]
+        notes = list(self.attrs.get("notes", ()))
+        if dropped:
+            notes.append(f"The DataFrame and --json have more, such as {', '.join(dropped[::-1])}.")
+        lines = (_code(note) if note.startswith(" ") else paragraph(note) for note in notes)
+        return "\n".join([_laid_out(cells), *lines])
 
     def _repr_html_(self) -> str:
+        cells = self._cells(brief=False)
         notes = (
-            f"<pre>{escape(note)}</pre>" if note.startswith(" ") else f"<p>{escape(note)}</p>"
+            f"<pre>{escape(_code(note))}</pre>" if note[0] == " " else f"<p>{escape(note)}</p>"
             for note in filter(None, self.attrs.get("notes", ()))
         )
-        return self._text("html") + "".join(notes)
+        table = tabulate(cells, [*map(heading, cells)], "html", disable_numparse=True)
+        return table + "".join(notes)
+
+
+def _laid_out(cells: dict[str, list[str]]) -> str:
+    headings = [heading(name).replace(" ", "\n", 1) for name in cells]
+    alignment = ["left" if n in ("model", "scheme", "bottleneck") else "right" for n in cells]
+    return tabulate(cells, headings, disable_numparse=True, colalign=alignment)
+
+
+def _code(line: str) -> str:
+    """A command or a call, folded so that it still runs, with its comment above it."""
+    code, _, comment = line.strip().partition("  # ")
+    breaks, joint = ("(?<=, )", "\n") if code.endswith(")") else ("(?= -)", " \\\n")
+    folded = fold(re.split(breaks, code), WIDTH - 10, joint + 2 * _CODE_INDENT)
+    return f"{_CODE_INDENT}# {comment}\n" * bool(comment) + _CODE_INDENT + folded

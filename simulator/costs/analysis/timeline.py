@@ -19,14 +19,18 @@ from simulator.costs.models.describe import Model
 from simulator.costs.step.demand import ParamGroups, Schemes, name_schemes
 from simulator.costs.step.job import Options
 from simulator.costs.units import Duration
-from simulator.figures import legend_below, new_figure
+from simulator.figures import legend_below, new_figure, save
+from simulator.labels import spelt_out
 from simulator.palette import colour
+from simulator.tables import paragraph
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MAX_STEPS = 20_000
+MAX_NODE_STEPS = 100_000_000  # Where nodes differ, each is played.
 NODES_SHOWN = 8
+VISIBLE_SHARE = 0.005  # Of the time, for an activity to be in the legend.
 SUFFIXES = (".json", ".png", ".svg", ".pdf")
 # Muted, so that none is mistaken for the colour of a scheme.
 _COLOURS = {
@@ -47,33 +51,44 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Timeline:
-    """`spans` has a row for each activity: its lane, step, start and end."""
+    """What `timeline` returns. It prints the time that each lane spends on each activity.
+
+    Attributes:
+        scheme, cluster: What was played.
+        spans: A row for each activity, with its `lane`, `step`, `start_seconds` and `end_seconds`.
+
+    >>> found = timeline("gpt2", "diloco:period=2", Cluster(), steps=4)
+    >>> found.spans.query("lane == 'link'").step.tolist()
+    [1, 3]
+    """
 
     scheme: str
     cluster: Cluster
     spans: pd.DataFrame
 
     def plot(self) -> "Figure":
+        """A bar for each span, against predicted time."""
         lanes = list(self.spans["lane"].unique())
-        figure = new_figure(9, 1.6 + 0.4 * len(lanes))
+        figure = new_figure(9, 1.2 + 0.4 * len(lanes))
         axes = figure.add_subplot()
         sent = [name for name in self.spans["activity"].unique() if name not in _COLOURS]
-        labelled = set()
+        labelled, visible = set(), VISIBLE_SHARE * self.spans["end_seconds"].max()
         for (lane, activity), spans in self.spans.groupby(["lane", "activity"], sort=False):
             lengths = spans["end_seconds"] - spans["start_seconds"]
+            is_listed = activity in sent or lengths.sum() > visible
             axes.broken_barh(
                 list(zip(spans["start_seconds"], lengths, strict=True)),
                 (lanes.index(lane) - 0.35, 0.7),
                 facecolor=_COLOURS.get(activity) or colour(self.scheme),
                 alpha=1 / (1 + sent.index(activity)) if activity in sent else 1,
                 edgecolor="white",
-                linewidth=0.5 if len(spans) < 100 else 0,
-                label="" if activity in labelled else activity,
+                linewidth=0.5 if activity == "compute" and len(spans) < 100 else 0,
+                label=activity if is_listed and activity not in labelled else "",
             )
-            labelled.add(activity)
+            labelled |= {activity} if is_listed else set()
         axes.set_yticks(range(len(lanes)), lanes)
         axes.set(xlabel="Predicted time (s)", xlim=(0, None), ylim=(len(lanes) - 0.5, -0.5))
-        axes.set_title(f"{self.scheme} on {self.cluster}", fontsize="medium", parse_math=False)
+        axes.set_title(paragraph(self._title()), fontsize="medium", parse_math=False)
         legend_below(figure, *axes.get_legend_handles_labels())
         return figure
 
@@ -81,7 +96,7 @@ class Timeline:
         """Write a Chrome trace (.json, for Perfetto or chrome://tracing) or the plot."""
         path = Path(path).expanduser()
         if one_of("kind of file", path.suffix, SUFFIXES) != ".json":
-            self.plot().savefig(path, dpi=150)
+            save(self.plot(), path)
             return
         lanes = {lane: number for number, lane in enumerate(self.spans["lane"].unique())}
         events = [
@@ -95,16 +110,19 @@ class Timeline:
         ]
         path.write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
 
+    def _title(self) -> str:
+        return f"{spelt_out([self.scheme])[0]} on {self.cluster}"
+
     def _totals(self) -> pd.DataFrame:
         lengths = self.spans["end_seconds"] - self.spans["start_seconds"]
         totals = lengths.groupby([self.spans["lane"], self.spans["activity"]], sort=False).sum()
         return totals.map(lambda seconds: str(Duration(seconds))).unstack(sort=False, fill_value="")
 
     def __repr__(self) -> str:
-        return f"{self.scheme} on {self.cluster}\n{self._totals()}"
+        return f"{paragraph(self._title())}\n{self._totals().to_string()}"
 
     def _repr_html_(self) -> str:
-        return f"<p>{escape(f'{self.scheme} on {self.cluster}')}</p>{self._totals().to_html()}"
+        return f"<p>{escape(self._title())}</p>{self._totals().to_html()}"
 
 
 def timeline(
@@ -116,10 +134,15 @@ def timeline(
     param_groups: ParamGroups | None = None,
     **options: Unpack[Options],
 ) -> Timeline:
-    """The first `steps` of a run; by default, enough for two of its commonest exchange.
+    """Predict what each node and the link do in the first steps of a run.
 
-    Nodes that are alike share a lane. Otherwise the first eight have one each. Other options are
-    `predict`'s.
+    Nodes that are alike share a lane. Otherwise all are played, and the first eight have a lane
+    each; nodes times steps may then be up to 100,000,000.
+
+    Args:
+        model, scheme, cluster, param_groups: As for `predict`.
+        steps: Up to 20,000. The default is enough for two of the scheme's commonest exchange.
+        options: `predict`'s.
 
     >>> timeline("gpt2", "full", Cluster(), steps=1).spans.activity.tolist()
     ['compute', 'optimizer', 'waiting', 'sending gradient']
@@ -139,6 +162,11 @@ def timeline(
 def _spans(clock: Clock, steps: int) -> Iterator[Span]:
     cluster, cost = clock.cluster, clock.cost
     alike = cluster.stragglers is None and not isinstance(cluster.speed, tuple)
+    if not alike and cluster.nodes * steps > MAX_NODE_STEPS:
+        raise ValueError(
+            f"{steps:,} steps of {cluster.nodes:,} nodes that differ are too many to play: the"
+            f" limit on their product is {MAX_NODE_STEPS:,}; give fewer steps, or use predict"
+        )
     lanes = ["each node"] if alike else [f"node {n}" for n in range(cluster.nodes)[:NODES_SHOWN]]
     parts = np.cumsum([0, cost.compute_seconds, cost.sharding_seconds, cost.optimizer_seconds])
     starts = np.zeros(len(lanes))

@@ -17,6 +17,7 @@ from simulator.costs.step.playback import Pace, play
 CYCLES_PLAYED = 6
 MOST_STEPS_PLAYED = 4000
 MOST_DRAWS = 4_000_000
+MAX_SWEPT_DRAWS = 500_000_000
 
 
 def mean_and_peak_seconds(cost: StepCost, pace: Pace) -> tuple[Numbers, Numbers]:
@@ -49,6 +50,12 @@ def _played(cost: StepCost, pace: Pace) -> tuple[Numbers, Numbers]:
     """
     work = cost.work_seconds * pace.slowness.max()
     steps, warm_up = _steps_to_play(cost.transfers, pace)
+    draws, clusters = len(steps) * len(pace.slowness), math.prod(cost.shape)
+    if pace.stragglers and draws * clusters > MAX_SWEPT_DRAWS:
+        raise ValueError(
+            f"with a delay and stragglers among {len(pace.slowness):,} nodes, the limit is"
+            f" {MAX_SWEPT_DRAWS // draws:,} links in one sweep, not {clusters:,}"
+        )
     extra: Numbers = 0.0
     longest: Numbers = 0.0
     before: Numbers = 0.0

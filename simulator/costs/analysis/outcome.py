@@ -15,7 +15,7 @@ from simulator.costs.step.memory import USABLE_SHARE, memory_parts
 from simulator.costs.step.playback import Pace
 
 
-def figures(job: Job, plan: Plan, network: Network, pace: Pace) -> dict[str, Any]:
+def outcome(job: Job, plan: Plan, network: Network, pace: Pace) -> dict[str, Any]:
     """The numeric fields of `Prediction`, by name."""
     cost = price_step(job, plan, network)
     step, peak = mean_and_peak_seconds(cost, pace)

@@ -1,0 +1,68 @@
+"""What tables and plots call a scheme. Its text form leaves out defaults, which readers need."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import fields, make_dataclass
+from typing import Any
+
+import detonation as dt
+from detonation.driver import Options, written
+
+
+def spelt_out(
+    labels: Iterable[str], schemes: Sequence[dt.Scheme] | None = None, omit: Collection[str] = ()
+) -> list[str]:
+    """Each label that is a scheme's text form, with the defaults that say how much it sends.
+
+    A label that is only a part of another of its family also gets the options that they differ in.
+
+    Args:
+        schemes: What each row ran. No default is added that is not true of it.
+        omit: Options that are shown elsewhere, as in a column of their own.
+
+    >>> spelt_out(["random", "full", "full:wire=bf16", "my own"])
+    ['random:fraction=1/16', 'full:wire=fp32', 'full:wire=bf16', 'my own']
+    """
+    given = list(labels)
+    labels = list(given)
+    read = {n: scheme for n, label in enumerate(labels) if (scheme := _read(label))}
+    stated = {n: written(scheme) | _amounts(scheme) for n, scheme in read.items()}
+    for n, scheme in read.items():
+        names = set(stated[n])
+        for m, other in read.items():
+            if type(other) is type(scheme) and _alike(scheme, other, stated[n]) == stated[n]:
+                names |= stated[m]
+        names = written(scheme) | _alike(scheme, schemes[n] if schemes else scheme, names)
+        labels[n] = _text(scheme, names - set(omit))
+    return labels if omit or len(set(labels)) == len(set(given)) else given
+
+
+def _read(label: str) -> dt.Scheme | None:
+    try:
+        scheme = dt.parse_scheme(label)
+    except ValueError:
+        return None
+    name, _, options = label.partition(":")
+    is_text_form = name == str(scheme).partition(":")[0] and " " not in options
+    return scheme if is_text_form else None
+
+
+def _amounts(scheme: dt.Scheme) -> set[str]:
+    names = {"period", "fraction", scheme.knob and scheme.knob.option}
+    return {field.name for field in fields(scheme) if field.name in names}
+
+
+def _alike(scheme: dt.Scheme, other: dt.Scheme, names: set[str]) -> set[str]:
+    return {name for name in names if getattr(scheme, name) == getattr(other, name, None)}
+
+
+def _text(scheme: dt.Scheme, names: set[str]) -> str:
+    """A record whose options have no defaults writes them all."""
+    values = {own.name: getattr(scheme, own.name) for own in fields(scheme) if own.name in names}
+    record = make_dataclass(
+        str(scheme).partition(":")[0],
+        [(name, Any) for name in values],
+        bases=(Options,),
+        namespace={"_written_last": scheme._written_last},
+        frozen=True,
+    )
+    return str(record(**values))
