@@ -6,7 +6,9 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
+from nbclient.util import run_sync
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -31,16 +33,31 @@ def test_there_are_six_in_order():
     assert [path.name[0] for path in NOTEBOOKS] == list("123456")
 
 
+@pytest.fixture(scope="module")
+def kernel():
+    """One for all, since importing torch takes longer than most of them do."""
+    env = os.environ | {"DETONATION_QUICK": "1", "OMP_NUM_THREADS": "1"}
+    env["TQDM_DISABLE"] = "1"  # `make lab` installs the widgets that would show bars.
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
+    env.pop("MPLBACKEND", None)  # The kernel then picks the inline one.
+    manager = AsyncKernelManager()
+    run_sync(manager.start_kernel)(env=env)
+    yield manager
+    run_sync(manager.shutdown_kernel)(now=True)
+
+
 @each_notebook
-def test_it_runs_and_shows_what_was_committed(path, tmp_path, monkeypatch):
-    monkeypatch.setenv("DETONATION_QUICK", "1")
-    monkeypatch.setenv("TQDM_DISABLE", "1")  # `make lab` installs the widgets that would show bars.
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-    monkeypatch.delenv("MPLBACKEND", raising=False)  # The kernel then picks the inline one.
+def test_it_runs_and_shows_what_was_committed(path, kernel, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     committed = what_is_shown(notebook)
-    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    fresh_start = f"import os\nos.chdir({str(tmp_path)!r})\n%reset -f"
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(fresh_start))
+    client = NotebookClient(notebook, km=kernel, timeout=600)
+    try:
+        client.execute()
+    finally:
+        client.kc.stop_channels()
+    del notebook.cells[0]
     assert what_is_shown(notebook) == committed
     left_behind = {entry.name for entry in tmp_path.iterdir()}
     assert left_behind <= {".hypothesis"}  # Hypothesis makes that cache by itself.

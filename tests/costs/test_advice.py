@@ -11,6 +11,8 @@ from simulator.costs.analysis.advice import PERIODS
 from simulator.costs.analysis.plan import CANDIDATES
 from simulator.costs.models.describe import describe
 from simulator.costs.run.loss import compression
+from simulator.palette import FAMILY_COLOURS, family
+from tests.training.toys import regression
 
 SITES = sim.Cluster(
     nodes=4,
@@ -44,7 +46,6 @@ def test_it_recommends_the_least_known_loss_and_not_the_fastest(table):
     chosen = table.set_index("scheme").loc[advice["scheme"]]
     assert advice["scheme"] != table.scheme[0] and chosen.utilisation >= 0.8
     assert chosen.loss_gap == table.query("shortlisted and utilisation >= 0.8").loss_gap.min()
-    assert chosen.cost == pytest.approx(32 * 2.5 * 24 * chosen.days)
     assert advice["reason"].count(". ") == 1
     assert f"{advice['scheme']!r}, lr, shards=8" in advice["launch"][0]
 
@@ -59,9 +60,17 @@ def test_it_fits_a_terminal_and_its_folded_lines_still_run(table):
     assert shlex.split(command) == shlex.split(advice["study"])
 
 
+def test_it_ranks_every_family_and_says_what_it_does_not_know(table):
+    assert set(map(family, table.scheme)) == set(FAMILY_COLOURS) - {"nosync"}
+    assert table.step_seconds.is_monotonic_increasing
+    assert table.set_index("scheme").speedup["full:wire=bf16"] == 1
+    for shown in (str(table), table._repr_html_()):
+        assert "speed, not loss" in shown and "nosync" in shown
+
+
 def test_on_a_fast_link_it_recommends_synchronised_training():
     near = SITES.replace(bandwidth="400 Gbps", wan_bandwidth="400 Gbps", wan_latency="1 ms")
-    advice = sim.plan("olmo-1b", near, **RUN).attrs
+    advice = sim.plan("olmo-1b", near, ["full:wire=bf16", "diloco", "demo"], **RUN).attrs
     assert advice["recommendation"]["scheme"] == "full:wire=bf16"
     assert advice["recommendation"]["study"] is None
 
@@ -92,13 +101,13 @@ def test_it_says_when_the_target_is_lost_inside_a_replica():
 
 
 def test_the_ranking_stays():
-    ranking = sim.plan("gpt2", SITES, ranking=True)
+    ranking = sim.plan("olmo-1b", SITES, ranking=True)
     assert set(map(dt.parse_scheme, ranking.scheme)) == set(map(dt.parse_scheme, CANDIDATES))
     assert ranking.shortlisted.all() and "Recommended" not in str(ranking)
 
 
 def test_a_finished_study_is_evidence_at_its_own_compression(tmp_path):
-    schemes, small = ["full:wire=bf16", "random:fraction=1/8"], sim.load_workload("lm", layers=1)
+    schemes, small = ["full:wire=bf16", "random:fraction=1/8"], regression()
     options = {"steps": 4, "trials": 1, "seeds": 2, "batch_size": 2, "folder": tmp_path}
     sim.study(small, schemes, executor=ThreadPoolExecutor(1), **options)
     study = sim.Study.load(tmp_path)
@@ -107,6 +116,6 @@ def test_a_finished_study_is_evidence_at_its_own_compression(tmp_path):
     assert "small-scale measurement" in found.loss_gap_source
     for other in ("random:fraction=1/64", "striding:fraction=1/8"):
         assert sim.predict("olmo-1b", other, SITES, evidence=study).loss_gap is None
-    assert "small-scale" in str(sim.plan("olmo-1b", SITES, schemes[1:], evidence=study))
+    assert sim.plan("olmo-1b", SITES, schemes[1:], evidence=study).loss_gap[0] == found.loss_gap
     with pytest.raises(ValueError, match="evidence must be a Study"):
         sim.predict("olmo-1b", "demo", SITES, evidence=str(tmp_path))

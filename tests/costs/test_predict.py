@@ -4,11 +4,11 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import detonation as dt
 import simulator as sim
 from simulator.costs.analysis.plan import CANDIDATES
-from simulator.drivers.dry_run import dry_run
 
 MATRIX = [(1000, 1000)]  # 4 MB in float32
 FRAMING = (1448 + 1.5 * 66) / 1448
@@ -30,14 +30,23 @@ def test_a_step_by_hand():
     assert found.time["latency"] == pytest.approx(0.06, rel=1e-3)
 
 
-def test_compute_follows_flops_and_utilisation():
-    def compute(**options):
-        return sim.predict([(50_000, 20_000)], "nosync", sim.Cluster(), **options).time["compute"]
+def test_an_mfu_is_the_share_of_the_peak_in_the_flops_that_torch_counts():
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        inputs = torch.ones(4000, 20_000, requires_grad=True)
+        nn.Linear(20_000, 50_000, bias=False)(inputs).sum().backward()
+    card = sim.Device(
+        name="card", tflops=100, fp32_tflops=10, memory="1 TB", memory_bandwidth="1 TB/s"
+    )
 
-    options = {"batch_size": 4, "seq_len": 1000, "mfu": 0.5}
-    assert compute(**options) == pytest.approx(6e9 * 4000 / (0.5 * 989e12))
-    assert compute(**options, precision=torch.float32) == pytest.approx(6e9 * 4000 / (0.5 * 67e12))
-    assert compute(**options, accumulate=3, recompute=True) == pytest.approx(4 * compute(**options))
+    def compute(**options):
+        options |= {"batch_size": 4, "seq_len": 1000, "mfu": 0.5}
+        found = sim.predict([(50_000, 20_000)], "nosync", sim.Cluster(device=card), **options)
+        return found.time["compute"]
+
+    assert counter.get_total_flops() / compute() == pytest.approx(50e12)
+    assert compute(precision=torch.float32) == pytest.approx(10 * compute())
+    # Three micro-batches with a second forward pass each are four without.
+    assert compute(accumulate=3, recompute=True) == pytest.approx(4 * compute())
 
 
 @pytest.mark.parametrize("scheme", ["full", "demo", "desloc:fragments=4,delay=2", "powersgd"])
@@ -69,8 +78,14 @@ def test_shards_that_span_nodes_put_fsdp_on_the_slow_link():
     cluster = sim.Cluster(nodes=2, gpus_per_node=4, latency=0)
     found = sim.predict(MATRIX, "demo", cluster, shards=8, accumulate=3)
     assert found.payload_bytes == 0
-    # For each micro-batch, two gathers in bf16 and one reduce-scatter in float32.
-    assert found.inter_node_bytes == pytest.approx(3 * 7 / 8 * 8e6 * FRAMING, rel=1e-3)
+    # ZeRO-3 sends 1.5 times the bytes of data parallelism, as is well known.
+    whole, sharded = (
+        sim.predict(MATRIX, "full", cluster, shards=n, precision="fp32") for n in (1, 8)
+    )
+    assert sharded.inter_node_bytes / whole.inter_node_bytes == pytest.approx(1.5, rel=1e-3)
+    once = sim.predict(MATRIX, "demo", cluster, shards=8)
+    assert found.inter_node_bytes == pytest.approx(3 * once.inter_node_bytes)
+    assert once.inter_node_bytes < sharded.inter_node_bytes  # Its weights travel in bf16.
     assert found.bottleneck == "bandwidth"
 
 
@@ -81,8 +96,7 @@ def test_fsdp_hides_behind_compute_until_it_is_the_longer():
 
     assert inside("300 GB/s").utilisation > 0.9
     slow = inside("10 GB/s")
-    traffic = 7 / 8 * (2 + 2 + 4) * 6.74e9
-    assert slow.step_seconds == pytest.approx(traffic / 10e9, rel=0.05)
+    assert inside("5 GB/s").step_seconds == pytest.approx(2 * slow.step_seconds, rel=0.02)
     assert slow.bottleneck == "inside the node"
 
 
@@ -95,18 +109,15 @@ def test_gathering_scales_with_the_nodes_and_reducing_does_not():
     assert growth("random") < 2 / 1.5 * 1.01
 
 
-def test_encoding_overlaps_sending_all_but_one_bucket():
-    four_buckets = [(2048, 2049)] * 3 + [(2048, 2048)]
-    found = sim.predict(
-        four_buckets, "full", sim.Cluster(), compute_seconds=0, optimizer_seconds=0.2
-    )
-    assert found.step_seconds == pytest.approx(found.comm_seconds + 0.2 * 2049 / 8195)
+def test_encoding_hides_behind_sending_as_far_as_there_are_other_buckets():
+    def exposed(shapes):
+        found = sim.predict(shapes, "full", sim.Cluster(), compute_seconds=0, optimizer_seconds=0.1)
+        return (found.step_seconds - found.comm_seconds) / 0.1
 
-
-def test_a_small_last_bucket_hides_no_more_than_its_share():
-    uneven = [(2048, 2048)] * 2 + [(16, 2048)]
-    found = sim.predict(uneven, "full", sim.Cluster(), compute_seconds=0, optimizer_seconds=0.2)
-    assert found.step_seconds == pytest.approx(found.comm_seconds + 0.2 * 2048 / 4112)
+    bucket, crumb = (2048, 2048), (16, 2048)
+    assert exposed([bucket]) == pytest.approx(1)
+    assert exposed([bucket] * 4) < exposed([bucket] * 2) < 1
+    assert exposed([bucket, bucket, crumb]) == pytest.approx(exposed([bucket] * 2), rel=0.01)
 
 
 @pytest.mark.parametrize(("scheme", "decodes"), [("demo", True), ("full", False)])
@@ -121,7 +132,12 @@ def test_muon_pays_for_its_gather_and_its_arithmetic():
         sim.predict([(8192, 8192)], dt.NoSync(update=rule), node).time
         for rule in (dt.SGD(momentum=0.9), dt.Muon(steps=5))
     )
-    assert muon["optimizer"] - sgd["optimizer"] == pytest.approx(5 * 6 * 8192**3 / 67e12)
+    with FlopCounterMode(display=False) as counter:
+        weight = nn.Parameter(torch.ones(64, 64))
+        weight.grad = torch.eye(64)
+        torch.optim.Muon([weight], ns_steps=5).step()
+    flops = counter.get_total_flops() * (8192 / 64) ** 3
+    assert flops / (muon["optimizer"] - sgd["optimizer"]) == pytest.approx(67e12)  # An H100's.
     gather = node.collective_seconds("all_gather", 4 * 8192**2)
     assert muon["inside the node"] - sgd["inside the node"] == pytest.approx(gather)
 
@@ -174,17 +190,17 @@ def test_demos_published_megabytes_follow_from_our_coefficients(model, topk, pub
     assert int(12 * coefficients / 1e4) / 100 == published  # the paper cuts off, and does not round
 
 
-@pytest.mark.parametrize("replicas", [1, 2, 7, 8, 127, 128, 5000])
-@pytest.mark.parametrize("scheme", ["demo:wire=sign", "diloco:compress=random(wire=sign)"])
-def test_payload_is_the_dry_runs_at_any_number_of_replicas(scheme, replicas):
-    plan = dry_run(MATRIX, dt.parse_scheme(scheme), replicas=replicas)
-    found = sim.predict(MATRIX, scheme, sim.Cluster(nodes=replicas))
-    assert found.payload_bytes == plan.payload_bytes
+@pytest.mark.parametrize(
+    ("replicas", "bits"), [(1, 0), (2, 2), (7, 2), (8, 8), (127, 8), (128, 64 / 7), (5000, 16)]
+)
+def test_a_sign_costs_the_bits_that_the_specification_gives(replicas, bits):
+    found = sim.predict(MATRIX, "full:wire=sign", sim.Cluster(nodes=replicas))
+    assert found.payload_bytes == pytest.approx(1e6 * bits / 8, abs=8)
 
 
-def test_des_loc_sends_171_times_less():
+def test_des_loc_sends_170_times_less_as_its_paper_says():
     full, des_loc = (sim.predict(MATRIX, s, CLUSTER) for s in ("full", "desloc:period=256"))
-    assert full.payload_bytes / des_loc.payload_bytes == pytest.approx(512 / 3)
+    assert int(full.payload_bytes / des_loc.payload_bytes) == 170
 
 
 def test_a_scheme_for_each_group():

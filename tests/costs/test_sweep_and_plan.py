@@ -9,7 +9,7 @@ from torch import nn
 
 import simulator as sim
 from simulator.costs.analysis.sweep import RESULTS
-from simulator.palette import FAMILY_COLOURS, colour, family
+from simulator.palette import colour
 
 SHAPES = [(2048, 2048)] * 3 + [(100,)]
 CLUSTER = sim.Cluster(nodes=4, gpus_per_node=8, bandwidth="1 Gbps", latency="10 ms")
@@ -133,15 +133,6 @@ def test_the_map_passes_over_what_does_not_fit():
 def test_bad_grids_are_refused(grid, message):
     with pytest.raises(ValueError, match=message):
         sim.sweep(SHAPES, "full", **grid)
-
-
-def test_a_plan_ranks_every_family_and_says_what_it_does_not_know():
-    ranking = sim.plan("t5-small", CLUSTER)
-    assert set(map(family, ranking.scheme)) == set(FAMILY_COLOURS) - {"nosync"}
-    assert ranking.step_seconds.is_monotonic_increasing
-    assert ranking.set_index("scheme").speedup["full:wire=bf16"] == 1
-    for shown in (str(ranking), ranking._repr_html_()):
-        assert "speed, not loss" in shown and "nosync" in shown
 
 
 @pytest.mark.parametrize("scheme", ["demo", "diloco:fragments=4,delay=2"])

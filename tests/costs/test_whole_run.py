@@ -11,11 +11,12 @@ MATRIX = [(1000, 1000)]
 HOUR = 3600
 FAILING = sim.Cluster(nodes=6, node_mtbf="12 h", restart_time="20 min")
 ONE_SECOND = {"compute_seconds": 1, "optimizer_seconds": 0, "batch_size": 1, "seq_len": 1}
+LIVES = np.random.default_rng(0).exponential(12 * HOUR, (6, 100_000))
 
 
 def simulated_goodput(nodes, stretch, saving=0.0):
     """Of nodes that stop together, and keep only the stretches of work that they finished."""
-    lives = np.random.default_rng(0).exponential(12 * HOUR, (100_000, nodes)).min(axis=1)
+    lives = LIVES[:nodes].min(axis=0)
     return (lives // (stretch + saving) * stretch).sum() / (lives + 20 * 60).sum()
 
 

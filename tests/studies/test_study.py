@@ -5,12 +5,14 @@ import io
 import json
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -148,7 +150,7 @@ def test_an_optimum_at_an_edge_is_warned_of(in_turn):
 
 def test_a_stopped_study_goes_on_and_more_is_added(tmp_path, in_turn):
     def run(executor, schemes=("full", "demo"), folder=tmp_path, **options):
-        options = SMALL | {"trials": 8} | options
+        options = SMALL | {"trials": 7} | options
         return sim.study(regression(), schemes, folder=folder, executor=executor, **options)
 
     whole, stopped, resumed = in_turn(), in_turn(most=13), in_turn()
@@ -156,13 +158,13 @@ def test_a_stopped_study_goes_on_and_more_is_added(tmp_path, in_turn):
     with pytest.raises(KeyboardInterrupt):
         run(stopped)
     assert run(resumed).table.equals(expected.table)
-    assert len(stopped.tasks) + len(resumed.tasks) == len(whole.tasks) == 20
+    assert len(stopped.tasks) + len(resumed.tasks) == len(whole.tasks) == 18
 
-    longer = run(more := in_turn(), ["full", "demo", "nosync"], trials=9, seeds=3)
+    longer = run(more := in_turn(), ["full", "demo", "nosync"], trials=8, seeds=3)
     searched = [type(task["scheme"]).__name__ for task in more.tasks if task["seed"] == 0]
-    assert sorted(searched) == ["DeMo", "Full", *["NoSync"] * 9]
+    assert sorted(searched) == ["DeMo", "Full", *["NoSync"] * 8]
     assert (
-        longer.trials.query("trial < 8 and scheme != 'nosync'")
+        longer.trials.query("trial < 7 and scheme != 'nosync'")
         .reset_index(drop=True)
         .equals(expected.trials)
     )
@@ -229,64 +231,61 @@ def test_a_mistake_leaves_the_folder_free(options, message, tmp_path, in_turn):
     assert not list(tmp_path.iterdir())
 
 
-def test_every_executor_gives_the_same_figures(tmp_path, in_turn):
+def test_every_executor_gives_the_same_figures(tmp_path, in_turn, monkeypatch):
     distributed, submitit = map(pytest.importorskip, ("distributed", "submitit"))
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
 
     @dataclass(frozen=True, kw_only=True)
     class Halved(dt.Rule):  # No worker can import it.
         def direction(self, g, states, ages):
             return g.sign() / 2
 
-    def table(executor):
-        dropping = regression(lambda: mlp().insert(1, nn.Dropout()))
-        return sim.study(
-            dropping,
-            dt.Full(update=Halved()),
-            executor=executor,
-            **SMALL | {"trials": 1, "seeds": 1},
-        ).table
+    dropping = regression(lambda: mlp().insert(1, nn.Dropout()))
+    run = partial(sim.study, dropping, dt.Full(update=Halved()), steps=6, trials=1)
+    # submitit starts a process for each run, so the search is done once for all.
+    run(seeds=[9], folder=tmp_path / "searched", executor=in_turn())
 
-    expected = table(in_turn())
+    def table(name, executor):
+        folder = shutil.copytree(tmp_path / "searched", tmp_path / name)
+        return run(seeds=1, folder=folder, executor=executor).table
+
+    expected = table("in turn", in_turn())
     assert math.isnan(expected["val_loss_low"][0])  # One seed gives no interval.
-    assert table(None).equals(expected)
+    assert table("default", None).equals(expected)
     with ThreadPoolExecutor(2) as threads:
-        assert table(threads).equals(expected)
-    local = {
-        "host": "127.0.0.1",
-        "dashboard_address": None,
-        "n_workers": 1,
-        "threads_per_worker": 2,
-    }
+        assert table("threads", threads).equals(expected)
+    local = {"host": "127.0.0.1", "dashboard_address": None, "n_workers": 1, "processes": False}
     with distributed.LocalCluster(**local) as cluster, distributed.Client(cluster) as client:
-        assert table(client.get_executor()).equals(expected)
-    assert table(submitit.AutoExecutor(tmp_path, cluster="local")).equals(expected)
+        assert table("dask", client.get_executor()).equals(expected)
+    slurm = submitit.AutoExecutor(tmp_path / "logs", cluster="local")
+    assert table("submitit", slurm).equals(expected)
 
 
 SCRIPT = """
 import simulator as sim
 from tests.training.toys import regression
 
-sim.study(regression(), ["full", "nosync"], steps=150, trials=6, seeds=2, folder="{}")
+sim.study(regression(), "full", steps=20, trials=6, seeds=1000, folder="{}")
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="finds children through /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="is tried only with Linux's signals")
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "a kill"])
 def test_a_script_that_is_stopped_leaves_no_worker_and_loses_no_trial(stop, tmp_path, in_turn):
     folder = tmp_path / "study"
     (tmp_path / "script.py").write_text(SCRIPT.format(folder))
     process = subprocess.Popen(
         [sys.executable, tmp_path / "script.py"],
-        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])},
+        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "LOKY_MAX_CPU_COUNT": "1"},
         stderr=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     )
-    while len(list(folder.glob("*/trial-*.json"))) < 2:
+    while len(list(folder.glob("*/trial-?.json"))) < 2:
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.01)
     process.send_signal(stop)
     process.communicate(timeout=60)  # Workers hold the pipe open for as long as they live.
-    kept, executor = len(list(folder.glob("*/trial-*.json"))), in_turn()
-    options = {"steps": 150, "trials": 6, "seeds": 2, "folder": folder, "executor": executor}
-    sim.study(regression(), ["full", "nosync"], **options)
-    assert 0 < len(executor.tasks) == 16 - kept
+    assert process.returncode == -stop
+    kept, executor = len(list(folder.glob("*/trial-?.json"))), in_turn()
+    sim.study(regression(), "full", steps=20, trials=6, folder=folder, executor=executor)
+    assert sum(task["seed"] == 0 for task in executor.tasks) == 6 - kept

@@ -25,6 +25,9 @@ def restarting(
 ) -> Goodput:
     """Any failure, once in `mtbf` seconds, sends all back to the last checkpoint (Daly, 2006).
 
+    With M for `mtbf`, R for `restart`, and a checkpoint that takes C after every T of work, the
+    share is T / ((M + R)(exp((T + C) / M) - 1)). The default `interval` is the T that is best.
+
     >>> [round(float(own), 2) for own in restarting(86400, restart=600, saving=30)]
     [0.97, 2256.88]
     """

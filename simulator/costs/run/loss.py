@@ -66,7 +66,12 @@ def compression(scheme: dt.Scheme, model: Architecture) -> float:
 
 def law(constants: Sequence[float], setting: Setting) -> float:
     """Each doubling of the replicas costs a step of loss, which grows with the period and shrinks
-    with the model. With one replica, the outer momentum gains a little."""
+    with the model. With one replica, the outer momentum gains a little.
+
+    For P parameters, n replicas and a period of H, the gap is
+    step * (1e9 / P)^by_size * log2(n)^by_replicas * (H / 30)^by_period - gain,
+    where eager updates multiply the first term by `eager`.
+    """
     step, by_size, by_replicas, by_period, eager, gain = constants
     apart = math.log2(setting.replicas) ** by_replicas * (setting.period / 30) ** by_period
     return step * (1e9 / setting.parameters) ** by_size * apart * eager**setting.eager - gain

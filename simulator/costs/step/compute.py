@@ -1,5 +1,8 @@
 """How long the forward and backward passes take: products, attention, and moving memory.
 
+A micro-batch takes the sum of three times: its FLOPs at the share of the peak that a large product
+attains, its activations' way through memory, and the weights' own.
+
 tests/benchmarks/throughput.py fits the constants to published runs, and checks them on model sizes
 that it leaves out.
 """
@@ -12,6 +15,7 @@ from simulator.costs.step.job import VALUE_BYTES, Job
 from simulator.costs.units import Duration
 
 CPU_MFU = 0.4  # A round figure.
+RECOMPUTED = 4 / 3  # A second forward pass, where a backward pass costs two.
 # A round figure for the kernels that one tensor needs in a forward and backward pass. It is a floor
 # that only small models meet, whose FLOPs alone would take microseconds on a GPU.
 LAUNCH_SECONDS_PER_TENSOR = 50e-6
@@ -62,7 +66,7 @@ def _ideal_seconds(job: Job) -> float:
 def _arithmetic_seconds(job: Job) -> float:
     """For one micro-batch."""
     model, device = job.architecture, job.device
-    again = 4 / 3 if job.recompute else 1
+    again = RECOMPUTED if job.recompute else 1
     if mfu := _given_mfu(job):
         return again * _ideal_seconds(job) / mfu
     attention = model.attention_flops_per_token(job.seq_len)
@@ -79,6 +83,5 @@ def _arithmetic_seconds(job: Job) -> float:
 
 
 def _launch_seconds(job: Job) -> float:
-    return (
-        LAUNCH_SECONDS_PER_TENSOR * len(job.architecture.shapes) * (4 / 3 if job.recompute else 1)
-    )
+    again = RECOMPUTED if job.recompute else 1
+    return again * LAUNCH_SECONDS_PER_TENSOR * len(job.architecture.shapes)

@@ -1,4 +1,7 @@
-"""The price of each part of a step: the passes, the optimizer, and every transfer."""
+"""The price of each part of a step: the passes, the optimizer, and every transfer.
+
+Transfers follow the backward pass and do not overlap it. `playback` puts the parts in order.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple

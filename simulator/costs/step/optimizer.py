@@ -17,6 +17,7 @@ HOST_SECONDS_PER_OPERATION = 61e-6
 def own_seconds(job: Job, plan: Plan) -> Numbers:
     if job.optimizer_seconds is not None:
         return job.optimizer_seconds
+    # A gradient is read; a weight and a state are read and written. All are float32.
     gradients_and_weights = 3 * 4 * job.architecture.trainable / job.shards
     gathered = sum(
         message.nbytes / stage.timing.period
