@@ -254,7 +254,8 @@ def test_every_executor_gives_the_same_figures(tmp_path, in_turn, monkeypatch):
     assert table("default", None).equals(expected)
     with ThreadPoolExecutor(2) as threads:
         assert table("threads", threads).equals(expected)
-    local = {"host": "127.0.0.1", "dashboard_address": None, "n_workers": 1, "processes": False}
+    local = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": None}
+    local |= {"n_workers": 1, "processes": False}
     with distributed.LocalCluster(**local) as cluster, distributed.Client(cluster) as client:
         assert table("dask", client.get_executor()).equals(expected)
     slurm = submitit.AutoExecutor(tmp_path / "logs", cluster="local")
