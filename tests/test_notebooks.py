@@ -13,6 +13,16 @@ from nbclient.util import run_sync
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 LARGEST_BYTES = 750_000
+# Runs of two steps would spend most of their time on the validation split.
+FRESH_START = """
+import os
+import simulator
+from tests.training.toys import briefly_validated
+
+simulator.load_workload = briefly_validated
+os.chdir({folder!r})
+%reset -f
+"""
 
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
@@ -50,7 +60,7 @@ def kernel():
 def test_it_runs_and_shows_what_was_committed(path, kernel, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     committed = what_is_shown(notebook)
-    fresh_start = f"import os\nos.chdir({str(tmp_path)!r})\n%reset -f"
+    fresh_start = FRESH_START.format(folder=str(tmp_path))
     notebook.cells.insert(0, nbformat.v4.new_code_cell(fresh_start))
     client = NotebookClient(notebook, km=kernel, timeout=600)
     try:

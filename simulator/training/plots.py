@@ -67,7 +67,7 @@ def plot_curves(
 ) -> "Figure":
     """Two columns of the runs' histories against each other, with a panel for each comparison.
 
-    Panels of one workload share their axes.
+    Panels share their axes if their workloads have the same name.
 
     Args:
         panels: From each panel's title to a `Comparison`, or to any dict of labelled runs. There

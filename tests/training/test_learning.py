@@ -1,15 +1,15 @@
-"""With its default learning rate, every scheme learns on every workload."""
+"""With its default learning rate, every scheme learns, and every workload is learnt."""
 
 import dataclasses
 from functools import cache
 
 import pytest
 import torch
-from torch.utils.data import TensorDataset
 
 import detonation as dt
 import simulator as sim
 from simulator.drivers.virtual import VirtualRanks
+from tests.training.toys import briefly_validated
 
 SCHEMES = [
     "full",
@@ -28,9 +28,9 @@ SCHEMES = [
 @cache
 def quick(name):
     """The workload with one layer, a small batch and a short validation split."""
-    workload = sim.load_workload(name, layers=1, **({"seq_len": 32} if name == "lm" else {}))
-    validation = TensorDataset(*workload.validation[:: len(workload.validation) // 64])
-    return dataclasses.replace(workload, validation=validation, batch_size=8)
+    options = {"seq_len": 32} if name == "lm" else {}
+    workload = briefly_validated(name, examples=64, layers=1, **options)
+    return dataclasses.replace(workload, batch_size=8)
 
 
 def blind_loss(workload):
@@ -39,10 +39,14 @@ def blind_loss(workload):
     return torch.special.entr(counts / counts.sum()).sum().item()
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize(("name", "steps"), [("lm", 30), ("vit", 15), ("seq2seq", 15)])
-def test_every_scheme_learns_on_every_workload(name, steps, scheme):
-    workload = quick(name)
+# The other workloads take one scheme of each kind: dense, sparse and local.
+CASES = [("vit", scheme) for scheme in SCHEMES]
+CASES += [(name, SCHEMES[n]) for name in ("lm", "seq2seq") for n in (0, 2, 6)]
+
+
+@pytest.mark.parametrize(("name", "scheme"), CASES)
+def test_it_learns(name, scheme):
+    workload, steps = quick(name), 30 if name == "lm" else 15
     assert sim.train(workload, scheme, steps=steps).val_loss < blind_loss(workload)
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import detonation as dt
 import simulator as sim
-from tests.training.toys import Irregular, mlp, one_vector, regression
+from tests.training.toys import Irregular, briefly_validated, mlp, one_vector, regression
 
 SLOW = sim.Cluster(nodes=2, gpus_per_node=2, bandwidth=["100 kbps", "1 Mbps"])
 
@@ -43,7 +43,7 @@ def test_a_saved_run_is_whole_and_can_be_retimed(tmp_path):
 
 @pytest.mark.parametrize("name", ["lm", "vit", "seq2seq"])
 def test_a_built_in_model_is_built_anew(name, tmp_path):
-    workload = sim.load_workload(name, layers=1)
+    workload = briefly_validated(name, layers=1)
     run = sim.train(workload, "full", steps=1, batch_size=2)
     run.save(tmp_path / "run")
     assert workload.validation_loss(sim.Run.load(tmp_path / "run").model) == run.val_loss

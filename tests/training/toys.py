@@ -1,10 +1,13 @@
 """Workloads small enough to train in milliseconds."""
 
+from dataclasses import replace
+
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import simulator as sim
+from simulator.workloads import load_workload
 
 
 def mlp():
@@ -40,6 +43,13 @@ def regression(model=mlp, loss=squared_error):
         loss=loss,
         batch_size=8,
     )
+
+
+def briefly_validated(*arguments, examples=8, **options):
+    """A built-in workload, with only a few examples from across its validation split."""
+    whole = load_workload(*arguments, **options)
+    spread = whole.validation[:: len(whole.validation) // examples]
+    return replace(whole, validation=TensorDataset(*spread))
 
 
 def one_vector(rows, size=1):
