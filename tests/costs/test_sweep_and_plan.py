@@ -8,7 +8,7 @@ import pytest
 from torch import nn
 
 import simulator as sim
-from simulator.costs.analysis.sweep import RESULTS
+from simulator.costs.analysis.outcome import RESULTS
 from simulator.palette import colour
 
 SHAPES = [(2048, 2048)] * 3 + [(100,)]

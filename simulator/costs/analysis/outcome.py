@@ -14,6 +14,13 @@ from simulator.costs.step.job import Job
 from simulator.costs.step.memory import USABLE_SHARE, memory_parts
 from simulator.costs.step.playback import Pace
 
+# Those that are a column of a sweep or a plan.
+RESULTS = (
+    *("payload_bytes", "inter_node_bytes", "inter_site_bytes", "comm_seconds", "step_seconds"),
+    *("peak_step_seconds", "utilisation", "tokens_per_second", "goodput", "days", "cost"),
+    *("loss_gap", "memory_bytes", "fits", "bottleneck"),
+)
+
 
 def outcome(job: Job, plan: Plan, network: Network, pace: Pace) -> dict[str, Any]:
     """The numeric fields of `Prediction`, by name."""

@@ -20,9 +20,9 @@ from simulator.costs.analysis.advice import (
     mildest,
     study_command,
 )
-from simulator.costs.analysis.outcome import outcome
+from simulator.costs.analysis.outcome import RESULTS, outcome
 from simulator.costs.analysis.predict import Prediction, predict
-from simulator.costs.analysis.sweep import RARELY_SHOWN, RESULTS, as_list
+from simulator.costs.analysis.sweep import RARELY_SHOWN, as_list
 from simulator.costs.analysis.table import Table
 from simulator.costs.hardware.cluster import Cluster
 from simulator.costs.models.describe import Model, describe

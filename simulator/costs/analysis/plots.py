@@ -9,7 +9,7 @@ import pandas as pd
 from pandas.api.types import is_bool_dtype, is_numeric_dtype
 
 from detonation.driver import one_of
-from simulator.costs.analysis.sweep import RESULTS
+from simulator.costs.analysis.outcome import RESULTS
 from simulator.costs.analysis.table import heading, scheme_labels, show, without_unit
 from simulator.figures import legend_below, new_figure, open_frame
 from simulator.palette import MARKERS, line_styles
@@ -79,8 +79,8 @@ def plot_sweep(frame: pd.DataFrame, x: str | None = None, y: str = "step_seconds
         for scheme, style, marker in zip(schemes, styles, cycle(MARKERS), strict=False):
             line = rows[rows["scheme"] == scheme].sort_values(x)
             # Hollow markers of different shapes show where one line lies on another.
-            marks = {"marker": marker, "markevery": 1 + len(line) // 12, "fillstyle": "none"}
-            axes.plot(line[x], line[y], **style | marks)
+            style |= {"marker": marker, "markevery": 1 + len(line) // 12}
+            axes.plot(line[x], line[y], fillstyle="none", **style)
         title = (f"{_label(name)}: {show(name, v)}" for name, v in zip(others, values, strict=True))
         axes.set_title("\n".join(title), fontsize="medium", parse_math=False)
         open_frame(axes)

@@ -1,9 +1,8 @@
 """`sweep`: predictions over a grid."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields, replace
-from functools import cache
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields
 from itertools import islice, product
 from math import prod
 from os import PathLike
@@ -15,33 +14,22 @@ from torch import nn
 
 import detonation as dt
 from detonation.driver import one_of
+from simulator.costs.analysis.batches import LINKS, batcher, price_batches
 from simulator.costs.analysis.knobs import with_option
-from simulator.costs.analysis.outcome import outcome
 from simulator.costs.analysis.table import Table
 from simulator.costs.hardware.cluster import OPTIONS, Cluster
-from simulator.costs.hardware.collectives import Network
 from simulator.costs.models.architecture import Architecture
 from simulator.costs.models.describe import Model, describe
-from simulator.costs.run.loss import loss_gap
-from simulator.costs.step.demand import find_demand, make_job
-from simulator.costs.step.job import Job, Options, check_shards
-from simulator.costs.step.playback import Pace
-from simulator.drivers.dry_run import message_formats
+from simulator.costs.step.job import Options
 from simulator.workloads import Workload
 
 MAX_POINTS = 1_000_000
-RESULTS = (
-    *("payload_bytes", "inter_node_bytes", "inter_site_bytes", "comm_seconds", "step_seconds"),
-    *("peak_step_seconds", "utilisation", "tokens_per_second", "goodput", "days", "cost"),
-    *("loss_gap", "memory_bytes", "fits", "bottleneck"),
-)
 RARELY_SHOWN = ("comm_seconds", "peak_step_seconds", "tokens_per_second")
 # In the order in which they give way in a terminal. The options that vary never do.
 _OPTIONAL = (
     *("payload_bytes", "memory_bytes", "inter_node_bytes", "goodput", "inter_site_bytes"),
     *("loss_gap", "bottleneck", "utilisation", "cost"),
 )
-_LINKS = ("bandwidth", "latency", "intra_bandwidth", "intra_latency", "host_bandwidth")
 _WAN = {"wan_bandwidth": "bandwidth", "wan_latency": "latency"}
 _ALWAYS_LISTED = ("nodes", "gpus_per_node", "bandwidth_mbps", "latency_ms")
 
@@ -88,7 +76,7 @@ def sweep(
     clusters = [base.replace(**change) if change else base for base in bases for change in changes]
     settings = list(_combinations({name: axes[name] for name in axes if name not in OPTIONS}))
     shardings, described = axes.get("shards", [None]), _describe(clusters)
-    batches = _batcher(clusters, shardings)
+    batches = batcher(clusters, shardings)
     swept = [n for n in axes if n not in OPTIONS and (len(axes[n]) > 1 or n in of_schemes)]
     architectures, frames = [*map(describe, models)], []
     names = _told_apart(architectures, lambda own: own.name)
@@ -98,7 +86,7 @@ def sweep(
         own = {name: value for name, value in options.items() if name in Options.__annotations__}
         for name in (field.name for field in fields(scheme) if field.name in options.keys() - own):
             scheme = with_option(scheme, name, options[name])
-        results = _results(architecture, scheme, cast(Options, own), batches(scheme))
+        results = price_batches(architecture, scheme, cast(Options, own), batches(scheme))
         frames.append(labels | described | chosen | results)
     table = Table(pd.concat(map(pd.DataFrame, frames), ignore_index=True))
     listed = ("model", "goodput", "loss_gap", *_ALWAYS_LISTED)
@@ -140,84 +128,12 @@ def _combinations(axes: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
     return (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
 
 
-class _Batch:
-    """Clusters that differ only in their links and number of nodes, and are priced as arrays."""
-
-    def __init__(self, clusters: list[Cluster]) -> None:
-        self.first = clusters[0]
-        self.nodes = np.array([cluster.nodes for cluster in clusters])
-        self.of_each_size = {cluster.nodes: cluster for cluster in clusters}.values()
-        self.network = _stacked([cluster.network() for cluster in clusters])
-
-
-def _stacked(networks: list[Any]) -> Network:
-    first = networks[0]
-    links = {
-        name: np.array([getattr(x, name) for x in networks]) for name in (*_LINKS, "ring_latency")
-    }
-    return replace(first, **links, wan=first.wan and _stacked([x.wan for x in networks]))
-
-
-_Batches = dict[tuple[int, ...], _Batch]  # Each under the positions of its clusters.
-
-
-def _batcher(clusters: list[Cluster], shardings: list[Any]) -> Callable[[dt.Scheme], _Batches]:
-    """A batch has one dry run, so a scheme whose messages change with the replicas has many."""
-    alike: dict[tuple[Hashable, tuple[int, ...]], list[int]] = defaultdict(list)
-    for position, c in enumerate(clusters):
-        shards = (
-            s if isinstance(s, int | np.integer) and s > 0 else c.usual_shards for s in shardings
-        )
-        pace = (c.speed, c.stragglers and (c.stragglers, c.nodes))
-        money = (c.gpu_hour_price, c.egress_gb_price, c.node_mtbf, c.restart_time)
-        mesh = (c.gpus_per_node, c.sites, c.usual_shards)
-        hardware = (mesh, c.device, c.backend, c.transport, c.mtu, pace, money)
-        alike[hardware, tuple(int(c.ranks // s) for s in shards)].append(position)
-    batch = cache(lambda positions: _Batch([clusters[i] for i in positions]))
-
-    def batches(scheme: dt.Scheme) -> _Batches:
-        merged: dict[Hashable, list[int]] = defaultdict(list)
-        for (hardware, counts), own in alike.items():
-            merged[hardware, *(message_formats([scheme], count) for count in counts)] += own
-        return {positions: batch(positions) for positions in map(tuple, merged.values())}
-
-    return batches
-
-
-def _job(architecture: Architecture, batch: _Batch, options: Options) -> Job:
-    """The job on one of the batch's clusters, once the options are known to suit them all."""
-    if options.get("shards") is not None:
-        for cluster in batch.of_each_size:
-            check_shards(options["shards"], cluster)
-    return make_job(architecture, batch.first, options)
-
-
-def _results(
-    architecture: Architecture, scheme: dt.Scheme, options: Options, batches: _Batches
-) -> dict[str, np.ndarray]:
-    parts, known = defaultdict(list), set()
-    for batch in batches.values():
-        job = _job(architecture, batch, options)
-        pace = Pace.of(batch.first, job.shards)
-        every = replace(job, nodes=batch.nodes)
-        found = outcome(every, find_demand(job, scheme), batch.network, pace)
-        counts, places = np.unique(every.replicas, return_inverse=True)
-        gaps = (loss_gap(scheme, architecture, count, None) for count in counts.tolist())
-        found["loss_gap"] = np.array([gap.expected if gap else np.nan for gap in gaps])[places]
-        known |= {name for name in RESULTS if found[name] is not None}
-        for name in RESULTS:
-            value = np.nan if found[name] is None else found[name]
-            parts[name].append(np.broadcast_to(value, batch.nodes.shape))
-    order = np.argsort(np.concatenate(list(batches)))
-    return {name: np.concatenate(values)[order] for name, values in parts.items() if name in known}
-
-
 def _describe(clusters: list[Cluster]) -> dict[str, list[Any]]:
     """Columns for the clusters: the usual ones, and any other that differs between them."""
     networks = [cluster.network() for cluster in clusters]
     columns: dict[str, list[Any]] = {}
     for name in OPTIONS:
-        values = [getattr(each, name) for each in (networks if name in _LINKS else clusters)]
+        values = [getattr(each, name) for each in (networks if name in LINKS else clusters)]
         if name in _WAN:
             values = [getattr(x.wan, _WAN[name], np.nan) for x in networks]
         elif name in ("node_mtbf", "restart_time"):

@@ -1,0 +1,94 @@
+"""Many clusters priced at once, as arrays. It is what makes a large sweep quick."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+import detonation as dt
+from simulator.costs.analysis.outcome import RESULTS, outcome
+from simulator.costs.hardware.cluster import Cluster
+from simulator.costs.hardware.collectives import Network
+from simulator.costs.models.architecture import Architecture
+from simulator.costs.run.loss import loss_gap
+from simulator.costs.step.demand import find_demand, make_job
+from simulator.costs.step.job import Job, Options, check_shards
+from simulator.costs.step.playback import Pace
+from simulator.drivers.dry_run import message_formats
+
+LINKS = ("bandwidth", "latency", "intra_bandwidth", "intra_latency", "host_bandwidth")
+
+
+class _Batch:
+    """Clusters that differ only in their links and number of nodes, and are priced as arrays."""
+
+    def __init__(self, clusters: list[Cluster]) -> None:
+        self.first = clusters[0]
+        self.nodes = np.array([cluster.nodes for cluster in clusters])
+        self.of_each_size = {cluster.nodes: cluster for cluster in clusters}.values()
+        self.network = _stacked([cluster.network() for cluster in clusters])
+
+
+def _stacked(networks: list[Any]) -> Network:
+    first = networks[0]
+    links = {
+        name: np.array([getattr(x, name) for x in networks]) for name in (*LINKS, "ring_latency")
+    }
+    return replace(first, **links, wan=first.wan and _stacked([x.wan for x in networks]))
+
+
+_Batches = dict[tuple[int, ...], _Batch]  # Each under the positions of its clusters.
+
+
+def batcher(clusters: list[Cluster], shardings: list[Any]) -> Callable[[dt.Scheme], _Batches]:
+    """A batch has one dry run, so a scheme whose messages change with the replicas has many."""
+    alike: dict[tuple[Hashable, tuple[int, ...]], list[int]] = defaultdict(list)
+    for position, c in enumerate(clusters):
+        shards = (
+            s if isinstance(s, int | np.integer) and s > 0 else c.usual_shards for s in shardings
+        )
+        pace = (c.speed, c.stragglers and (c.stragglers, c.nodes))
+        money = (c.gpu_hour_price, c.egress_gb_price, c.node_mtbf, c.restart_time)
+        mesh = (c.gpus_per_node, c.sites, c.usual_shards)
+        hardware = (mesh, c.device, c.backend, c.transport, c.mtu, pace, money)
+        alike[hardware, tuple(int(c.ranks // s) for s in shards)].append(position)
+    batch = cache(lambda positions: _Batch([clusters[i] for i in positions]))
+
+    def batches(scheme: dt.Scheme) -> _Batches:
+        merged: dict[Hashable, list[int]] = defaultdict(list)
+        for (hardware, counts), own in alike.items():
+            merged[hardware, *(message_formats([scheme], count) for count in counts)] += own
+        return {positions: batch(positions) for positions in map(tuple, merged.values())}
+
+    return batches
+
+
+def _job(architecture: Architecture, batch: _Batch, options: Options) -> Job:
+    """The job on one of the batch's clusters, once the options are known to suit them all."""
+    if options.get("shards") is not None:
+        for cluster in batch.of_each_size:
+            check_shards(options["shards"], cluster)
+    return make_job(architecture, batch.first, options)
+
+
+def price_batches(
+    architecture: Architecture, scheme: dt.Scheme, options: Options, batches: _Batches
+) -> dict[str, np.ndarray]:
+    parts, known = defaultdict(list), set()
+    for batch in batches.values():
+        job = _job(architecture, batch, options)
+        pace = Pace.of(batch.first, job.shards)
+        every = replace(job, nodes=batch.nodes)
+        found = outcome(every, find_demand(job, scheme), batch.network, pace)
+        counts, places = np.unique(every.replicas, return_inverse=True)
+        gaps = (loss_gap(scheme, architecture, count, None) for count in counts.tolist())
+        found["loss_gap"] = np.array([gap.expected if gap else np.nan for gap in gaps])[places]
+        known |= {name for name in RESULTS if found[name] is not None}
+        for name in RESULTS:
+            value = np.nan if found[name] is None else found[name]
+            parts[name].append(np.broadcast_to(value, batch.nodes.shape))
+    order = np.argsort(np.concatenate(list(batches)))
+    return {name: np.concatenate(values)[order] for name, values in parts.items() if name in known}
