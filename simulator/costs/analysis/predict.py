@@ -161,6 +161,7 @@ def predict(
             parameters, or patterns of their names such as "*norm*".
         evidence: A finished `Study`. A row of it gives `loss_gap` if it has the same kind of
             scheme, and a compression and period within a factor of 1.5 of this one's.
+        options: Any of those below.
         shards: Ranks in a replica. The default is a site's GPUs, or without sites a node's.
             More than that puts FSDP on the slow link.
         batch_size, seq_len, accumulate: One rank's micro-batch, and how many make a step. The
@@ -173,7 +174,8 @@ def predict(
         compute_seconds: Instead of `mfu`, a whole step's passes as measured on one node.
         optimizer_seconds: The mean time of `opt.step()` as measured on one node.
         total_tokens: The length of the run, such as 2e10 or "20B", for `days` and `cost`.
-        on_failure: "restart" from the last checkpoint, or "continue" without the node's replica.
+        on_failure: "restart" from the last checkpoint, or "continue" without the node's replica,
+            as under `detonation.Elastic`.
         checkpoint_seconds: The time that one takes. By default each node writes 1 GB a second.
         checkpoint_interval: The work between two, such as "30 min". By default it is the best.
 

@@ -66,7 +66,7 @@ def describe_failures(job: Job, plan: Plan) -> str:
         return "no node fails"
     start = f"a node fails once in {cluster.node_mtbf} and is back in {cluster.restart_time}"
     if job.on_failure == "continue" and job.nodes > job.shard_group.nodes:
-        return f"{start}, while the others go on without a pause, which our backend cannot do"
+        return f"{start}, while the others go on as under Elastic, whose pause is not counted"
     saving, interval = Duration(_saving_seconds(job, plan)), goodput(job, plan, 0.0).interval
     return f"{start}; all return to a checkpoint, saved in {saving} every {Duration(interval)}"
 
