@@ -28,14 +28,18 @@ def test_a_log_becomes_a_cluster_file(command, tmp_path):
 def test_the_probe_runs_under_torchrun_and_its_log_reads_back(command, tmp_path, request):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    launch = (
-        f"torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    # torchrun forks its ranks here, so that torch is imported once and not three times.
+    torchrun = "import simulator.cli, torch.distributed.run as torchrun; torchrun.main()"
+    start = "fork" if sys.platform == "linux" else "spawn"
+    ranks = (
+        f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} --start-method {start}"
     )
-    probe = "-m simulator calibrate --seconds 0.3 --save-log probe.log"
+    script = ["--run-path", request.config.rootpath / "simulator/__main__.py"]
+    probe = "calibrate --seconds 0.3 --save-log probe.log"
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {"GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": str(request.config.rootpath)}
     printed = subprocess.check_output(
-        [sys.executable, "-m", *launch.split(), *probe.split()],
+        [sys.executable, "-c", torchrun, *ranks.split(), *script, *probe.split()],
         env=os.environ | environment | {"CUDA_VISIBLE_DEVICES": ""},
         text=True,
         timeout=300,

@@ -1,6 +1,7 @@
 """Test vectors, read as another language would: from the files alone."""
 
 import json
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 import detonation as dt
+from reference.conformance.run import Run
 from reference.conformance.strategies import ALL_SCHEMES
 from simulator.drivers.virtual import VirtualRanks
 from simulator.verification import vector_files
@@ -15,10 +17,21 @@ from simulator.verification import vector_files
 KINDS = {name.lower(): getattr(dt, name) for name in dt.__all__}
 
 
+class Hurried(Run):
+    """It passes over the middle of a long run. A vector may start from any state."""
+
+    def step(self):
+        if 8 <= self.steps < self.case.steps - 40:
+            self.steps = self.adapter.t = self.steps + 1
+        else:
+            super().step()
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vectors")
-    vector_files.write(folder, ALL_SCHEMES, seed=0)
+    with patch("reference.conformance.vectors.Run", Hurried):
+        vector_files.write(folder, ALL_SCHEMES, seed=0)
     return folder
 
 
@@ -134,6 +147,7 @@ def test_what_was_not_sent_back_is_said(result, command, folder):
     assert len(verdict["not_run"]) == len(listed(folder)) - 1
 
 
+@patch("reference.conformance.vectors.Run", Hurried)
 def test_the_same_seed_writes_the_same_bytes(folder, command, tmp_path):
     assert command("vectors again -s nosync")[0] == 0
     files = list((tmp_path / "again").glob("*.safetensors"))
