@@ -55,8 +55,8 @@ def load_workload(
       without a header the class first, and n x n pixels, or n x n x 3 with the channels last.
 
     A table's first row is a header if it has the names in `columns`, or usual ones such as
-    `source`, `en` or `label`. Rows of one cell above and below a table are taken for titles, and
-    left out. Where the columns are not plain, the refusal lists them.
+    `source`, `en` or `label`. A few rows of one cell above and below a table are taken for titles,
+    and left out. Where the columns are not plain, the refusal lists them.
 
     Args:
         name: "lm", "vit" or "seq2seq".

@@ -10,12 +10,17 @@ import pandas as pd
 
 Columns = Sequence[str]  # The user's choice: names, or numbers from 1.
 IDS = "|id|idx|index|unnamed: 0"
+MAX_TITLES = 10  # More rows of one cell than this are data with gaps.
 JSON = re.compile(r'[\s\[]*\{\s*"')
 
 
 def read_table(text: str, given: Columns, usual: str, least: int = 1) -> pd.DataFrame:
-    """The first row is a header if the user names columns, or it has `least` `usual` names."""
+    """The index counts rows from 1, for messages.
+
+    The first row is a header if the user names columns, or `least` of its cells match `usual`.
+    """
     if JSON.match(text):
+        # JSON Lines become one list with the same lines, so that an error names the right one.
         listed = text if text.lstrip()[0] == "[" else re.sub(r"\}(?=\s*\n\s*\{)", "},", f"[{text}]")
         records = [own if isinstance(own, dict) else {} for own in json.loads(listed)]
         return pd.json_normalize(records).set_axis(range(1, len(records) + 1)).fillna("")
@@ -30,23 +35,31 @@ def _read_delimited(text: str) -> pd.DataFrame:
     """Comments above the table, and rows of one cell above and below it, are left out."""
     lines = text.split("\n", 100)[:100]
     sep = max("\t;|,", key=lambda own: sum(own in line for line in lines))
-    # Corpora with tabs or bars are seldom quoted, and their sentences may open with a quote.
-    is_corpus = sep in "\t|"
-    cell = rf'(?<![^{sep}\n]) *"((?:[^"{sep * is_corpus}]|"")*+" *(?![^{sep}\n]))?'
-    stray = next((found.start() + 1 for found in re.finditer(cell, text) if not found[1]), 0)
-    if stray and not is_corpus:
-        line = len(text[:stray].split("\n"))
-        raise ValueError(f"line {line} has a cell that opens with a quote and does not end with it")
     title = re.compile(rf'# .*|"?sep=."?|[^{sep}"]*')
     top = next((at for at, line in enumerate(lines) if not title.fullmatch(line)), 0)
+    top *= sep in re.sub('"[^"]*"', "", lines[top])  # A single column has no titles.
     as_is = {"header": None, "dtype": object, "na_filter": False, "skip_blank_lines": False}
-    quotes = {"quoting": csv.QUOTE_NONE if stray else csv.QUOTE_MINIMAL, "skipinitialspace": True}
+    quotes = {"quoting": _quoting(text, sep), "skipinitialspace": True}
     table = pd.read_csv(io.StringIO(text), sep=sep, skiprows=top, **as_is, **quotes).map(str.strip)
     table.index += top + 1
     filled = table != ""
     if not len(full := table.index[filled.sum(axis=1) >= min(2, table.shape[1])]):
         raise ValueError("no row has two cells, separated by a tab, comma, semicolon or bar")
-    return table.loc[filled.any(axis=1), filled.any()].loc[full[0] : full[-1]]
+    rows = table.loc[filled.any(axis=1), filled.any()]
+    return body if len(rows) - len(body := rows.loc[full[0] : full[-1]]) <= MAX_TITLES else rows
+
+
+def _quoting(text: str, sep: str) -> int:
+    """Corpora with tabs or bars are seldom quoted, and their sentences may open with a quote."""
+    is_corpus = sep in "\t|"
+    inside = rf'(?:[^"{sep if is_corpus else ""}]|"")*+'
+    for cell in re.finditer(rf'(?<![^{sep}\n]) *"(?P<closed>{inside}" *(?![^{sep}\n]))?', text):
+        if not cell["closed"] and is_corpus:
+            return csv.QUOTE_NONE
+        if not cell["closed"]:  # pandas would join lines, or drop the quotes, in silence.
+            line = text.count("\n", 0, cell.start()) + 1
+            raise ValueError(f"line {line} has a cell that opens with a quote and ends without one")
+    return csv.QUOTE_MINIMAL
 
 
 def named(names: Iterable[object], pattern: str) -> list[int]:

@@ -84,7 +84,7 @@ def test_an_older_encoding_is_refused_and_not_guessed(tmp_path, text, encoding):
         sim.load_workload("lm", write(tmp_path / "a.txt", f"1\n2\n{text * 50}".encode(encoding)))
 
 
-LINES = ["One, and two;", 'A "word"', "Thé"] * 10
+LINES = ["Thé", "One, and two", 'A "word"'] * 10
 
 
 @pytest.mark.parametrize(
@@ -92,8 +92,9 @@ LINES = ["One, and two;", 'A "word"', "Thé"] * 10
     [
         ("a.jsonl", json_lines({"id": 1, "url": "x", "text": line} for line in LINES), None),
         ("a.jsonl", json_lines({"title": "x", "body": line} for line in LINES), "body"),
-        ("a.csv", "text\n" + '"One, and two;"\n"A ""word"""\nThé\n' * 10, None),
+        ("a.csv", "text\n" + 'Thé\n"One, and two"\n"A ""word"""\n' * 10, None),
         ("a.tsv", "text\tlabel\n" + "".join(f"{line}\t1\n" for line in LINES), None),
+        ("a.tsv", "text\tlabel\n" + "".join(f"{line}\t\n" for line in LINES), None),
     ],
 )
 def test_lm_learns_a_tables_text_and_not_its_syntax(tmp_path, file, content, columns):

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from detonation.driver import read_value
-from simulator import costs
+from simulator import costs, figures
 from simulator.cli.options import PICTURES, Json, Schemes, check_output, print_json
 from simulator.cli.setting import ModelName, Setting, takes_setting
 
@@ -45,7 +45,7 @@ def sweep(
     if csv is not None:
         table.to_csv(csv, index=False)
     if plot is not None:
-        costs.plot_sweep(table, x, y).savefig(plot, dpi=150)
+        figures.save(costs.plot_sweep(table, x, y), plot)
     if as_json:
         print_json(table.to_dict("records"))
     else:
