@@ -61,8 +61,8 @@ def load_workload(
     Args:
         name: "lm", "vit" or "seq2seq".
         data: The path of your own data, or a `datasets.Dataset`.
-        columns: Those that hold the text, the source and the target, or the class. Give names, or
-            numbers from 1, as in `("en", "de")`, `"en,de"` or `(2, 3)`.
+        columns: Those that hold the text, the source and the target, or the class; or an archive's
+            two arrays. Give names or numbers from 1, as in `("en", "de")`, `"en,de"` or `(2, 3)`.
         model: For `lm`, the name or folder of a pretrained causal language model to train in place
             of ours, on its own tokens. It needs the `hf` extra, and a far lower learning rate.
         size: `width` (64, or a multiple) and `layers` (2, or for `seq2seq` 1 in each stack) of our

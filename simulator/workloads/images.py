@@ -20,8 +20,8 @@ from simulator.workloads.tables import IDS, Columns, choose, named, numbers, rea
 MAX_SIDE = 32
 MAX_IMAGES = 100_000
 MAX_UNPACKED_BYTES = 1_000_000_000
-IMAGE_KEYS = ("images", "x", "data", "x_train", "train_images", "arr_0")
-LABEL_KEYS = ("labels", "y", "target", "targets", "y_train", "train_labels", "arr_1")
+IMAGE_KEYS = "images|x|data|x_train|train_images|arr_0"
+LABEL_KEYS = "labels|y|targets?|y_train|train_labels|arr_1"
 LABEL_NAMES = "labels?|class|target|y|digit|category"
 PIXEL_NAMES = r"(pixel|pix|px|p)[\d_ -]*\d"
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm")
@@ -31,12 +31,11 @@ def read_images(path: Path, columns: Columns = ()) -> tuple[Tensor, np.ndarray]:
     """Float images of (count, channels, side, side), and the name of each one's class."""
     if not isinstance(path, Path):
         raise ValueError("vit reads files; give a dataset of images to simulator.Workload")
-    is_archive = path.suffix.lower() == ".npz" or zipfile.is_zipfile(path)
-    if columns and (is_archive or path.is_dir()):
-        raise ValueError("it is not a table, so it has no columns to choose")
-    if path.is_dir():
+    if path.is_dir() and not columns:
         return _read_folder(path)
-    pixels, labels = _read_archive(path) if is_archive else _read_table(path, columns)
+    check_file(path)
+    is_archive = path.suffix.lower() == ".npz" or zipfile.is_zipfile(path)
+    pixels, labels = (_read_archive if is_archive else _read_table)(path, columns)
     whole_number("the number of images", len(pixels), 2, MAX_IMAGES)
     if not np.isfinite(pixels).all():
         raise ValueError("it has pixels that are NaN or infinite")
@@ -57,16 +56,11 @@ def square(images: np.ndarray, side: int | None = None) -> Tensor:
 
 def _channels_first(pixels: np.ndarray) -> np.ndarray:
     if pixels.ndim == 2:
-        for channels in (1, 3):
-            side = math.isqrt(pixels.shape[1] // channels)
-            if side and channels * side**2 == pixels.shape[1]:
-                pixels = pixels.reshape(-1, side, side, channels)
-                break
-        else:
-            raise ValueError(
-                f"it has {pixels.shape[1]} pixels in a row, which is not a square image "
-                "(n x n values, or n x n x 3); check for a missing label or an extra column"
-            )
+        count = pixels.shape[1]
+        channels = 1 if math.isqrt(count) ** 2 == count else 3
+        if not count or channels * (side := math.isqrt(count // channels)) ** 2 != count:
+            raise ValueError(f"it has {count} pixels in a row, and not n x n or n x n x 3")
+        pixels = pixels.reshape(-1, side, side, channels)
     if pixels.ndim == 3 and pixels.size:
         return pixels[:, None]
     if pixels.ndim == 4 and pixels.size and min(pixels.shape[1], pixels.shape[3]) <= 4:
@@ -77,14 +71,16 @@ def _channels_first(pixels: np.ndarray) -> np.ndarray:
     )
 
 
-def _read_archive(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    check_file(path)
+def _read_archive(path: Path, given: Columns) -> tuple[np.ndarray, np.ndarray]:
     try:
         with zipfile.ZipFile(path) as packed:
             if sum(member.file_size for member in packed.infolist()) > MAX_UNPACKED_BYTES:
                 raise ValueError(f"it unpacks to over {MAX_UNPACKED_BYTES / 1e9:.0f} GB, the limit")
         with np.load(path, allow_pickle=False) as archive:
-            pixels, labels = (_member(archive, keys) for keys in (IMAGE_KEYS, LABEL_KEYS))
+            plain = named(archive.files, IMAGE_KEYS), named(archive.files, LABEL_KEYS)
+            found = [own[0] for own in plain if len(own) == 1]
+            chosen = choose(pd.DataFrame(columns=archive.files), given, found, ["images", "labels"])
+            pixels, labels = (np.asarray(archive[archive.files[at]]) for at in chosen)
     except (zipfile.BadZipFile, ValueError, EOFError) as error:
         raise ValueError(f"it cannot be read as an .npz archive: {error}") from None
     if pixels.dtype.kind not in "biuf" or pixels.ndim < 2:
@@ -96,14 +92,6 @@ def _read_archive(path: Path) -> tuple[np.ndarray, np.ndarray]:
     if labels.dtype.kind == "f" and not (labels == labels.round()).all():
         raise ValueError("the labels must be whole numbers or names")
     return pixels, labels.ravel()
-
-
-def _member(archive: np.lib.npyio.NpzFile, keys: tuple[str, ...]) -> np.ndarray:
-    names = {name.lower(): name for name in archive.files}
-    for key in keys:
-        if key in names:
-            return np.asarray(archive[names[key]])
-    raise ValueError(f"it has no array named {', '.join(keys)} (found: {', '.join(archive.files)})")
 
 
 def _read_table(path: Path, given: Columns) -> tuple[np.ndarray, np.ndarray]:

@@ -81,9 +81,6 @@ def python_manual() -> str:
 def windows(text: str, length: int) -> Tensor:
     """The text's UTF-8 bytes, cut into rows of `length`."""
     encoded = bytearray(text.strip().encode())
-    if len(encoded) < 2 * length:
-        raise ValueError(
-            f"the text has {len(encoded):,} bytes; at least "
-            f"{2 * length:,} are needed, for one example to train on and one to hold out"
-        )
+    if len(encoded) < 2 * length:  # One example to train on, and one to hold out.
+        raise ValueError(f"the text has {len(encoded):,} bytes; at least {2 * length:,} are needed")
     return torch.frombuffer(encoded, dtype=torch.uint8).unfold(0, length, length)

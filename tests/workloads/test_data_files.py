@@ -217,6 +217,8 @@ def test_images_read_the_same_from_every_format(tmp_path):
         f",{PIXEL_HEADER},Label\n" + pixel_rows("{index},{pixels},{label}\n"),
     ):
         assert_same_examples(sim.load_workload("vit", write(tmp_path / "a.csv", text)), expected)
+    unusual = as_archive(tmp_path, kinds=LABELS, pictures=PIXELS)
+    assert_same_examples(sim.load_workload("vit", unusual, columns="pictures,kinds"), expected)
     last = write(tmp_path / "a.csv", pixel_rows("{pixels},{label}\n"))
     with pytest.raises(ValueError, match=r"which columns hold the class.* \.\.\., 15 .* 17 '2'"):
         sim.load_workload("vit", last)
@@ -279,7 +281,8 @@ def test_a_broken_file_is_refused_by_name(tmp_path, name, file, content, message
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"pictures": PIXELS}, "no array named images.*found: pictures"),
+        ({}, "cannot tell which"),
+        ({"x": PIXELS, "data": PIXELS, "y": LABELS}, "from 1 'x', 2 'data', 3 'y'"),
         ({"x": PIXELS, "y": LABELS[:5]}, "6 images but 5 labels"),
         ({"x": PIXELS, "y": np.ones((6, 2))}, "6 images but 12 labels"),
         ({"x": PIXELS, "y": np.ones(6)}, "only the class"),
