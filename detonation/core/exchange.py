@@ -106,7 +106,8 @@ class Stage(Options):
         members: The positions, among the scheme's tensors, that it works on. The default is all.
         dense: False if its messages are far smaller than the tensors, to join more of them.
         bundled: True if `run` treats all elements alike. It is then given many small tensors as one
-            flat shard, which on a GPU is many times faster.
+            flat shard, which on a GPU is many times faster. `shard.lr` and `shard.weight_decay` are
+            then vectors if the tensors differ in them, and a rule cannot need whole matrices.
 
     >>> Stage(print, period=50).timing
     Timing(period=50, first=49, delay=0)

@@ -32,7 +32,14 @@ class Rule(Options, ABC):
     """Turns a gradient-like input into a direction: x = x - lr * (direction + weight_decay * x).
 
     Subclass it as a frozen dataclass, whose fields become its options. Write `direction`, and
-    `decays` if it keeps state.
+    `decays` if it keeps state. It sees one shard at a time: the rows of a tensor that a rank holds.
+    These members are optional:
+
+    - `elementwise = True`: it is run on many tensors at once, which is faster. `direction` must be
+      a pure function of each element alone, leave `g` unchanged, and without state map 0 to 0.
+    - `needs_whole_matrix = True`: the direction is gathered from all shards, and finished by
+      `on_whole_matrix`.
+    - `default_lr`, `tunable`: where a study searches.
 
     >>> @dataclass(frozen=True, kw_only=True)
     ... class Clamped(Rule):
@@ -45,13 +52,7 @@ class Rule(Options, ABC):
     """
 
     elementwise: ClassVar[bool] = False
-    """Set this to be run on many tensors at once, or on pieces of one, which is faster. It promises
-    that `direction` is a pure function of each element alone, leaves `g` unchanged, and without
-    state maps 0 to 0."""
-
     needs_whole_matrix: ClassVar[bool] = False
-    """Set this to have the direction gathered from all shards, and given to `on_whole_matrix`."""
-
     fused_on: ClassVar[tuple[str, ...]] = ()
     """The types of device on which an elementwise rule has `move_fused`."""
 

@@ -58,7 +58,12 @@ class Scheme(Options, ABC):
 
     Subclass it as a frozen dataclass, whose fields become its options. Write `stages`, and `states`
     if it keeps anything between steps. An option that is annotated as a `Rule` or a `Wire`, or has
-    one as its default, may be given as text.
+    one as its default, may be given as text. A stage calls `Rule.descend` for a step by any rule,
+    and `Wire.mean` or `Wire.swap` to send through any wire. These members are optional:
+
+    - `weights_are`: "equal" on all replicas after every step, "close", or each replica's "own".
+    - `for_tensors`: another scheme for some tensors, by their names or kinds.
+    - `knob`, `tunable`, `default_lr`: what `at_budget` turns, and where a study searches.
 
     >>> from detonation import Collective
     >>> @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,8 @@ class Wire(Options, ABC):
     """Turns values into bytes and back. Any scheme with a `wire` option takes one.
 
     Subclass it as a frozen dataclass, whose fields become its options, and write `encode` and
-    `decode`. Codes cannot be summed, so replicas gather them and each decodes them all.
+    `decode`. Codes cannot be summed, so replicas gather them and each decodes them all. What
+    rounding drops is added to the next message, unless the class sets `keeps_error = False`.
 
     >>> @dataclass(frozen=True, kw_only=True)
     ... class Tenths(Wire):

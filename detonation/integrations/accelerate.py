@@ -34,6 +34,9 @@ def prepare(
     `get_state_dict` and `save_model` give the replicas' mean, and `log` adds `payload_bytes` and
     `wait_seconds`. Every rank must call the first four. Evaluate inside `with opt.consensus():`.
 
+    Each rank reads a streaming dataset for itself, unless you set `dispatch_batches=True`, under
+    which rank 0 sends every batch over the slow link.
+
     Args:
         accelerator: One without FSDP, DeepSpeed or fp16. Each model needs its own.
         model, scheme: As for `detonation.prepare`.

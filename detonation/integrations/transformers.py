@@ -48,6 +48,9 @@ class Trainer(transformers.Trainer):
     Evaluation and `save_model` see the replicas' mean, and every rank must call them. The logs gain
     `payload_bytes` and `wait_seconds`. The model is sharded in place when training begins.
 
+    Each rank averages its loss over its own tokens, as under `average_tokens_across_devices=False`.
+    Replicas meet whenever the trainer logs. Nodes that share no disk need `save_on_each_node=True`.
+
     Args:
         scheme, shards, param_groups, blocks, precision: As for `detonation.prepare`. The rate and
             the weight decay are those of `args`, unless a group has its own.

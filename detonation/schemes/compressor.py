@@ -73,6 +73,9 @@ class Selector(Compressor):
 
         m = beta * m + g;  q = m[select(m)];  m -= alpha * q;  x -= lr * update(mean(q))
 
+    Indices and values are gathered, and their sum is divided by the replicas. If every replica
+    selects the same elements, set `shared = True`: then only the values travel, by all-reduce.
+
     Args:
         beta, alpha, update, wire: As for `DeMo`.
 
@@ -87,9 +90,6 @@ class Selector(Compressor):
     """
 
     shared: ClassVar[bool] = False
-    """Whether every replica selects the same elements. If so only values travel, by all-reduce.
-    If not, indices and values are all-gathered, and the sum is divided by the replicas."""
-
     _sealed = False  # A selector need not be a dataclass, and may then have an `__init__`.
 
     @abstractmethod
@@ -101,7 +101,8 @@ class Selector(Compressor):
         """`count` distinct indices into the flat `momentum` of tensor number `tensor`.
 
         A shared selector may return fewer. This must be a pure function, since all that is saved
-        with a run is the momentum and the step.
+        with a run is the momentum and the step. For randomness, seed a generator from `step` and
+        `tensor`.
         """
 
     def combine(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:

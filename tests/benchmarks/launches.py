@@ -1,23 +1,24 @@
 """Counts a step's operations and temporary memory on a stand-in GPU, at full size.
 
 The device is registered for the whole process, so `measure` runs in one of its own.
+
+The tensors have shapes but no values. Views are left out, since they start no kernel, and one call
+may start several. The rows are for one of 8 shards and 4 replicas, and DiLoCo's is a step with an
+exchange. The stand-in has no fused AdamW, which on CUDA replaces several operations.
 """
 
-import weakref
-from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from typing import NamedTuple
 
 import torch
 from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 import detonation as dt
 from detonation.driver import Engine, Layout, StepInput
 from simulator.costs.models.describe import describe
+from simulator.costs.step.sample import _Watch
 
 DEVICE = "privateuseone:0"
 SCHEMES = ("demo", "random", "full", "diloco:period=2")
@@ -31,28 +32,19 @@ class Step(NamedTuple):
     temporary_bytes: int
 
 
-class Counting(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls, self.views, self.waits, self.alive, self.peak = Counter(), 0, 0, 0, 0
+class Counting(_Watch):
+    """Also counts views and waits. A stand-in has no values, so a wait reads zero."""
+
+    calls = waits = 0
 
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
         if operation is torch.ops.aten._local_scalar_dense.default:
             self.waits += 1
             return 0.0
-        result = operation(*arguments, **(keywords or {}))
-        if operation.is_view or operation is torch.ops.aten._unsafe_view.default:
-            self.views += 1
-        elif operation.namespace == "aten":
-            self.calls[operation] += 1
-            for tensor in () if operation._schema.is_mutable else tree_leaves(result):
-                self._hold(size := tensor.untyped_storage().nbytes())
-                weakref.finalize(tensor.untyped_storage(), self._hold, -size)
-        return result
-
-    def _hold(self, size):
-        self.alive += size
-        self.peak = max(self.peak, self.alive)
+        if operation.namespace != "aten":
+            return operation(*arguments, **(keywords or {}))
+        self.calls += 1
+        return super().__torch_dispatch__(operation, types, arguments, keywords)
 
 
 class Echo(NamedTuple):
@@ -88,7 +80,7 @@ def measure(shapes, scheme, shards=8, replicas=4, dtype=torch.float32):
         with Counting() as seen:
             for _ in engine.step(inputs, Echo(replicas, shards)):
                 pass
-        steps.append((seen.calls.total(), seen.views, seen.waits, seen.peak))
+        steps.append((seen.operations, seen.calls - seen.operations, seen.waits, seen.peak))
     return Step(*map(max, zip(*steps[2:], strict=True)))
 
 

@@ -1,4 +1,12 @@
-"""How well exchanges fill a limited link, and how much of them streaming hides."""
+"""How well exchanges fill a limited link, and how much of them streaming hides.
+
+Ranks run in network namespaces, on links that `tc tbf` limits. An exchange's time is given over the
+ideal: the bytes that a node must send, divided by the bandwidth. The whole step adds encoding and
+decoding, which on a CPU take longer than sending where a value has few bits.
+
+Streaming is a cycle of DiLoCo on an `lm` of 1M parameters. Where the cores that train also handle
+every packet, the hidden share is a small difference of noisy times, and may pass 100%.
+"""
 
 import json
 import statistics

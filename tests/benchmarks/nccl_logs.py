@@ -4,6 +4,12 @@
 
 Each file's name gives its nodes and GPUs a node, as in `polaris_8x4.txt`. The errors are over the
 rows of 64 MiB and above, and over the smaller ones.
+
+The manual's figures are from github.com/argonne-lcf/alcf-nccl-tests (Polaris: four A100 a node,
+Slingshot, NCCL 2.21) and github.com/xxrjun/nccl-tests-cluster (H100, NCCL 2.29), with the arguments
+
+    polaris_2x4.txt polaris_8x4.txt polaris_256x4.txt
+    h100_10x1.txt h100_10x8.txt h100_1x8.txt --device h100 --link-per-gpu
 """
 
 import argparse

@@ -2,6 +2,15 @@
 
 make .peer && detonation verify tests.benchmarks.papers_code:PapersCode
 python -m tests.benchmarks.papers_code   # one case for each known difference
+
+The adapter's limits rule out these differences from the specification, which would hide any other:
+
+- A rate that changes: the code multiplies the rate into its momentum.
+- One replica: it does not compress.
+- An axis that `chunk` does not divide: it takes a smaller tile that does divide it.
+- Three axes under DeMo or Random, a scalar under Random, decoupled weight decay under SGD, or a
+  missing gradient: it raises an error.
+- A NaN in one replica's gradient: it reaches every replica's weights.
 """
 
 import contextlib
@@ -96,8 +105,6 @@ def is_alike(tensor):
 
 
 class PapersCode(Adapter):
-    """Its limits rule out the `DIFFERENCES`, which would hide any other."""
-
     constant_lr, faults, meshes = True, (), ((2, 1), (3, 1), (9, 1))
 
     def __init__(self):

@@ -1,4 +1,9 @@
-"""The cost of `opt.step()` on two gloo ranks of one thread each, beside the paper's own code."""
+"""The cost of `opt.step()` on two gloo ranks of one thread each, beside the paper's own code.
+
+The parameters have GPT-2's shapes, and a time is the median of a few steps. The paper's code runs
+in processes of its own. Random runs on flat tensors, as the paper runs it. Temporary memory is the
+rise in resident memory during a step.
+"""
 
 import json
 import os

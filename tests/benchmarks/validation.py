@@ -7,6 +7,9 @@
 A prediction knows two things: the cluster that the probe fitted, and the compute and optimizer
 times of a single-node run. It never sees the link's rate or the run that it predicts. The probe
 knows no sites, so their suite is given the links' nominal figures.
+
+A host's speed drifts by tens of percent, so the single-node run and the measured one take short
+turns. Bytes are held against the counters where a node's payload for a cycle is over 100 kB.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""The simulator's time for a rank-step, beside the bare forward and backward passes."""
+"""The simulator's time for a rank-step, beside the bare forward and backward passes.
+
+It includes fetching the batch and measuring drift, and is the mean over whole cycles. Many copies
+of a model do not stay in cache, so a plain loop over as many models is timed too.
+"""
 
 import resource
 import time

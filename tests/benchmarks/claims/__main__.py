@@ -12,7 +12,7 @@ import sys
 from collections import Counter
 
 from tests.benchmarks.claims import demo_paper, desloc_paper, detonation_timings, losses
-from tests.benchmarks.claims.verdicts import Verdict, table
+from tests.benchmarks.claims.verdicts import Finding, Verdict, table
 
 PAGE = losses.ROOT / "docs" / "explanations" / "claims.md"
 PAPERS = {
@@ -54,7 +54,8 @@ def main():
         finding = findings[name] = EXPERIMENTS[name]()
         print(f"## {name}\n\n{finding}\n")
         if arguments.write:
-            write(name, str(finding))
+            if finding.claims:
+                write(name, str(Finding(finding.claims)))
             for path, save in finding.files.items():
                 save(losses.ROOT / "docs" / path)
     if len(findings) == len(EXPERIMENTS):

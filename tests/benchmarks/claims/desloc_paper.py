@@ -65,6 +65,6 @@ def days():
         )
         rows.append([f"`{model}`", listed(published, ".2f"), listed(ours, ".2f")])
     reason = "They depend on GPUs, batches and token counts that we lack"
-    claims.append(Claim("The days themselves, below", reason, Verdict.NOT_TESTABLE))
+    claims.append(Claim("The days themselves", reason, Verdict.NOT_TESTABLE))
     headings = ["Days for DDP / Local Adam / DES-LOC", "Published", "Simulated"]
     return Finding(claims, [table(headings, rows)])
