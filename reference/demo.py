@@ -16,17 +16,31 @@ from reference.wire import Array
 
 
 @dataclass(frozen=True)
-class Block:
-    """Where a block lies in the shard's matrices, one below another, and its axes' bases."""
+class Region:
+    """A rectangle of blocks of one shape, in the shard's matrices laid one below another."""
 
     rows: slice
     columns: slice
     B_h: Array
     B_w: Array
 
+    def cut(self, M: Array) -> Array:
+        """Its blocks, row by row, as (replicas, blocks, h, w)."""
+        X, h, w = M[:, self.rows, self.columns], len(self.B_h), len(self.B_w)
+        R, a, b = X.shape
+        return X.reshape(R, a // h, h, b // w, w).swapaxes(2, 3).reshape(R, -1, h, w)
 
-# Takes a block's coefficients on every replica and topk; gives 1 where one is kept, else 0.
-Choose = Callable[[Array, int, Block], Array]
+    def put(self, M: Array, blocks: Array) -> None:
+        """Undo `cut`. Blocks without an axis of replicas go to them all."""
+        _, a, b = M[:, self.rows, self.columns].shape
+        h, w = blocks.shape[-2:]
+        grid = blocks.reshape(-1, a // h, b // w, h, w)
+        M[:, self.rows, self.columns] = grid.swapaxes(2, 3).reshape(-1, a, b)
+
+
+# Takes topk and a region's coefficients, every replica's blocks along the first axis. Gives 1 where
+# one is kept, else 0.
+Choose = Callable[[Array, int, Region], Array]
 
 
 def as_cut(scheme: DeMo, view: Matrices) -> Matrices:
@@ -35,7 +49,7 @@ def as_cut(scheme: DeMo, view: Matrices) -> Matrices:
 
 
 def one_below_another(X: Array, scheme: DeMo, view: Matrices) -> Array:
-    """Every replica's shard, in the shape that a `Block` indexes."""
+    """Every replica's shard, in the shape that a `Region` indexes."""
     count, a, b = as_cut(scheme, view)
     return X.reshape(len(X), count * a, b)
 
@@ -50,37 +64,39 @@ def basis(kind: Basis, d: int, t: int) -> Array:
     return np.asarray(Q * np.sign(np.diag(R)))
 
 
-def blocks(scheme: DeMo, view: Matrices, t: int) -> Iterator[Block]:
-    """A shard's blocks, in the order of a message."""
+def regions(scheme: DeMo, view: Matrices, t: int) -> Iterator[Region]:
+    """In the order of a message: each matrix's full tiles, right edge, bottom edge and corner."""
     (count, a, b), c = as_cut(scheme, view), scheme.chunk
-    corners = [(top, left) for top in range(0, a, c) for left in range(0, b, c)]
-    corners.sort(key=lambda at: (at[0] + c > a, at[1] + c > b))
-    for j, (top, left) in itertools.product(range(count), corners):
-        h, w = min(c, a - top), min(c, b - left)
-        B_h, B_w = basis(scheme.basis, h, t), basis(scheme.basis, w, t)
-        yield Block(slice(j * a + top, j * a + top + h), slice(left, left + w), B_h, B_w)
+
+    def spans(n: int) -> list[tuple[int, int, Array]]:
+        ends = (0, n - n % c), (n - n % c, n)
+        return [(i, j, basis(scheme.basis, min(c, j - i), t)) for i, j in ends if i < j]
+
+    for j, down, across in itertools.product(range(count), spans(a), spans(b)):
+        (top, bottom, B_h), (left, right, B_w) = down, across
+        yield Region(slice(j * a + top, j * a + bottom), slice(left, right), B_h, B_w)
 
 
 @singledispatch
-def transform(X: Array, block: Block) -> Array:
-    return block.B_h @ X @ block.B_w.T
+def transform(X: Array, region: Region) -> Array:
+    return region.B_h @ X @ region.B_w.T
 
 
 @singledispatch
-def inverse(C: Array, block: Block) -> Array:
-    return block.B_h.T @ C @ block.B_w
+def inverse(C: Array, region: Region) -> Array:
+    return region.B_h.T @ C @ region.B_w
 
 
-def largest(C: Array, topk: int, block: Block | None = None) -> Array:
-    """1 at each replica's `topk` coefficients of largest magnitude; ties go to the lowest index.
+def largest(C: Array, topk: int, region: Region | None = None) -> Array:
+    """1 at each block's `topk` coefficients of largest magnitude; ties go to the lowest index.
 
     >>> largest(np.array([[2.0, -2.0, 2.0, 0.0]]), 2).tolist()
     [[1.0, 1.0, 0.0, 0.0]]
     """
-    kept = np.zeros(C.shape)
-    for r in range(len(C)):
-        kept[r].flat[np.argsort(-np.abs(C[r]), axis=None, kind="stable")[:topk]] = 1
-    return kept
+    blocks = C.reshape(len(C), -1)
+    kept, ranking = np.zeros(blocks.shape), np.argsort(-np.abs(blocks), kind="stable")
+    np.put_along_axis(kept, ranking[:, :topk], 1, axis=1)
+    return kept.reshape(C.shape)
 
 
 def _rounded(Cs: list[Array], choices: list[Array], wire: Wire | WireName) -> list[Array]:
@@ -103,15 +119,18 @@ def exchange(
     """Each replica's selection q, and their average Q through the wire."""
     R, M = len(momentum), one_below_another(momentum, scheme, view)
     q, Q = np.zeros_like(M), np.zeros_like(M)
-    cut = list(blocks(scheme, view, t))
-    Cs = [transform(M[:, block.rows, block.columns], block) for block in cut]
-    choices = [choose(C, scheme.topk, block) for C, block in zip(Cs, cut, strict=True)]
+    parts = list(regions(scheme, view, t))
+    Cs = [transform(region.cut(M), region) for region in parts]
+    choices = [
+        choose(C.reshape(-1, *C.shape[2:]), scheme.topk, region).reshape(C.shape)
+        for C, region in zip(Cs, parts, strict=True)
+    ]
     rounded = _rounded(Cs, choices, scheme.wire)
-    for block, C, kept, arrived in zip(cut, Cs, choices, rounded, strict=True):
+    for region, C, kept, arrived in zip(parts, Cs, choices, rounded, strict=True):
         leaves = arrived if keeps_error(scheme.wire) else C
-        q[:, block.rows, block.columns] = inverse(np.where(kept, leaves, 0.0), block)
+        region.put(q, inverse(np.where(kept, leaves, 0.0), region))
 
         received = np.where(kept, arrived, 0.0).sum(axis=0)
         senders = np.maximum(kept.sum(axis=0), 1) if scheme.average == "senders" else R
-        Q[:, block.rows, block.columns] = inverse(received / senders, block)
+        region.put(Q, inverse(received / senders, region))
     return q.reshape(momentum.shape), Q.reshape(momentum.shape)

@@ -1,5 +1,6 @@
 """Makes a failing case smaller. Hypothesis shrinks only the cases that it has generated."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
@@ -12,8 +13,8 @@ def shrink(case: Case, fails: Callable[[Case], bool]) -> Case:
     """A case that still fails, and that no single change of those below makes smaller."""
     fails, before = cache(fails), None
     while case != before:
-        before = case
-        for smaller in (_fewer_steps, _fewer_tensors, _fewer_ranks, _smaller_tensors, _plainer):
+        before, case = case, _with_fewest_steps(case, fails)
+        for smaller in (_fewer_tensors, _fewer_ranks, _smaller_tensors, _plainer):
             while found := next(filter(fails, smaller(case)), None):
                 case = found
     return case
@@ -32,8 +33,15 @@ def _with(case: Case, **changes: Any) -> Case:
     return replace(case, setup=replace(case.setup, **changes))
 
 
-def _fewer_steps(case: Case) -> Iterator[Case]:
-    return (replace(case, steps=steps) for steps in _below(case.steps))
+def _with_fewest_steps(case: Case, fails: Callable[[Case], bool]) -> Case:
+    """By bisection, since each attempt at a long case takes seconds."""
+
+    def fails_in(steps: int) -> bool:
+        return fails(replace(case, steps=steps))
+
+    if case.steps == 1 or not fails_in(case.steps - 1):
+        return case
+    return replace(case, steps=bisect_left(range(case.steps - 1), True, lo=1, key=fails_in))
 
 
 def _fewer_tensors(case: Case) -> Iterator[Case]:

@@ -6,6 +6,7 @@ Each is a private copy of the oracle's source with one line changed.
 import copy
 import re
 import sys
+from functools import cache
 from importlib.resources import files
 from types import ModuleType
 from unittest.mock import patch
@@ -21,6 +22,8 @@ from reference.conformance.checks import search
 MODULES = ["wire", "low_bit", "randomness", "rules", "demo", "decoupled", "powersgd", "schedule"]
 MODULES += ["oracle", "payload"]
 
+compiled = cache(compile)
+
 
 def mutated_oracle(old, new):
     sources = {name: (files("reference") / f"{name}.py").read_text("utf-8") for name in MODULES}
@@ -30,7 +33,7 @@ def mutated_oracle(old, new):
         for name, source in sources.items():
             module = sys.modules[f"mutant.{name}"] = ModuleType(f"mutant.{name}")
             source = re.sub(r"from reference(?!\.options)", "from mutant", source)
-            exec(source.replace(old, new), vars(module))
+            exec(compiled(source.replace(old, new), module.__name__, "exec"), vars(module))
             setattr(package, name, module)
     return package
 
@@ -62,7 +65,7 @@ class DeafToTheScheduler(Mutant):
 
 
 KEPT = "return m - scheme.alpha * q, Q"
-RANKING = 'np.argsort(-np.abs(C[r]), axis=None, kind="stable")'
+RANKING = 'np.argsort(-np.abs(blocks), kind="stable")'
 ADAM, MUON = some.full(update=AdamW()), some.full(update=Muon())
 INT8 = some.full(wire="int8")
 
@@ -80,20 +83,20 @@ FAULTS = {
     "unseeded indices": (("scheme.seed, t, i)", "np.random.rand(), t, i)"), "random", "repeat"),
     "transposed tile": (
         (
-            "inverse(received / senders, block)",
-            "inverse(received / senders, block).T.reshape(C.shape[1:])",
+            "inverse(received / senders, region)",
+            "inverse(received / senders, region).mT.reshape(C.shape[1:])",
         ),
         "demo",
         "oracle conserve",
     ),
     "unnormalised DCT": (('norm="ortho"', "norm=None"), "demo", "oracle"),
     "ties to the highest index": (
-        (RANKING, 'np.argsort(np.abs(C[r]), axis=None, kind="stable")[::-1]'),
+        (RANKING, 'np.argsort(np.abs(blocks), kind="stable")[:, ::-1]'),
         some.demo(basis="identity"),
         "oracle",
     ),
     "top-k ranked in bfloat16": (
-        (RANKING, RANKING.replace("C[r]", 'arrives(C[r], "bf16")')),
+        (RANKING, RANKING.replace("blocks", 'arrives(blocks, "bf16")')),
         some.demo(basis="dct", chunk=64, topk=5),
         "oracle",
     ),

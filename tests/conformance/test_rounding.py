@@ -62,7 +62,7 @@ def test_what_a_twin_may_write_is_bounded_closely(name):
 @given(arrays(np.float32, (3, 5), elements=NUMBERS), st.integers(1, 5))
 def test_float32_newton_schulz_and_transforms_stay_inside(U, steps):
     assert holds(rules.newton_schulz(Interval.exactly(U), steps), rules.newton_schulz(U, steps))
-    [block] = demo.blocks(ref.DeMo(), (1, *U.shape), t=0)
+    [block] = demo.regions(ref.DeMo(), (1, *U.shape), t=0)
     C = block.B_h.astype(np.float32) @ (U @ block.B_w.T.astype(np.float32))
     assert holds(demo.transform(Interval.exactly(U), block), C)
 

@@ -89,27 +89,27 @@ def _frobenius(X: Array) -> Array:
     return np.sqrt(np.square(X).sum(axis=(-2, -1), keepdims=True))
 
 
-def _is_identity(block: demo.Block) -> bool:
-    return all(np.array_equal(B, np.eye(len(B))) for B in (block.B_h, block.B_w))
+def _is_identity(region: demo.Region) -> bool:
+    return all(np.array_equal(B, np.eye(len(B))) for B in (region.B_h, region.B_w))
 
 
 @_in_place_of(demo.transform)
-def _transform(X: Interval, block: demo.Block) -> Interval:
+def _transform(X: Interval, region: demo.Region) -> Interval:
     """An orthogonal map keeps the norm of an error, which bounds each coefficient's share."""
-    if _is_identity(block):
+    if _is_identity(region):
         return X
     rounding = transform_error(*X.shape[-2:]) * _frobenius(X.magnitude)
-    return Interval.around(demo.transform(X.middle, block), _frobenius(X.radius) + rounding)
+    return Interval.around(demo.transform(X.middle, region), _frobenius(X.radius) + rounding)
 
 
 @_in_place_of(demo.inverse)
-def _inverse(C: Interval, block: demo.Block) -> Interval:
+def _inverse(C: Interval, region: demo.Region) -> Interval:
     """Few coefficients are kept, so following each one's error is usually the tighter bound."""
-    if _is_identity(block):
+    if _is_identity(region):
         return C
-    inherited = np.minimum(_frobenius(C.radius), abs(block.B_h).T @ C.radius @ abs(block.B_w))
+    inherited = np.minimum(_frobenius(C.radius), abs(region.B_h).T @ C.radius @ abs(region.B_w))
     rounding = transform_error(*C.shape[-2:]) * _frobenius(C.magnitude)
-    return Interval.around(demo.inverse(C.middle, block), inherited + rounding)
+    return Interval.around(demo.inverse(C.middle, region), inherited + rounding)
 
 
 def _slopes(σ: Array) -> Array:

@@ -49,10 +49,10 @@ class Coefficients:
         twins_tie = scheme.basis == "identity" and scheme is outer and self.shards <= 2
         alpha = None if keeps_error(scheme.wire) else scheme.alpha
 
-        def choose(C: Interval, topk: int, block: demo.Block) -> Interval | Array:
+        def choose(C: Interval, topk: int, region: demo.Region) -> Interval | Array:
             seen: Any = Interval.around(np.zeros(C.shape), np.inf)
             if self.after:
-                seen = demo.transform(left[:, block.rows, block.columns], block)
+                seen = demo.transform(region.cut(left), region).reshape(C.shape)
             kept = admissible(C, topk, seen, alpha, twins_tie)
             if is_elementwise(scheme.wire):
                 return kept
@@ -84,8 +84,9 @@ class Coefficients:
         for rows in self.tensor.rows(self.shards):
             shard, view = size[:, rows], self.tensor.matrices(rows)
             matrix = demo.one_below_another(shard, self.scheme, view).copy()
-            for block in demo.blocks(self.scheme, view, 0):
-                part = matrix[:, block.rows, block.columns]
-                part[...] = np.linalg.norm(part, axis=(1, 2), keepdims=True)
+            for region in demo.regions(self.scheme, view, 0):
+                blocks = region.cut(matrix)
+                own = np.linalg.norm(blocks, axis=(2, 3), keepdims=True)
+                region.put(matrix, np.broadcast_to(own, blocks.shape))
             norms[:, rows] = matrix.reshape(shard.shape)
         return norms

@@ -13,16 +13,15 @@ from reference.demo import largest
 def admissible(
     C: Interval, topk: int, left: Interval, alpha: float | None, twins_tie: bool
 ) -> Interval:
-    """For each replica's coefficients C: 1 if kept, 0 if not, and [0, 1] if nothing can tell.
+    """For each block's coefficients C: 1 if kept, 0 if not, and [0, 1] if nothing can tell.
 
     `left` is what the implementation's momentum holds of C afterwards. A kept one has lost the
     share `alpha`, or with None any amount. With `twins_tie`, equal intervals are an exact tie,
     since they come from equal inputs through the same arithmetic.
     """
-    R = len(C)
     if C.lo[0].size <= topk:
         return Interval.exactly(np.ones(C.shape))
-    size = abs(C).reshape(R, -1)
+    size = abs(C).reshape(len(C), -1)
     kept = Interval.exactly(largest(size.middle, topk))
     weakest = np.where(kept.lo, size.lo, np.inf).min(axis=1)
     strongest_rival = np.where(kept.lo, -np.inf, size.hi).max(axis=1)
