@@ -10,8 +10,9 @@ INSTALL := $(BIN)/pip install --quiet $(if $(TORCH),torch==$(TORCH),--constraint
 demo: $(VENV)/.has-base
 	$(BIN)/detonation compare
 
+# The tests start many processes, and without cached bytecode each would compile all the source.
 test: $(VENV)/.has-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Runs functions on long-lived gloo ranks, since starting ranks takes seconds."""
+"""Runs functions on gloo ranks, which the tests of one file share."""
 
 import atexit
 import functools
@@ -24,12 +24,17 @@ def new_team(size):
     return Team(size, Runner, timeout_seconds=180)
 
 
+@atexit.register
+def close_teams():
+    while TEAMS:
+        TEAMS.popitem()[1].close()
+
+
 def run_on(ranks, function, *arguments, **keywords):
     """Each rank's result. `ranks` is a number, or a team of the test's own."""
     if isinstance(ranks, int):
         if ranks not in TEAMS or not TEAMS[ranks].is_alive:
             TEAMS[ranks] = new_team(ranks)
-            atexit.register(TEAMS[ranks].close)
         ranks = TEAMS[ranks]
     return ranks.call("run", function, arguments, keywords)
 

@@ -178,9 +178,7 @@ def find_cluster(suite, mbps):
         far = {"sites": suite.sites, "wan_bandwidth": f"{mbps} Mbps", "wan_latency": suite.latency}
         return sim.Cluster(nodes=suite.nodes, bandwidth=suite.inside, latency=0, **far, **known)
     set_rate(mbps)
-    return fit(
-        parse_log(probe(max(PROBE_SECONDS, suite.seconds)), "the probe"), None, None, **known
-    )
+    return fit(parse_log(probe(max(PROBE_SECONDS, suite.seconds))), None, None, **known)
 
 
 def run_rank(name, rates, schemes, seconds):

@@ -17,15 +17,16 @@ def effort():
     }
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def workers():
+    """Not for the whole session: an idle gloo rank polls its sockets, and these are dozens."""
     with OnRealRanks() as adapter:
         yield adapter
 
 
 @pytest.fixture
 def real(workers, monkeypatch):
-    """The one adapter whose processes all tests share. A test may change its settings."""
+    """The one adapter whose processes a file's tests share. A test may change its settings."""
     for setting in ("schemes", "meshes", "files"):
         monkeypatch.setattr(workers, setting, getattr(workers, setting))
     return workers

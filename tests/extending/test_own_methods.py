@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.flop_counter import FlopCounterMode
 
 import detonation as dt
 import reference as ref
@@ -220,7 +221,9 @@ def test_a_method_that_needs_values_is_refused_beyond_a_limit():
 
 def test_a_rules_matrix_products_are_priced_under_any_scheme():
     shapes, muon = [(256, 512)], dt.Muon(steps=2)
-    flops = 2 * (4 * 256**2 * 512 + 2 * 256**3)
+    with FlopCounterMode(display=False) as counter:
+        muon.on_whole_matrix(torch.ones(shapes[0]))
+    flops = counter.get_total_flops()
     assert dry_run(shapes, Pairs(inner=muon), replicas=2).flops == flops
     assert dry_run(shapes, dt.DiLoCo(period=4, outer=muon), replicas=2).flops == flops / 4
 

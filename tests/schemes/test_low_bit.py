@@ -1,5 +1,7 @@
 """The low-bit wires: worked values, what feedback promises, and what they cost."""
 
+from functools import cache
+
 import pytest
 import torch
 
@@ -62,28 +64,29 @@ def test_zeros_stay_zeros(wire, replicas):
     assert partly_used[:9].any() == wire.startswith("codebook")
 
 
+@cache
+def distance(wire, replicas, value):
+    """Of the other weights from their gradients' sum, sixty steps after one had this value."""
+    mesh = Mesh(f"full:update=sgd,wire={wire}", [torch.zeros(200)], replicas)
+    first = [[torch.zeros(200)] for _ in range(replicas)]
+    first[0][0][0] = value
+    mesh.step(first, lr=1.0)
+    mesh.run(60, lr=0.0)
+    start, came_in = mesh.weights[0][0].clone(), torch.zeros(200)
+    for _ in range(10):
+        gradients = mesh.random_gradients()
+        came_in += sum(own for (own,) in gradients) / replicas
+        mesh.step(gradients, lr=1.0)
+    assert start.isfinite().all()
+    return (start - mesh.weights[0][0] - came_in)[1:].norm()
+
+
 @each_wire
 @gathered_and_sliced
 @pytest.mark.parametrize("bad", [1e6, 3e38, float("nan"), float("inf")])
 @pytest.mark.filterwarnings("ignore:the gradient of tensor 0")
 def test_one_bad_value_does_no_lasting_harm(wire, replicas, bad):
-    """Sixty steps later, the other weights follow their gradients as closely as without it."""
-
-    def distance(value):
-        mesh = Mesh(f"full:update=sgd,wire={wire}", [torch.zeros(200)], replicas)
-        first = [[torch.zeros(200)] for _ in range(replicas)]
-        first[0][0][0] = value
-        mesh.step(first, lr=1.0)
-        mesh.run(60, lr=0.0)
-        start, came_in = mesh.weights[0][0].clone(), torch.zeros(200)
-        for _ in range(10):
-            gradients = mesh.random_gradients()
-            came_in += sum(own for (own,) in gradients) / replicas
-            mesh.step(gradients, lr=1.0)
-        assert start.isfinite().all()
-        return (start - mesh.weights[0][0] - came_in)[1:].norm()
-
-    assert distance(bad) < 1.5 * distance(0.0)
+    assert distance(wire, replicas, bad) < 1.5 * distance(wire, replicas, 0.0)
 
 
 def priced(scheme, nodes, model="gpt2"):

@@ -44,8 +44,10 @@ def steps(options):
                 "temporary, MiB": temporary and temporary / 2**20,
             }
         )
-    note = "" if peer else "\n\nThe paper's code was not timed; `make .peer` installs it."
-    return tabulate(rows, "keys", "github", floatfmt=".2f") + note, True
+    note = "The paper's code was not timed; `make .peer` installs it."
+    if peer:
+        note = "On one rank the paper's code does not compress, and ours does."
+    return tabulate(rows, "keys", "github", floatfmt=".2f") + f"\n\n{note}", True
 
 
 class LanguageModel(nn.Module):
