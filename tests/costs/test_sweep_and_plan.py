@@ -66,6 +66,8 @@ def test_a_sweep_fits_a_terminal_and_no_two_rows_look_alike():
     assert max(map(len, str(table).splitlines())) <= 100
     assert not table.duplicated(["model", "scheme", "device", "period"]).any()
     assert "full:wire=fp32" in str(table) and "period=7" not in str(table)
+    lives = sim.sweep(SHAPES, schemes[2], node_mtbf=["5 h", "50 h"], total_tokens="1T")
+    assert "goodput" in str(lives).splitlines()[0] and "memory_bytes" in str(lives)
 
 
 def test_a_name_is_text_in_the_csv_of_a_sweep_and_of_any_part_of_it():

@@ -25,7 +25,7 @@ from simulator.workloads import Workload
 
 MAX_POINTS = 1_000_000
 RARELY_SHOWN = ("comm_seconds", "peak_step_seconds", "tokens_per_second")
-# In the order in which they give way in a terminal. The options that vary never do.
+# They give way in a terminal in this order, but those that are constant first.
 _OPTIONAL = (
     *("payload_bytes", "memory_bytes", "inter_node_bytes", "goodput", "inter_site_bytes"),
     *("loss_gap", "bottleneck", "utilisation", "cost"),
@@ -93,7 +93,8 @@ def sweep(
     constant = [name for name in listed if table[name].nunique(dropna=False) == 1]
     notes = [f"{names[own]}: {note}" for own in names for note in own.notes]
     unshown = [*constant, *RARELY_SHOWN, *["fits"] * int(table["fits"].all())]
-    table.attrs.update(unshown=unshown, optional=_OPTIONAL, notes=notes)
+    optional = sorted((n for n in _OPTIONAL if n in table), key=lambda n: table[n].nunique() > 1)
+    table.attrs.update(unshown=unshown, optional=optional, notes=notes)
     return table
 
 
