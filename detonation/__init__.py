@@ -6,6 +6,7 @@ The names below are the public interface. Modules inside the package are not.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from detonation.backend.elastic.options import Elastic
 from detonation.backend.optimizer import Optimizer
 from detonation.core.exchange import Collective, Stage
 from detonation.core.options import Range
@@ -39,6 +40,7 @@ __all__ = [
     "DeMo",
     "DesLoc",
     "DiLoCo",
+    "Elastic",
     "Full",
     "Gossip",
     "Knob",

@@ -1,5 +1,6 @@
 """The `torch.optim.Optimizer` that runs a scheme on real ranks."""
 
+import secrets
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,6 +17,7 @@ from torch.optim.optimizer import ParamsT
 from detonation.backend.agreement import gather, real_axes, require_agreement
 from detonation.backend.consensus import mean_buffers, mean_weights
 from detonation.backend.ddp import forbid_ddp
+from detonation.backend.elastic.log import Change
 from detonation.backend.facts import optimizer_facts, platform_facts
 from detonation.backend.hazards import (
     Roster,
@@ -34,8 +36,8 @@ from detonation.backend.placement import (
 from detonation.backend.replication import average, differing
 from detonation.backend.state_dicts import matching_states, stamp
 from detonation.backend.stopwatch import Stopwatch
-from detonation.backend.transport import GroupTransport, Pending
-from detonation.core.engine import Engine, Handle, StepInput, Traffic
+from detonation.backend.transport import GroupTransport
+from detonation.core.engine import Engine, StepInput, Traffic
 from detonation.core.groups import checked_settings
 from detonation.core.layout import convolution_weights
 from detonation.core.roles import role_of_shape, roles_in
@@ -46,14 +48,23 @@ from detonation.core.shard import Shard
 class Optimizer(torch.optim.Optimizer):
     """Runs `scheme` between the ranks that hold the same shard of `params`.
 
-    Parameters may be plain tensors or FSDP2's. `replicas` is the process group to replicate over;
-    by default, the ranks that hold the same shard. Replicas must start from equal weights, and must
-    not be wrapped in DDP, which would average the whole gradient first. Weight decay is decoupled.
-    A parameter group may carry its own `scheme`.
+    `prepare` builds one. Build it yourself if you shard the model yourself, or not at all. Replicas
+    must then start from equal weights, and must not be wrapped in DDP, which would average the
+    whole gradient first.
 
-    Given the `model`, tensors are numbered in its order whatever the groups, `consensus` covers its
-    buffers and the weights that FSDP has gathered, and a replaced parameter is noticed. A replicas
-    x shards `mesh`, with axes named "replica" and "shard", may take the place of `replicas`.
+    Args:
+        params: Plain tensors or FSDP2's, or groups of them. A group may carry its own `scheme`.
+        scheme: A `Scheme`, or its text form.
+        lr: The learning rate.
+        weight_decay: It is decoupled, as in AdamW.
+        replicas: The process group to replicate over. Default: the ranks that hold the same shard.
+        nonfinite: "zero" counts a gradient with a NaN or an infinity as zero; "raise" raises.
+        model: If it is given, tensors are numbered in its order whatever the groups, `consensus`
+            covers its buffers, and a replaced parameter is noticed.
+        mesh: In place of `replicas`, a mesh whose axes are named "replica" and "shard".
+
+    Attributes:
+        mesh, device: For building a sampler and placing batches.
 
     >>> weight = torch.zeros(3, requires_grad=True)
     >>> opt = Optimizer([weight], "demo", lr=0.5)
@@ -65,6 +76,7 @@ class Optimizer(torch.optim.Optimizer):
 
     # Without this, GradScaler would skip the step on the one rank that overflowed.
     _step_supports_amp_scaling = True
+    _is_elastic = False
 
     def __init__(
         self,
@@ -78,6 +90,10 @@ class Optimizer(torch.optim.Optimizer):
         model: nn.Module | None = None,
         mesh: DeviceMesh | None = None,
     ) -> None:
+        kinds = {"replicas": dist.ProcessGroup, "model": nn.Module, "mesh": DeviceMesh}
+        for (name, kind), value in zip(kinds.items(), (replicas, model, mesh), strict=True):
+            if value is not None and not isinstance(value, kind):
+                raise ValueError(f"{name} must be a {kind.__name__}, not {value!r}")
         defaults = {"scheme": parse_scheme(scheme), "lr": lr, "weight_decay": weight_decay}
         super().__init__(params, defaults)
         parameters = [p for group in self.param_groups for p in group["params"]]
@@ -91,6 +107,7 @@ class Optimizer(torch.optim.Optimizer):
         self._positions = {p: position for position, p in enumerate(self._model.parameters())}
         self._roster = Roster(self._model)
         self._lending_weights = False
+        self._run_name = secrets.token_hex(8)  # Kept by whatever goes on from its checkpoints.
         self._nonfinite = nonfinite
         self._asked: list[Scheme] = []  # By the groups, before schemes have chosen.
         self._trained: list[tuple[Tensor, Scheme]] = []
@@ -116,6 +133,27 @@ class Optimizer(torch.optim.Optimizer):
         return self._engine.steps_taken
 
     @property
+    def replica_count(self) -> int:
+        """How many replicas take part now."""
+        return self._transport.replicas
+
+    @property
+    def node(self) -> int:
+        """This replica's number. In an elastic run no other member has it, and it stays the same
+        for as long as the node is a member, so data that is chosen by it stays apart."""
+        return self._transport.replica
+
+    @property
+    def members(self) -> list[Change]:
+        """Who took part in which step. Each entry has a `step`, the `nodes` from then on, and those
+        of them that `joined`. Only an elastic run has more than one."""
+        return [Change.of(0, range(self.replica_count))]
+
+    def leave(self) -> None:
+        """Tell an elastic run that this node goes, as the end of its process does. Otherwise it
+        does nothing."""
+
+    @property
     def nonfinite_gradients(self) -> int:
         """How many times a tensor's gradient on this rank was not finite, and counted as zero."""
         return self._engine.nonfinite_gradients
@@ -138,6 +176,10 @@ class Optimizer(torch.optim.Optimizer):
             )
             for (p, _), shard, group in zip(self._trained, self._engine.shards, groups, strict=True)
         ]
+        self._advance(inputs)
+        return loss
+
+    def _advance(self, inputs: list[StepInput]) -> None:
         plan, traffic = self._engine.plan(self._transport.replicas), self._engine.traffic
         if not (before := traffic.collectives):
             warn_if_unordered(plan, self._axes)
@@ -146,7 +188,6 @@ class Optimizer(torch.optim.Optimizer):
             agreed = self._agreed_weights()
             named = {f"tensor {s.index}": agreed[p] for p, s in self._shards.items() if p in agreed}
             warn_if_parted(named, [self._replica_group], self.steps_taken)
-        return loss
 
     @contextmanager
     def consensus(self) -> Iterator[None]:
@@ -184,7 +225,7 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """This rank's own state. Exchanges in flight are waited for, and saved unapplied."""
         self._refresh()
-        self._drive(self._engine.settle())
+        self._settle()
         saved = super().state_dict()
         saved["state"] = {n: own | {"step": self.steps_taken} for n, own in saved["state"].items()}
         # In the groups, because torch's state-dict helpers drop any other top-level entry.
@@ -204,7 +245,7 @@ class Optimizer(torch.optim.Optimizer):
         step = next(iter(state_dict["state"].values())).get("step", counters.pop("step", None))
         if step is None:
             raise ValueError("the saved state does not say at which step it was saved")
-        self._drive(self._engine.settle())
+        self._settle()
         groups = [
             saved | self._bookkeeping | {"scheme": live["scheme"]}
             for saved, live in zip(state_dict["param_groups"], self.param_groups, strict=True)
@@ -221,10 +262,10 @@ class Optimizer(torch.optim.Optimizer):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Optimizer":
         """A copy that steps, on the same process groups. torch's would have no engine."""
-        self._drive(self._engine.settle())
+        self._settle()
         memo[id(self._stopwatch)] = Stopwatch(self.device)
         memo |= {id(shared): shared for shared in (self.mesh, self._transport, *self._axes)}
-        own = dict(vars(self))
+        own = vars(self) | {"_run_name": secrets.token_hex(8)}
         own.pop("step", None)  # A scheduler's wrapper, which is bound to this optimizer.
         if self._sharded:  # FSDP cannot copy the model.
             own |= {"_model": nn.Module(), "_sharded": [], "_roster": Roster(nn.Module())}
@@ -237,6 +278,11 @@ class Optimizer(torch.optim.Optimizer):
     def _bookkeeping(self) -> dict[str, Any]:
         """Live groups have these keys too, since only theirs come back from a flattened dict."""
         return stamp(self._transport) | {"counters": None}
+
+    @property
+    def _follows_a_live_run(self) -> bool:
+        """Whether its state is that of other nodes too, and so not its own to replace."""
+        return False
 
     @property
     def _axes(self) -> list[dist.ProcessGroup | None]:
@@ -291,7 +337,7 @@ class Optimizer(torch.optim.Optimizer):
         return list(zip(parameters, schemes, strict=True))
 
     def _rebuild(self, trained: list[tuple[Tensor, Scheme]]) -> None:
-        self._drive(self._engine.settle())
+        self._settle()
         require_real(parameter for parameter, _ in trained)
         replicated = bool(real_axes([self._replica_group]))
         platform = platform_facts(self.device) if replicated else None
@@ -328,6 +374,7 @@ class Optimizer(torch.optim.Optimizer):
             [layout_of(parameter, parameter not in kernels) for parameter, _ in trained],
             [scheme for _, scheme in trained],
             nonfinite=self._nonfinite,
+            redoable=self._is_elastic,
         )
 
     def _gradient(self, parameter: Tensor, shard: Shard) -> Tensor | None:
@@ -342,10 +389,12 @@ class Optimizer(torch.optim.Optimizer):
         scale = getattr(self, "grad_scale", None)
         return gradient if gradient is None or scale is None else gradient.div_(scale)
 
-    def _drive(self, handles: Iterator[Handle]) -> None:
+    def _settle(self) -> None:
+        self._drive(self._engine.settle())
+
+    def _drive(self, handles: Iterator[Any]) -> None:
         with torch.no_grad():
             for handle in handles:
-                assert isinstance(handle, Pending)
                 if handle.axis == "replica":
                     with self._stopwatch.running():
                         handle.wait()

@@ -13,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from detonation.backend.agreement import require_agreement
 from detonation.backend.blocks import Blocks, find_blocks
 from detonation.backend.ddp import ADVICE
+from detonation.backend.elastic.optimizer import ElasticOptimizer
+from detonation.backend.elastic.options import Elastic
 from detonation.backend.facts import model_facts
 from detonation.backend.materialise import initialise, move, named_tensors
 from detonation.backend.mesh import as_duration, build_mesh, join
@@ -43,6 +45,7 @@ def prepare(
     timeout: float | timedelta = 1800,
     nonfinite: str = "zero",
     replica_backend: str | None = None,
+    elastic: Elastic | None = None,
 ) -> tuple[Model, Optimizer]:
     """Shard `model` inside each node, and return it with an optimizer that joins the nodes.
 
@@ -51,6 +54,10 @@ def prepare(
     The model is changed in place.
 
     Args:
+        model: A plain module, wrapped in neither DDP nor FSDP.
+        scheme: A `Scheme`, or its text form.
+        lr: The learning rate. `simulator.default_lr` suggests one for each scheme.
+        weight_decay: It is decoupled, as in AdamW.
         shards: Ranks in a replica; rank = replica * shards + shard. Default: the ranks in a node.
         param_groups: As for torch's optimizers, by parameter, name or pattern such as "*norm*". A
             group may have its own `scheme`. Trainable parameters in no group form a last one.
@@ -63,6 +70,9 @@ def prepare(
         nonfinite: "zero" counts a gradient with a NaN or an infinity as zero; "raise" raises.
         replica_backend: "gloo" sends between replicas over plain TCP, through the host's memory.
             Default: as inside a replica, which on GPUs is NCCL.
+        elastic: An `Elastic`, to let nodes come and go. The ranks that were started together are
+            then one replica, which takes the weights of the run that it joins. Replicas talk
+            through gloo.
 
     >>> import torch
     >>> model, opt = prepare(nn.Linear(4, 2), "demo:topk=2", lr=0.01)
@@ -77,6 +87,8 @@ def prepare(
     one_of("nonfinite", nonfinite, NONFINITE_POLICIES)  # Before the model is changed.
     if replica_backend is not None:
         one_of("replica_backend", replica_backend, ("gloo",))
+    if not isinstance(elastic, Elastic | None):
+        raise ValueError(f'elastic must be an Elastic, such as Elastic("host:port"), not {elastic!r}')
     _check_model(model, init)
     *given, rest = read_groups(param_groups, parameter_names(model), model)
     trains_rest = any(model.get_parameter(name).requires_grad for name in rest["params"])
@@ -87,6 +99,12 @@ def prepare(
     units = find_blocks(model, blocks)
 
     device = join(duration, next(model.parameters()).device)
+    if elastic and shards not in (None, size := dist.get_world_size()):
+        raise ValueError(
+            f"an elastic node is one replica, so shards must be its {size} ranks, not {shards!r};"
+            " start each node by itself"
+        )
+    shards = dist.get_world_size() if elastic else shards
     mesh = build_mesh(device, shards, duration, replica_backend)
     facts = model_facts(model, groups, units) | {"the precision": str(precision)}
     require_agreement(facts | {"whether init is given": str(bool(init))}, [dist.group.WORLD])
@@ -108,7 +126,11 @@ def prepare(
 
     for group in groups:
         group["params"] = [model.get_parameter(name) for name in group["params"]]
-    return model, Optimizer(groups, **defaults, nonfinite=nonfinite, model=model, mesh=mesh)
+    if elastic is None:
+        return model, Optimizer(groups, **defaults, nonfinite=nonfinite, model=model, mesh=mesh)
+    opt = ElasticOptimizer(groups, **defaults, nonfinite=nonfinite, model=model, mesh=mesh)
+    opt.join(elastic, {n: f for n, f in facts.items() if "on the meta device" not in n}, duration)
+    return model, opt
 
 
 def _check_model(model: nn.Module, init: object) -> None:

@@ -47,7 +47,7 @@ def take_from_first(
     """Give every rank of the group the values of its first."""
     unequal = [tensors[name] for name in differing(tensors, [group])]
     broadcast = partial(dist.broadcast, group=group, group_src=0)
-    _in_buckets(unequal, device, lambda flat: broadcast(flat.view(torch.uint8)))
+    in_buckets(unequal, device, lambda flat: broadcast(flat.view(torch.uint8)))
 
 
 def average(tensors: Sequence[Tensor], axes: Axes, device: torch.device) -> None:
@@ -59,21 +59,21 @@ def average(tensors: Sequence[Tensor], axes: Axes, device: torch.device) -> None
             dist.all_reduce(wide.div_(group.size()), group=group)
         flat.copy_(wide)
 
-    _in_buckets(tensors, device, reduce)
+    in_buckets(tensors, device, reduce)
 
 
-def _in_buckets(
+def in_buckets(
     tensors: Sequence[Tensor], device: torch.device, change: Callable[[Tensor], object]
 ) -> None:
     """Change tensors in place, many at a time, since each collective costs a round trip."""
-    for bucket in _buckets(tensors):
+    for bucket in buckets(tensors):
         flat = torch.cat([tensor.reshape(-1).to(device) for tensor in bucket])
         change(flat)
         for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
             tensor.copy_(part.view(tensor.shape))
 
 
-def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+def buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         bucket, size = [], 0
         for tensor in tensors:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -55,28 +56,29 @@ class GroupTransport:
         self.shard, self.shards = (shard.rank(), shard.size()) if shard else (0, 1)
 
     def start(self, collective: Collective) -> Pending:
-        with naming_lost_peers(collective.axis):
-            return self._start(collective)
-
-    def _start(self, collective: Collective) -> Pending:
-        group, device = self._groups[collective.axis], collective.tensor.device
+        group = self._groups[collective.axis]
         assert group is not None, "the engine answers collectives of one rank itself"
-        sent = collective.tensor.to(travels_on(device, group)).contiguous()
-        if collective.kind == "all_reduce":
-            work = dist.all_reduce(sent, group=group, async_op=True)
-            return Pending(collective.axis, [work], sent, sent, device)
-        rank, size = group.rank(), group.size()
-        gathers = collective.kind == "all_gather"
-        received = sent.new_empty(size, len(sent)) if gathers else torch.empty_like(sent)
-        out, into = sent.view(torch.uint8), received.view(torch.uint8)  # Any type can travel so.
-        if gathers and not sent.is_cpu:
-            works = [_all_gather(into.view(-1), out, group=group, async_op=True)]
-        elif collective.partner is not None:
-            works = _send_to_peers({collective.partner: (out, into)}, group)
-        else:
-            peers = [(rank + distance) % size for distance in range(size)]
-            works = _send_to_peers({p: (out if gathers else out[p], into[p]) for p in peers}, group)
-        return Pending(collective.axis, works, sent, received, device)
+        with naming_lost_peers(collective.axis):
+            return begin(collective, group, travels_on(collective.tensor.device, group))
+
+
+def begin(collective: Collective, group: Any, home: torch.device) -> Pending:
+    """Start it from the memory of `home`, on a process group or on a bare gloo one."""
+    device, sent = collective.tensor.device, collective.tensor.to(home).contiguous()
+    if collective.kind == "all_reduce":
+        return Pending(collective.axis, [group.allreduce([sent])], sent, sent, device)
+    rank, size = group.rank(), group.size()
+    gathers = collective.kind == "all_gather"
+    received = sent.new_empty(size, len(sent)) if gathers else torch.empty_like(sent)
+    out, into = sent.view(torch.uint8), received.view(torch.uint8)  # Any type can travel so.
+    if gathers and not sent.is_cpu:
+        works = [_all_gather(into.view(-1), out, group=group, async_op=True)]
+    elif collective.partner is not None:
+        works = _send_to_peers({collective.partner: (out, into)}, group)
+    else:
+        peers = [(rank + distance) % size for distance in range(size)]
+        works = _send_to_peers({p: (out if gathers else out[p], into[p]) for p in peers}, group)
+    return Pending(collective.axis, works, sent, received, device)
 
 
 def travels_on(device: torch.device, group: dist.ProcessGroup | None = None) -> torch.device:
@@ -101,9 +103,7 @@ def naming_lost_peers(peer: str) -> Iterator[None]:
         ) from error
 
 
-def _send_to_peers(
-    transfers: dict[int, tuple[Tensor, Tensor]], group: dist.ProcessGroup
-) -> list[dist.Work | None]:
+def _send_to_peers(transfers: dict[int, tuple[Tensor, Tensor]], group: Any) -> list[dist.Work | None]:
     """Send to and receive from each peer. This fills a slow link in both directions, which gloo's
     own collectives do not.
 
@@ -111,10 +111,15 @@ def _send_to_peers(
     would queue behind our own data.
     """
     own = transfers.pop(group.rank(), None)
-    operation = partial(dist.P2POp, group=group)
-    operations = [operation(dist.irecv, transfers[p][1], group_peer=p) for p in reversed(transfers)]
-    operations += [operation(dist.isend, transfers[p][0], group_peer=p) for p in transfers]
-    works: list[dist.Work | None] = [*dist.batch_isend_irecv(operations)] if operations else []
+    works: list[dist.Work | None]
+    if all(out.is_cpu for out, _ in transfers.values()):
+        works = [group.recv([transfers[p][1]], p, 0) for p in reversed(transfers)]
+        works += [group.send([transfers[p][0]], p, 0) for p in transfers]
+    else:  # NCCL must be given them all at once.
+        post = partial(dist.P2POp, group=group)
+        posts = [post(dist.irecv, transfers[p][1], group_peer=p) for p in reversed(transfers)]
+        posts += [post(dist.isend, transfers[p][0], group_peer=p) for p in transfers]
+        works = [*dist.batch_isend_irecv(posts)]
     if own is not None:
         own[1].copy_(own[0])
     return works

@@ -58,7 +58,7 @@ class Manifest:
         try:
             body = json.loads(file.read_bytes())
             is_newer = body["format"] > FORMAT
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise ValueError(f"{file} is truncated or corrupt") from None
         if is_newer:
             raise ValueError(

@@ -22,22 +22,40 @@ from detonation.checkpoint.conversion import (
 )
 from detonation.checkpoint.delivery import plan_transfers, receive_part, send_part
 from detonation.checkpoint.folder import Manifest, NoCheckpointError, part_name
-from detonation.checkpoint.ownership import history_of
+from detonation.checkpoint.ownership import record
 from detonation.checkpoint.parts import PartReader, verify_part
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, opt: Optimizer) -> Any:
     """Go on from the newest checkpoint in the folder `path`, and return this rank's `extra`.
 
-    Every rank calls this. On the same mesh the run continues bit for bit. The number of shards may
-    differ, and so may the number of replicas: newcomers take the mean of the saved ones.
+    Every rank calls this. On the same mesh the run continues bit for bit. A checkpoint holds
+    pickles, so load only those that you trust.
 
-    A checkpoint holds pickles, so load only those that you trust.
+    The number of replicas may differ. Each goes on as the saved one of its number, or else as one
+    that is spare, or else from the mean of all. Under another number of shards, states move with
+    their rows; PowerSGD's factor is copied from an old shard, and so is `extra`.
+
+    A node that has joined a live elastic run keeps the run's state, and only gets its `extra`.
+
+    Args:
+        path: The folder that was given to `save`.
+        model, opt: As `prepare` returned them. They are changed in place.
 
     Raises:
         FileNotFoundError: No rank finds a finished save.
         ValueError: The save is damaged, or is of another model, scheme or format. Nothing has
             been changed on any rank.
+
+    >>> from detonation import save
+    >>> model = nn.Linear(2, 2)
+    >>> opt = Optimizer(model.parameters(), "demo")
+    >>> with tempfile.TemporaryDirectory() as path:
+    ...     save(path, model, opt)
+    ...     opt.step()
+    ...     load(path, model, opt)
+    >>> opt.steps_taken
+    0
     """
     run = LiveRun(model, opt, "load")
     saved = _find(Path(path).expanduser(), run)
@@ -54,8 +72,9 @@ def load(path: str | os.PathLike[str], model: nn.Module, opt: Optimizer) -> Any:
     contents = mean.result()
     if predecessor != run.replica or run.shard >= saved.manifest.shards:
         contents.objects["generators"] = {}  # Or two ranks would draw the same numbers.
-    run.restore(contents, saved.manifest.step, is_newcomer=predecessor is None)
-    history_of(run.opt).record(saved.generation, saved.manifest.run)
+    if not run.opt._follows_a_live_run:
+        run.restore(contents, saved.manifest.step, is_newcomer=predecessor is None)
+    record(run.opt, saved.generation, saved.manifest.run)
     return contents.objects["extra"]
 
 
@@ -118,6 +137,12 @@ def _find(root: Path, run: LiveRun) -> _Save:
 
 
 def _require_same_run(saved: _Save, run: LiveRun) -> None:
+    if run.opt._follows_a_live_run and saved.manifest.run != run.opt._run_name:
+        raise ValueError(
+            f"{saved.generation} is at step {saved.manifest.step:,} of another run than the one that"
+            f" this node has joined, which is at step {run.opt.steps_taken:,}; to go on from the"
+            " checkpoint, stop that run, restart the rendezvous and start this node first"
+        )
     theirs, ours = saved.manifest.facts, run.facts()
     for fact in theirs | ours:
         if theirs.get(fact) != ours.get(fact):

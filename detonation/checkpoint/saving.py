@@ -11,16 +11,24 @@ from detonation.backend.agreement import gather, require_agreement, together
 from detonation.backend.optimizer import Optimizer
 from detonation.checkpoint import folder
 from detonation.checkpoint.contents import LiveRun
-from detonation.checkpoint.ownership import history_of, sole_writer
+from detonation.checkpoint.ownership import may_save, record, sole_writer
 from detonation.checkpoint.parts import write_part
 
 
 def save(path: str | os.PathLike[str], model: nn.Module, opt: Optimizer, extra: Any = None) -> None:
     """Write a checkpoint into the folder `path`. Every rank calls this, at the same step.
 
-    Each rank writes its own weights, buffers, optimizer state, torch generators and `extra`, which
-    is pickled. Nodes need not share a file system. The save is atomic: after a kill at any moment,
-    `load` finds this one or the one before. Older ones are removed, and other files are left alone.
+    Each rank writes its own weights, buffers, optimizer state and torch generators. Nodes need not
+    share a file system. The save is atomic: after a kill at any moment, `load` finds this one or
+    the one before. Older ones are removed, and other files are left alone.
+
+    A node of an elastic run saves by itself, as a run of one replica, and waits for no other. Where
+    several share a folder they take turns, and none writes an earlier step over a later one.
+
+    Args:
+        path: A folder, which is made if need be.
+        model, opt: As `prepare` returned them.
+        extra: Anything else of this rank's, such as its scheduler's state. It is pickled.
 
     Raises:
         FileExistsError: The folder holds another run's checkpoint, and nothing has been written.
@@ -49,12 +57,12 @@ def _save(root: Path, run: LiveRun, extra: Any, replacing: bool) -> None:
         def claim() -> None:
             folder.generations_in(root)  # It refuses what is no checkpoint's folder.
             if run.replica == run.shard == 0:
-                stack.enter_context(sole_writer(root))
+                stack.enter_context(sole_writer(root, waits=run.opt._is_elastic))
 
         together(claim, run.axes)
         seen = together(lambda: folder.generations_in(root), run.axes)
-        if not replacing:
-            together(lambda: history_of(run.opt).require_own(root, seen), run.axes)
+        if not replacing and not together(lambda: may_save(run.opt, root, seen), run.axes):
+            return
         views = list(gather(seen, run.axes).values())
         _write(root, run, extra, views)
         spared = [] if replacing else folder.committed(views)[-1:]
@@ -67,8 +75,8 @@ def _save(root: Path, run: LiveRun, extra: Any, replacing: bool) -> None:
 
 
 def _write(root: Path, run: LiveRun, extra: Any, views: list[dict[str, bool]]) -> None:
-    axes, step, history = run.axes, run.opt.steps_taken, history_of(run.opt)
-    proposals = gather((folder.next_generation(views, step), history.run), axes)
+    axes, step = run.axes, run.opt.steps_taken
+    proposals = gather((folder.next_generation(views, step), run.opt._run_name), axes)
     name, run_name = next(iter(proposals.values()))
     generation, part = root / name, folder.part_name(run.replica, run.shard)
 
@@ -87,5 +95,5 @@ def _write(root: Path, run: LiveRun, extra: Any, views: list[dict[str, bool]]) -
         beside=folder.parts_in(generation),
         run=run_name,
     )
-    history.record(generation, run_name)
+    record(run.opt, generation, run_name)
     together(lambda: manifest.write(generation, part), axes)

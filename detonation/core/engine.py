@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +15,7 @@ from detonation.core.bundle import Bundle, bundle
 from detonation.core.checks import one_of
 from detonation.core.exchange import Collective, Exchange, Message, Stage
 from detonation.core.gradients import not_finite
+from detonation.core.launch import Launch
 from detonation.core.layout import Layout
 from detonation.core.plan import Bucket, Plan, dealt_stages, make_plan
 from detonation.core.scheme import Scheme
@@ -73,8 +74,9 @@ class _Flight(NamedTuple):
 
 
 class Engine:
-    """`step` and `settle` are generators. Each yields a handle before it asks for the result, so
-    that virtual ranks can let the others catch up. Engines that share a `memo` share work."""
+    """`step`, `settle` and `redo` are generators. Each yields a handle before it asks for the
+    result, so that virtual ranks can let the others catch up. Engines that share a `memo` share
+    work. One that is `redoable` keeps what each delayed exchange began from, until it is due."""
 
     def __init__(
         self,
@@ -84,7 +86,10 @@ class Engine:
         *,
         nonfinite: str = "zero",
         memo: dict[Hashable, Any] | None = None,
+        redoable: bool = False,
     ) -> None:
+        self._redoable = redoable
+        self.launches: list[Launch] = []
         self._nonfinite = one_of("nonfinite", nonfinite, NONFINITE_POLICIES)
         self.schemes, self._memo = list(schemes), {} if memo is None else memo
         self.shards = list(map(Shard, range(len(weights)), layouts, weights, schemes))
@@ -104,18 +109,15 @@ class Engine:
         self._bind(inputs, transport)
         for flight in self._in_flight.pop(step, ()):
             yield from self._finish(flight, step)
-        for stage, buckets in work:
+        self.launches = [launch for launch in self.launches if launch.due > step]
+        for number, (stage, buckets) in enumerate(work):
             if not stage.timing.due(step):
                 continue
-            flights: list[_Flight] = []
-            for bucket in buckets:
-                deadlines = [step + later for later in bucket.deadlines(stage.delay)]
-                flights += self._launch(self._run(stage, bucket, step), transport, deadlines)
-                # Two at a time: one bucket travels while the next is encoded.
-                if len(flights) > 1:
-                    yield from self._finish(flights.pop(0), step)
-            if flights:
-                yield from self._finish(flights[0], step)
+            if stage.delay and self._redoable:
+                dealt = self.plan(transport.replicas).stages[number].buckets
+                shards = [self.shards[index] for bucket in dealt for index in bucket.tensors]
+                self.launches.append(Launch(number, step, step + stage.delay, shards))
+            yield from self._carry_out(stage, buckets, step, transport, step)
         self._release(inputs)
         self.steps_taken += 1
 
@@ -124,6 +126,32 @@ class Engine:
         for due in sorted(self._in_flight):
             for flight in self._in_flight.pop(due):
                 yield from self._finish(flight, math.inf)
+
+    def redo(self, transport: Transport) -> Iterator[Handle]:
+        """Give up the delayed exchanges that are not yet due, and do each again to its end, as if
+        the members of `transport` alone had begun it."""
+        launches = self.launches
+        self.forget()
+        self._seat(transport)
+        for launch in launches:
+            stage, buckets = self._work_for(transport.replicas)[launch.stage]
+            with launch.revisited():
+                yield from self._carry_out(stage, buckets, launch.step, transport, math.inf)
+
+    def forget(self) -> None:
+        """Give up the delayed exchanges."""
+        self.launches, self._in_flight = [], {}
+
+    def bookmark(self) -> Callable[[], None]:
+        """A function that puts back all that the engine now holds, apart from tensors."""
+        counters = self.steps_taken, self.nonfinite_gradients, replace(self.traffic)
+        under_way = list(self.launches), {due: list(own) for due, own in self._in_flight.items()}
+
+        def go_back() -> None:
+            self.steps_taken, self.nonfinite_gradients, self.traffic = counters
+            self.launches, self._in_flight = under_way
+
+        return go_back
 
     def plan(self, replicas: int) -> Plan:
         if replicas not in self._plans:
@@ -149,6 +177,19 @@ class Engine:
                 for s in self.plan(replicas).stages
             ]
         return self._work[replicas]
+
+    def _carry_out(
+        self, stage: Stage, buckets: list[Bucket], step: int, transport: Transport, now: float
+    ) -> Iterator[Handle]:
+        flights: list[_Flight] = []
+        for bucket in buckets:
+            deadlines = [step + later for later in bucket.deadlines(stage.delay)]
+            flights += self._launch(self._run(stage, bucket, step), transport, deadlines)
+            # Two at a time: one bucket travels while the next is encoded.
+            if len(flights) > 1:
+                yield from self._finish(flights.pop(0), now)
+        if flights:
+            yield from self._finish(flights[0], now)
 
     def _run(self, stage: Stage, bucket: Bucket, step: int) -> Exchange[None]:
         """The bucket's exchanges side by side, with their messages joined as planned."""
@@ -194,12 +235,16 @@ class Engine:
                 awaited = awaited.result()
             flights = self._launch(exchange, transport, later, awaited)
 
-    def _bind(self, inputs: Sequence[StepInput], transport: Transport) -> None:
-        gradients = self._finite_gradients([given.gradient for given in inputs])
-        for own in self._bundles.values():
+    def _seat(self, transport: Transport) -> None:
+        for own in (*self.shards, *self._bundles.values()):
             own.replica, own.replicas = transport.replica, transport.replicas
             if isinstance(own, Bundle):
                 own.refresh()
+
+    def _bind(self, inputs: Sequence[StepInput], transport: Transport) -> None:
+        gradients = self._finite_gradients([given.gradient for given in inputs])
+        self._seat(transport)
+        for own in self._bundles.values():
             if own.residual:
                 stored = own.flatten([inputs[part.index].weight for part in own.parts])
                 own.held[own.residual].add_(stored)
@@ -210,7 +255,6 @@ class Engine:
                 gradient = zero(dtype=shard.weight_dtype, device=shard.device).expand(shard.shape)
             shard.own_weight, shard.own_gradient = exact, gradient
             shard.lr, shard.weight_decay = given.lr, given.weight_decay
-            shard.replica, shard.replicas = transport.replica, transport.replicas
             if self.steps_taken == 0:  # By now the user may have loaded other weights.
                 for name, state in shard.declared.items():
                     if state.start == "weights":

@@ -132,6 +132,8 @@ class LocalSteps(Scheme):
         ]
         whole = self._outer_rule.needs_whole_matrix
         outer = partial(Stage, period=self.period, bundled=not whole)
+        if "reset" in self._state_periods.values():
+            stages.append(Stage(self._reset, self.period, name="reset", bundled=True))
         dense = whole or not self._averager.compresses
         delay = self.period if self.eager else self.delay
         turn = outer(self._take_turn, delay=delay, name="parameters", dense=dense)
@@ -149,10 +151,13 @@ class LocalSteps(Scheme):
             shard, g, "inner", ages=ages, lr_factor=self._recipe.lr_factor
         )
 
-    def _take_turn(self, shard: Shard, step: int) -> Exchange[None]:
+    def _reset(self, shard: Shard, step: int) -> None:
+        """Not part of the turn, which is done again if a member leaves while it travels."""
         for name, period in self._state_periods.items():
             if period == "reset":
                 shard.state[name].zero_()
+
+    def _take_turn(self, shard: Shard, step: int) -> Exchange[None]:
         average = yield from self._exchange(shard)
         if "pending" in shard.state:
             shard.state["pending"] = to_dense(average, shard)

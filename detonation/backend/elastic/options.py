@@ -1,0 +1,82 @@
+"""What a user says about a run whose nodes come and go."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from detonation.core.checks import number, whole_number
+
+MOST_NODES = 64  # Each reads the cards of all the others four times a second.
+
+
+@dataclass(frozen=True)
+class Elastic:
+    """Lets training go on while nodes fail, pause, return and join. Give it to `prepare`.
+
+    Start `detonation rendezvous` once, and then each node by itself, with `python` or a `torchrun`
+    of its own. A node is one replica. Loop on `opt.steps_taken`, which jumps to the run's step when
+    a node joins or returns, and choose rates from it and batches from it and `opt.node`. There is
+    no authentication, so keep the rendezvous and the nodes on a private network.
+
+    Args:
+        address: The rendezvous, as "host:port".
+        min_replicas: With fewer members, the rest wait for others to come.
+        timeout: Seconds after which a silent node is dropped. One that has died is dropped sooner.
+        max_replicas: Further nodes wait as spares, so `opt.node` is always below this.
+        log: A file in which this node keeps the run's changes of members, for the simulator.
+        on_wait: Called without arguments, on every rank of the node, when a step has to wait for
+            more members or for the rendezvous. It may call `save`.
+        settings: Whatever else all nodes must have alike, by name, such as the batch size.
+
+    >>> Elastic("127.0.0.1:29400", min_replicas=2).port
+    29400
+    """
+
+    address: str
+    min_replicas: int = 1
+    timeout: float = 30.0
+    _: KW_ONLY
+    max_replicas: int = MOST_NODES
+    log: str | os.PathLike[str] | None = None
+    on_wait: Callable[[], object] | None = None
+    settings: Mapping[str, object] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._host_and_port()
+        most = whole_number("max_replicas", self.max_replicas, high=MOST_NODES)
+        whole_number("min_replicas", self.min_replicas, high=most)
+        number("timeout, in seconds,", self.timeout, "[1, 1e9]")
+        if self.on_wait is not None and not callable(self.on_wait):
+            raise ValueError(f"on_wait must be a function, not {self.on_wait!r}")
+        if not isinstance(self.settings, Mapping):
+            raise ValueError(f"settings must be a dict, not {self.settings!r}")
+        if not isinstance(self.log, str | os.PathLike | None):
+            raise ValueError(f"log must be the path of a file, not {self.log!r}")
+        if (file := self.log_file) and (file.is_dir() or not os.access(file.parent, os.W_OK)):
+            raise ValueError(f"log must be a file in a folder that can be written, not {file}")
+
+    @property
+    def host(self) -> str:
+        return self._host_and_port()[0]
+
+    @property
+    def port(self) -> int:
+        return self._host_and_port()[1]
+
+    @property
+    def log_file(self) -> Path | None:
+        return None if self.log is None else Path(self.log).expanduser()
+
+    def _host_and_port(self) -> tuple[str, int]:
+        try:
+            parts = urlsplit(f"//{self.address}")
+            if parts.hostname and parts.port and parts.netloc == self.address:
+                return parts.hostname, parts.port
+        except ValueError:
+            pass
+        raise ValueError(
+            f'the address of the rendezvous must be "host:port", such as "127.0.0.1:29400",'
+            f" not {self.address!r}"
+        )
