@@ -4,6 +4,7 @@ It shares no code with `detonation`, has no fast path, and needs only NumPy and 
 `reference.conformance` holds any implementation against it.
 """
 
+from reference.members import run
 from reference.options import (
     SGD,
     AdamW,
@@ -64,5 +65,6 @@ __all__ = [
     "mean_payload_bytes",
     "payload_bytes",
     "round_to",
+    "run",
     "step",
 ]

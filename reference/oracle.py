@@ -40,7 +40,17 @@ Gradients = Sequence[Sequence[Array | None]]
 
 
 def initial_state(setup: Setup, weights: Sequence[ArrayLike]) -> State:
-    """The state before step 0, with every replica at `weights`."""
+    """The state before step 0.
+
+    Args:
+        setup: The tensors, replicas and shards.
+        weights: Each whole tensor, from which every replica starts.
+
+    >>> from reference import Striding
+    >>> [state] = initial_state(Setup((Tensor((3,), Striding()),), replicas=2), [np.ones(3)])
+    >>> {name: values.shape for name, values in state.items()}
+    {'x': (2, 3), 'momentum': (2, 3)}
+    """
     pairs = zip(range(len(setup.tensors)), weights, strict=True)
     return [started(setup, i, w) for i, w in pairs]
 
@@ -240,11 +250,15 @@ def step(
     gradients: Gradients,
     chooser: Callable[[int, slice], demo.Choose] = lambda i, rows: demo.largest,
 ) -> State:
-    """The state after step t, from any state before it, which is left as it was.
+    """The state after one step.
 
-    `gradients[rank][i]` is that rank's gradient of the whole of tensor i, or None.
-    `chooser(i, rows)` may stand in for DeMo's top-k on a shard, to follow an implementation that
-    has rightly broken a near tie the other way.
+    Args:
+        setup: The tensors, replicas and shards.
+        t: The step's number, from 0.
+        state: Any state before it, which is left as it was.
+        gradients: `[rank][i]` is that rank's gradient of the whole of tensor i, or None.
+        chooser: `chooser(i, rows)` may stand in for DeMo's top-k on a shard, to follow an
+            implementation that has rightly broken a near tie the other way.
 
     >>> from reference import Striding
     >>> setup = Setup((Tensor((4,), Striding(fraction=0.5), lr=0.25),), replicas=2)
@@ -262,7 +276,14 @@ def step(
 
 
 def join(state: State) -> State:
-    """The state with one more replica, which starts from the mean of the others."""
+    """The state with one more replica, which starts from the mean of the others.
+
+    Args:
+        state: That of the present replicas, which is left as it was.
+
+    >>> join([{"x": np.array([[1.0], [3.0]])}])[0]["x"].tolist()
+    [[1.0], [3.0], [2.0]]
+    """
     return [
         {name: np.concatenate([v, v.mean(axis=0, keepdims=True)]) for name, v in own.items()}
         for own in state

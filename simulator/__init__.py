@@ -32,9 +32,11 @@ from simulator.training import (
     train,
     tune,
 )
+from simulator.training.churn import Churn
 from simulator.workloads import Workload, load_workload
 
 __all__ = [
+    "Churn",
     "Cluster",
     "Comparison",
     "Device",

@@ -88,7 +88,9 @@ def prepare(
     if replica_backend is not None:
         one_of("replica_backend", replica_backend, ("gloo",))
     if not isinstance(elastic, Elastic | None):
-        raise ValueError(f'elastic must be an Elastic, such as Elastic("host:port"), not {elastic!r}')
+        raise ValueError(
+            f'elastic must be an Elastic, such as Elastic("host:port"), not {elastic!r}'
+        )
     _check_model(model, init)
     *given, rest = read_groups(param_groups, parameter_names(model), model)
     trains_rest = any(model.get_parameter(name).requires_grad for name in rest["params"])

@@ -103,7 +103,9 @@ def naming_lost_peers(peer: str) -> Iterator[None]:
         ) from error
 
 
-def _send_to_peers(transfers: dict[int, tuple[Tensor, Tensor]], group: Any) -> list[dist.Work | None]:
+def _send_to_peers(
+    transfers: dict[int, tuple[Tensor, Tensor]], group: Any
+) -> list[dist.Work | None]:
     """Send to and receive from each peer. This fills a slow link in both directions, which gloo's
     own collectives do not.
 

@@ -139,9 +139,9 @@ def _find(root: Path, run: LiveRun) -> _Save:
 def _require_same_run(saved: _Save, run: LiveRun) -> None:
     if run.opt._follows_a_live_run and saved.manifest.run != run.opt._run_name:
         raise ValueError(
-            f"{saved.generation} is at step {saved.manifest.step:,} of another run than the one that"
-            f" this node has joined, which is at step {run.opt.steps_taken:,}; to go on from the"
-            " checkpoint, stop that run, restart the rendezvous and start this node first"
+            f"{saved.generation} is at step {saved.manifest.step:,} of another run than the one"
+            f" that this node has joined, which is at step {run.opt.steps_taken:,}; to go on"
+            " from the checkpoint, stop that run, restart the rendezvous and start this node first"
         )
     theirs, ours = saved.manifest.facts, run.facts()
     for fact in theirs | ours:

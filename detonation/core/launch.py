@@ -13,7 +13,9 @@ class Launch:
 
     def __init__(self, stage: int, step: int, due: int, shards: Sequence[Shard]) -> None:
         self.stage, self.step, self.due, self._shards = stage, step, due, shards
-        self._inputs = [(s.weight.clone(), s.gradient.clone(), s.lr, s.weight_decay) for s in shards]
+        self._inputs = [
+            (s.weight.clone(), s.gradient.clone(), s.lr, s.weight_decay) for s in shards
+        ]
         self._states = [{name: s.state[name].clone() for name in s.state} for s in shards]
 
     @contextmanager

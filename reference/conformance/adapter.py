@@ -13,6 +13,7 @@ from reference import oracle
 from reference.conformance import strategies
 from reference.conformance.cases import Fault
 from reference.conformance.promises import Promises, promises_of
+from reference.members import Origins
 from reference.options import Dtype, Setup
 from reference.payload import mean_payload_bytes, payload_bytes
 from reference.wire import Array, nearest
@@ -24,15 +25,26 @@ Shards = Sequence[Sequence[Mapping[str, Array]]]
 class Adapter(ABC):
     """Subclass this, and write `start`, `step` and `state`.
 
-    The attributes say what to generate. Each optional method turns on more checks.
+    Each optional method turns on more checks. `Oracle` is a complete adapter to read.
+
+    Attributes:
+        schemes: What to generate: by name, a Hypothesis strategy for the oracle's schemes.
+        meshes: The (replicas, shards) that it can run.
+        faults: Which of "missing", "nan" and "inf" gradients it can be given.
+        dtypes: In which it can store weights.
+        constant_lr: Whether a tensor's rate must stay the same throughout a run.
+        leaves_out: Checks not to run, each with the reason.
+
+    >>> sorted(Adapter.__abstractmethods__)
+    ['start', 'state', 'step']
     """
 
     schemes: Mapping[str, SearchStrategy[Any]] = strategies.SCHEMES
     meshes: Sequence[strategies.Mesh] = strategies.MESHES
     faults: Sequence[Fault] = strategies.FAULTS
-    dtypes: Sequence[Dtype] = ("fp32",)  # In which it can store weights.
-    constant_lr: bool = False  # Whether a tensor's rate must stay the same throughout a run.
-    leaves_out: Mapping[str, str] = MappingProxyType({})  # Checks not to run, each with the reason.
+    dtypes: Sequence[Dtype] = ("fp32",)
+    constant_lr: bool = False
+    leaves_out: Mapping[str, str] = MappingProxyType({})
 
     @abstractmethod
     def start(self, setup: Setup, weights: Sequence[Array]) -> None:
@@ -79,6 +91,13 @@ class Adapter(ABC):
         """Optional: go on with so many replicas. The last ones leave, or new ones join."""
         raise NotImplementedError
 
+    def regroup(self, origins: Origins) -> None:
+        """Optional: change members while running, and do again any exchange that is under way.
+
+        Each replica is given as the number that it had, or as None if it is a newcomer.
+        """
+        raise NotImplementedError
+
     def close(self) -> None:  # noqa: B027
         """Optional: release what outlives a run, such as worker processes."""
 
@@ -117,7 +136,12 @@ def resized(state: oracle.State, replicas: int) -> oracle.State:
 
 
 class Oracle(Adapter):
-    """The oracle itself as an implementation: an adapter to read, and one to try the kit on."""
+    """The oracle itself as an implementation: an adapter to read, and one to try the kit on.
+
+    >>> from reference.conformance import check
+    >>> check(Oracle(), "agree", "full").failure is None
+    True
+    """
 
     schemes = strategies.ALL_SCHEMES
     dtypes = get_args(Dtype)

@@ -51,10 +51,20 @@ def _draw(values: Values, shape: tuple[int, ...], *key: object) -> Array:
 
 @dataclass(frozen=True)
 class Step:
-    """What happens in one step. Gradients are `values` times 2 ** `exponent`.
+    """What happens in one step of a `Case`.
 
-    Each of `faults` is (kind, rank, tensor), the last two modulo their counts. `reload` saves and
-    loads before the step, and `resize` is the number of replicas that then join, or leave.
+    Args:
+        values, exponent: Gradients are of this kind, times 2 ** `exponent`.
+        replicas: Whether their gradients "differ", are the "same", or are "opposite" in turn.
+        faults: Each is (kind, rank, tensor), the last two modulo their counts.
+        lr_factor: On every tensor's rate.
+        reload: Whether to save and load before the step.
+        resize: The number of replicas that then join, or leave, as at a restart.
+        members: If given, the replicas that take this step and those after it: each as its number
+            in the step before, or None for a newcomer.
+
+    >>> Step(values="ones", members=(0, None)).members
+    (0, None)
     """
 
     values: Values = "normal"
@@ -64,11 +74,23 @@ class Step:
     lr_factor: float = 1.0
     reload: bool = False
     resize: int = 0
+    members: tuple[int | None, ...] = ()
 
 
 @dataclass(frozen=True)
 class Case:
-    """`steps` steps that go round `pattern`, with new random numbers each time."""
+    """One example, as a failure prints it and as `replay` takes it.
+
+    Args:
+        setup: The tensors, replicas and shards.
+        steps, pattern: So many steps go round the pattern, with new random numbers each time.
+        start: The kind of the initial weights.
+        seed: Of the weights and the gradients.
+
+    >>> from reference import Full, Tensor
+    >>> Case(Setup((Tensor((2,), Full()),)), start="ones").weights()
+    [array([1., 1.])]
+    """
 
     setup: Setup
     steps: int = 1

@@ -221,9 +221,12 @@ def _ordinary(adapter: Adapter, case: Case, meshes: Sequence[strategies.Mesh]) -
 def check(adapter: Adapter, name: str, scheme: Any, **options: Any) -> Result:
     """Run one of `CHECKS` on its cases, and raise `ConformanceError` if one fails.
 
-    `scheme` is a name in `adapter.schemes`, a scheme, or a strategy for schemes. The options are
-    `profile` ("quick" or "thorough"), `seed`, `examples` in place of the profile's number, and
-    `shrink_attempts`.
+    Args:
+        adapter: The implementation.
+        name: The check's, such as "oracle".
+        scheme: A name in `adapter.schemes`, a scheme, or a strategy for schemes.
+        options: `profile` ("quick" or "thorough"), `seed`, `examples` in place of the profile's
+            number, and `shrink_attempts`.
 
     >>> from reference.conformance import Oracle
     >>> check(Oracle(), "conserve", "striding").examples
@@ -237,7 +240,17 @@ def check(adapter: Adapter, name: str, scheme: Any, **options: Any) -> Result:
 
 
 def replay(adapter: Adapter, name: str, case: Case) -> Tally:
-    """Run one of `CHECKS` on one case, such as the one that a failure printed."""
+    """Run one of `CHECKS` on one case, and count the elements that were held against the oracle.
+
+    Args:
+        adapter, name: As for `check`.
+        case: Such as the one that a failure printed.
+
+    >>> from reference import Full, Setup, Tensor
+    >>> from reference.conformance import Oracle
+    >>> replay(Oracle(), "oracle", Case(Setup((Tensor((4,), Full(update="sgd")),)))).compared > 0
+    True
+    """
     tally = Tally()
     try:
         CHECKS[choose("check", name, CHECKS)](adapter, case, tally)

@@ -11,6 +11,7 @@ from reference.conformance.cases import Case
 from reference.conformance.rounding import SLACK, Coefficients, Interval, Undecided, Unsupported
 from reference.conformance.rounding.interval import lift
 from reference.conformance.run import ConformanceError, NotApplicable, Run, Tally
+from reference.members import EXCHANGED, Origins, Turn, due_step, stayers_of, with_newcomers
 from reference.options import Rule, Scheme, Setup, Wire, is_authored
 from reference.payload import has_closed_form, payload_bytes
 
@@ -83,6 +84,8 @@ class Comparison:
         after, setup = self._look(), with_lrs(self.setup, run.case.lrs(t))
         bounds = {}
         for i in before:
+            if due := due_step(setup, i, t):
+                self.turns[i] = Turn(setup, t, due, before[i], gradients)
             try:
                 bounds[i] = step_bounds(setup, t, i, gradients, before[i], after[i])
             except Undecided:
@@ -110,7 +113,31 @@ class Comparison:
                 bounds[i] = Coefficients(self.setup, i, expected, after[i]).end(expected)
         self._expect(bounds)
 
+    def regroup(self, origins: Origins) -> None:
+        """As `resize`, but those who stay first do again the exchanges that have yet to land."""
+        before, turns, stayers = self._look(), self.turns, stayers_of(origins)
+        self.run.regroup(origins)
+        self._begin()
+        bounds, after, places = {}, self._look(), list(map(list(origins).index, stayers))
+        for i, own in before.items():
+            if is_authored(self.setup.tensors[i].scheme):  # Its twin does not say what it redoes.
+                continue
+            kept = {name: values[stayers] for name, values in own.items()}
+            if i in turns and turns[i].due >= self.run.steps:
+                setup, t, _, then, gradients = turns[i].among(stayers)
+                now = {name: values[places] for name, values in after[i].items()}
+                try:
+                    again = step_bounds(setup, t, i, gradients, then, now)
+                except Undecided:
+                    self.is_whole = False
+                    continue
+                kept |= {name: again[name] for name in EXCHANGED if name in again}
+            expected = with_newcomers(kept, origins)
+            bounds[i] = Coefficients(self.setup, i, expected, after[i]).end(expected)
+        self._expect(bounds)
+
     def _begin(self) -> None:
+        self.turns: dict[int, Turn] = {}
         self.initial = {i: oracle.started(self.setup, i, w) for i, w in self.weights.items()}
         self.sent, self.counted_at, self.seen_at = self._sent(), self.run.steps, -1
 

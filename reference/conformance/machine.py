@@ -1,4 +1,5 @@
-"""A stateful search: steps, rate changes, missing gradients and checkpoints in any order."""
+"""A stateful search: steps, rate changes, missing gradients, checkpoints and changes of members,
+in any order."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,35 +20,59 @@ class History:
     """A run that grows a step at a time, under the oracle where it knows the schemes."""
 
     def __init__(self, adapter: Adapter, case: Case, tally: Tally) -> None:
-        self.run = Run(adapter, case)
+        self.run, self.setup = Run(adapter, case), case.setup
         self.stepper = Comparison(self.run, tally) if is_specified(case.setup) else self.run
 
     def extend(self, case: Case) -> None:
         """Take the steps of `case` that have not been taken."""
         run = self.run
-        run.case = case
+        run.case = replace(case, setup=run.setup)
         for t in range(run.steps, case.steps):
             if case.step(t).reload:
                 saved = run.state
                 run.reload()
                 run.expect_state("were changed by saving and loading", saved)
+            if members := case.step(t).members:
+                self.stepper.regroup(members)
             self.stepper.step()
             expect_agreement(run)
 
     def replay(self) -> None:
         """The same steps, with no checkpoint between them, give the same bits."""
         final = self.run.state
-        unbroken = Run(self.run.adapter, self.run.case).finish()
+        unbroken = Run(self.run.adapter, replace(self.run.case, setup=self.setup))
+        for t in range(unbroken.case.steps):
+            if members := unbroken.case.step(t).members:
+                unbroken.regroup(members)
+            unbroken.step()
         unbroken.expect_state("differ between an unbroken run and one that was saved", final)
         if isinstance(self.stepper, Comparison):
             self.stepper.finish()
 
 
 def follows_history(adapter: Adapter, case: Case, tally: Tally) -> None:
-    """Any mix of steps, rate changes, missing gradients and checkpoints ends where it should."""
+    """Any mix of steps, rates, missing gradients, checkpoints and members ends where it should."""
     history = History(adapter, case, tally)
     history.extend(case)
     history.replay()
+
+
+def _may_have_saved_an_exchange(case: Case) -> bool:
+    """One that a checkpoint holds has arrived, and is not done again as an unbroken run's is."""
+    return any(step.reload for step in case.pattern)
+
+
+@st.composite
+def _origins(draw: st.DrawFn, adapter: Adapter, setup: Setup) -> tuple[int | None, ...]:
+    counts = sorted({R for R, S in adapter.meshes if setup.shards == S} | {setup.replicas})
+    count = draw(
+        st.sampled_from([R for R in counts if adapter.supports(replace(setup, replicas=R))])
+    )
+    stayers = draw(st.sets(st.integers(0, setup.replicas - 1), min_size=1, max_size=count))
+    origins: list[int | None] = [*sorted(stayers)]
+    while len(origins) < count:
+        origins.insert(draw(st.integers(0, len(origins))), None)
+    return tuple(origins)
 
 
 def machine(
@@ -61,6 +86,7 @@ def machine(
     class Training(RuleBasedStateMachine):
         history: History | None = None
         lr_factor, reload = 1.0, False
+        members: tuple[int | None, ...] = ()
 
         @initialize(setup=setups, start=strategies.starts)
         def begin(self, setup: Setup, start: Values) -> None:
@@ -70,8 +96,10 @@ def machine(
         @rule(step=strategies.steps(), times=st.integers(1, 3))
         def take_steps(self, step: Step, times: int) -> None:
             step = replace(step, lr_factor=self.lr_factor)
-            pattern = (*self.case.pattern, replace(step, reload=self.reload), *[step] * (times - 1))
-            self.case, self.reload = replace(self.case, steps=len(pattern), pattern=pattern), False
+            first = replace(step, reload=self.reload, members=self.members)
+            pattern = (*self.case.pattern, first, *[step] * (times - 1))
+            self.case = replace(self.case, steps=len(pattern), pattern=pattern)
+            self.reload, self.members = False, ()
             history, self.history = self.history, None
             if history is not None and attempt(self.case, lambda: history.extend(self.case)):
                 self.history = history
@@ -90,6 +118,13 @@ def machine(
         @rule(step=strategies.steps())
         def save_load_and_step(self, step: Step) -> None:
             self.reload = True
+            self.take_steps(step=step, times=1)
+
+        @precondition(lambda self: offers(adapter, "regroup"))
+        @rule(step=strategies.steps(), data=st.data())
+        def change_members_and_step(self, step: Step, data: st.DataObject) -> None:
+            if self.history is not None and not _may_have_saved_an_exchange(self.case):
+                self.members = data.draw(_origins(adapter, self.history.run.setup))
             self.take_steps(step=step, times=1)
 
         def teardown(self) -> None:

@@ -7,12 +7,17 @@ import numpy as np
 
 from reference.conformance.adapter import Adapter, Shards, all_promises
 from reference.conformance.cases import LARGEST_DRAWN, Case
+from reference.members import Origins
 from reference.oracle import Gradients
 from reference.wire import Array
 
 
 class ConformanceError(AssertionError):
-    """An implementation broke the specification or a law."""
+    """An implementation broke the specification or a law. The text says where, and how to rerun it.
+
+    >>> issubclass(ConformanceError, AssertionError)  # So pytest reports it as a failed test.
+    True
+    """
 
 
 class NotApplicable(Exception):
@@ -68,6 +73,12 @@ class Run:
         self.setup = replace(self.setup, replicas=self.setup.replicas + change)
         self.case = replace(self.case, setup=self.setup)
         self.adapter.resize(self.setup.replicas)
+        self._state = None
+
+    def regroup(self, origins: Origins) -> None:
+        self.setup = replace(self.setup, replicas=len(origins))
+        self.case = replace(self.case, setup=self.setup)
+        self.adapter.regroup(origins)
         self._state = None
 
     def __iter__(self) -> Iterator[int]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -21,13 +23,24 @@ from detonation.driver import (
 from simulator.drivers.lockstep import Mismatch, Port, Switchboard, run_in_lockstep
 
 Value = TypeVar("Value")
+# For each replica after a change, the number that it had before, or None for a newcomer.
+Origins = Sequence[int | None]
+
+
+def first_of(present: int, wanted: int) -> Origins:
+    """
+    >>> first_of(2, 3), first_of(3, 2)
+    ([0, 1, None], [0, 1])
+    """
+    return [replica if replica < present else None for replica in range(wanted)]
 
 
 class VirtualRanks:
     """A replicas x shards mesh. `weights[r]` lists replica r's whole tensors, updated in place.
 
     With `share`, what replicas would compute alike, such as decoding, is computed once.
-    `convolutions` numbers the tensors that are no stacks, whatever their shapes.
+    `convolutions` numbers the tensors that are no stacks, whatever their shapes. Ranks must be
+    `redoable` to `regroup`.
 
     >>> from detonation import Full
     >>> weights = [[torch.zeros(2)], [torch.zeros(2)]]
@@ -46,8 +59,9 @@ class VirtualRanks:
         nonfinite: str = "zero",
         share: bool = True,
         convolutions: Collection[int] = (),
+        redoable: bool = False,
     ) -> None:
-        self.shards = shards
+        self.shards, self._redoable = shards, redoable
         roles = [role_of_shape(weight.shape) for weight in weights[0]]
         self._schemes, _ = settle(_for_each(schemes, len(roles)), roles)
         self._layouts = [
@@ -104,26 +118,38 @@ class VirtualRanks:
         """Finish delayed exchanges, so that the engines' states are complete."""
         self._run([engine.settle() for engines in self.engines for engine in engines])
 
-    @torch.no_grad()
     def resize(self, weights: Sequence[Sequence[Tensor]]) -> None:
-        """Go on with these replicas. The first keep their states, and newcomers take the means."""
+        """Go on with these replicas, as from a checkpoint: the last leave, or new ones join."""
         self.settle()
+        self._rebuild(weights, first_of(len(self.engines), len(weights)))
+
+    @torch.no_grad()
+    def regroup(self, weights: Sequence[Sequence[Tensor]], origins: Origins) -> None:
+        """Go on with these replicas, once those that stay have redone the exchanges under way."""
+        stayers = [self.engines[origin] for origin in origins if origin is not None]
+        pairs = zip(chain(*stayers), chain(*self._connect(len(stayers))), strict=True)
+        self._run([engine.redo(port) for engine, port in pairs])
+        self._rebuild(weights, origins)
+
+    @torch.no_grad()
+    def _rebuild(self, weights: Sequence[Sequence[Tensor]], origins: Origins) -> None:
+        """Those that stay keep their states, and newcomers take the means of them."""
         old_engines = self.engines
         self._build(weights)
         for shard, before in enumerate(zip(*old_engines, strict=True)):
+            stayers = [before[origin] for origin in origins if origin is not None]
             means = [
                 {name: mean_of(part.held[name] for part in parts) for name in parts[0].held}
-                for parts in zip(*(engine.shards for engine in before), strict=True)
-                if len(weights) > len(before)
+                for parts in zip(*(engine.shards for engine in stayers), strict=True)
+                if None in origins
             ]
-            for replica, engines in enumerate(self.engines):
-                engine, stays = engines[shard], replica < len(before)
-                model = before[replica if stays else 0]
+            for origin, engines, parts in zip(origins, self.engines, self._parts, strict=True):
+                engine, stays = engines[shard], origin is not None
+                model = stayers[0] if origin is None else before[origin]
                 engine.steps_taken, engine.traffic = model.steps_taken, replace(model.traffic)
                 engine.nonfinite_gradients = model.nonfinite_gradients if stays else 0
                 states = [part.held for part in model.shards] if stays else means
-                own = zip(engine.shards, states, self._parts[replica][shard], strict=True)
-                for part, state, weight in own:
+                for part, state, weight in zip(engine.shards, states, parts[shard], strict=True):
                     for name, held in part.held.items():
                         held.copy_(state[name])
                     if not stays:
@@ -132,17 +158,21 @@ class VirtualRanks:
     def _build(self, weights: Sequence[Sequence[Tensor]]) -> None:
         self._scalar_copies: list[tuple[Tensor, Tensor]] = []
         self._parts = [[self._cut(own, shard) for shard in range(self.shards)] for own in weights]
-        switchboard = Switchboard(len(weights), self.shards)
-        self._ports = [
-            [Port(switchboard, replica * self.shards + shard) for shard in range(self.shards)]
-            for replica in range(len(weights))
-        ]
+        self._ports = self._connect(len(weights))
+        engine = partial(Engine, nonfinite=self._nonfinite, redoable=self._redoable)
         self.engines = [
             [
-                Engine(own, layouts, self._schemes, nonfinite=self._nonfinite, memo=memo)
+                engine(own, layouts, self._schemes, memo=memo)
                 for own, layouts, memo in zip(parts, self._layouts, self._memos, strict=True)
             ]
             for parts in self._parts
+        ]
+
+    def _connect(self, replicas: int) -> list[list[Port]]:
+        switchboard = Switchboard(replicas, self.shards)
+        return [
+            [Port(switchboard, replica * self.shards + shard) for shard in range(self.shards)]
+            for replica in range(replicas)
         ]
 
     def _cut(self, weights: Sequence[Tensor], shard: int) -> list[Tensor]:

@@ -1,8 +1,10 @@
 """The training loop that each real rank runs."""
 
+import os
 import time
 import warnings
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from detonation.driver import NoCheckpointError, gather, naming_lost_peers, requ
 from simulator.costs.models.inspection import from_module
 from simulator.drivers.dry_run import dry_run
 from simulator.launch.request import Request
+from simulator.training import footprint
 from simulator.training.schedules import lr_factor
 from simulator.workloads import load_workload
 from simulator.workloads.sampler import Sampler
@@ -23,7 +26,7 @@ from simulator.workloads.workload import to_device
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """Bytes (the busiest rank's) and seconds are those of the steps from `first_step` on."""
+    """Bytes (the busiest rank's) and seconds are those of the steps taken here."""
 
     workload: str
     scheme: str
@@ -34,6 +37,7 @@ class Result:
     device: str
     steps: int
     first_step: int
+    steps_here: int
     val_loss: float
     payload_bytes: int
     predicted_bytes: int
@@ -41,7 +45,10 @@ class Result:
     wait_seconds: float
     replicas_agree: bool
     nonfinite_gradients: int
-    losses: list[float]  # The mean over ranks at every step, those before a resume included.
+    # The mean over ranks at every step, those before a resume included. In an elastic run it is
+    # this node's, and None where the node was away.
+    losses: list[float | None]
+    members: list[dict[str, Any]]  # The changes of an elastic run.
 
 
 def train_rank(request: Request) -> Result:
@@ -49,40 +56,23 @@ def train_rank(request: Request) -> Result:
     with warnings.catch_warnings(), naming_lost_peers("rank"):
         # The workloads' logits are views, and are never changed in place.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
-        return _Rank(request).run()
+        rank = _Rank(request)
+        try:
+            return rank.run()
+        finally:
+            rank.opt.leave()
 
 
 class _Rank:
     def __init__(self, request: Request) -> None:
-        self.request, self.workload = request, load_workload(request.workload, request.data)
-        self.model, self.opt = dt.prepare(
-            self.workload.build_model(request.seed),
-            request.scheme,
-            request.lr,
-            weight_decay=request.weight_decay,
-            shards=request.shards,
-            precision=request.precision,
-            timeout=request.timeout,
-        )
-        assert self.opt.mesh is not None
-        self.replicas, self.shards = self.opt.mesh.shape
-        if request.nodes not in (None, self.replicas):
-            raise ValueError(
-                f"--nodes is {request.nodes}, but {dist.get_world_size()} ranks in shards of"
-                f" {self.shards} make {self.replicas}; under torchrun, leave --nodes out"
-            )
-        self.sampler = Sampler(
-            self.workload,
-            seed=request.seed,
-            batch_size=request.batch_size,
-            accumulate=request.accumulate,
-            shards=self.shards,
-        )
+        self.request = request
+        self.workload = load_workload(request.workload, request.data, columns=request.columns)
+        batch_size = request.batch_size or self.workload.batch_size
         # With the step, these fix the position in the data.
         self.data_order = {
             "--data": f"examples with checksum {self.workload.fingerprint(self.workload.train)}",
             "--seed": str(request.seed),
-            "--batch-size": str(self.sampler.batch_size),
+            "--batch-size": str(batch_size),
             "--accumulate": str(request.accumulate),
         }
         # A resumed run may change these, and is told that it does.
@@ -93,67 +83,111 @@ class _Rank:
             "--clip-norm": str(request.clip_norm),
             "--precision": request.precision or "fp32",
         }
-        timetable = {
-            "--steps": str(request.steps),
-            "--save-every": str(request.save_every) if request.checkpoint else "no --checkpoint",
-        }
-        require_agreement(self.data_order | self.settings | timetable, [dist.group.WORLD])
-        self.losses: list[float] = []
-        self.own_losses: list[Tensor] = []
+        shared = self.data_order | self.settings | {"--steps": str(request.steps)}
+        model = self.workload.build_model(request.seed)
+        self._check_fits(model, batch_size)
+        self.model, self.opt = dt.prepare(
+            model,
+            request.scheme,
+            request.lr,
+            weight_decay=request.weight_decay,
+            shards=request.shards,
+            precision=request.precision,
+            timeout=request.timeout,
+            elastic=request.elastic
+            and replace(request.elastic, settings=shared, on_wait=self._save),
+        )
+        assert self.opt.mesh is not None
+        self.seats, self.shards = self.opt.mesh.shape
+        if request.elastic:
+            self.seats = request.elastic.max_replicas
+        if request.nodes not in (None, self.seats):
+            raise ValueError(
+                f"--nodes is {request.nodes}, but {dist.get_world_size()} ranks in shards of"
+                f" {self.shards} make {self.seats}; under torchrun, leave --nodes out"
+            )
+        self.sampler = Sampler(
+            self.workload,
+            seed=request.seed,
+            batch_size=batch_size,
+            accumulate=request.accumulate,
+            shards=self.shards,
+        )
+        saving = str(request.save_every) if request.checkpoint else "no --checkpoint"
+        require_agreement(shared | {"--save-every": saving}, [dist.group.WORLD])
+        self.losses: list[float | None] = []
+        self.own_losses: dict[int, Tensor] = {}
+
+    def _check_fits(self, model: nn.Module, batch_size: int) -> None:
+        on_gpu = torch.cuda.is_available()
+        here = dist.get_world_size() if dist.is_initialized() else 1
+        sharing = 1 if on_gpu else int(os.environ.get("LOCAL_WORLD_SIZE", here))
+        activations = sharing * footprint.activation_bytes(self.workload, model, batch_size)
+        footprint.check_fits(model, 1, 1, 1, torch.device("cuda" if on_gpu else "cpu"), activations)
 
     def run(self) -> Result:
         request, opt = self.request, self.opt
         self._resume()
         first_step, before, started = opt.steps_taken, replace(opt.traffic), time.perf_counter()
+        taken: dict[int, int] = {}  # The number of replicas at each step that this node took.
         with tqdm(
-            range(first_step, request.steps),
-            str(request.scheme),
+            desc=str(request.scheme),
             initial=first_step,
             total=request.steps,
             leave=False,
             unit="step",
             disable=True if dist.get_rank() else None,
         ) as bar:
-            for step in bar:
-                self._step(step)
+            while (step := opt.steps_taken) < request.steps:
+                loss = self._step(step)
+                bar.update(opt.steps_taken - step)
+                if opt.members[-1].step == opt.steps_taken:
+                    continue  # It was given the run's state in place of a step.
+                self.own_losses[step], taken[step] = loss, opt.replica_count
                 if not bar.disable:
-                    bar.set_postfix_str(f"loss {self.own_losses[-1]:.3f}", refresh=False)
+                    bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
                 if opt.steps_taken % request.save_every == 0 or opt.steps_taken == request.steps:
                     self._save()
-        seconds = time.perf_counter() - started
+        seconds, traffic = time.perf_counter() - started, replace(opt.traffic)
         self._pool_losses()
         with opt.consensus():
             val_loss = self.workload.validation_loss(self.model, opt.device)
 
         shapes = from_module(self.model).shapes
-        plan = dry_run(shapes, request.scheme, replicas=self.replicas, shards=self.shards)
+        plan = cache(
+            lambda count: dry_run(shapes, request.scheme, replicas=count, shards=self.shards)
+        )
         return Result(
             workload=self.workload.name,
             scheme=str(request.scheme),
             lr=request.lr,
             seed=request.seed,
-            replicas=self.replicas,
+            replicas=opt.replica_count,
             shards=self.shards,
             device=opt.device.type,
             steps=request.steps,
-            first_step=first_step,
+            first_step=min(taken, default=first_step),
+            steps_here=len(taken),
             val_loss=val_loss,
-            payload_bytes=max(_of_all_ranks(opt.traffic.payload_bytes - before.payload_bytes)),
-            predicted_bytes=sum(map(plan.payload_bytes_at, range(first_step, request.steps))),
+            payload_bytes=max(_of_all_ranks(traffic.payload_bytes - before.payload_bytes)),
+            predicted_bytes=sum(
+                plan(count).payload_bytes_at(step) for step, count in taken.items()
+            ),
             seconds=seconds,
-            wait_seconds=opt.traffic.wait_seconds - before.wait_seconds,
+            wait_seconds=traffic.wait_seconds - before.wait_seconds,
             replicas_agree=opt.replicas_agree(),
             nonfinite_gradients=sum(_of_all_ranks(opt.nonfinite_gradients)),
             losses=self.losses,
+            members=[change._asdict() for change in opt.members if request.elastic],
         )
 
-    def _step(self, step: int) -> None:
+    def _step(self, step: int) -> Tensor:
         request, total = self.request, torch.zeros((), device=self.opt.device)
-        for batch in self.sampler.batches(step, dist.get_rank(), dist.get_world_size()):
+        rank = self.opt.node * self.shards + dist.get_rank() % self.shards
+        for batch in self.sampler.batches(step, rank, self.seats * self.shards):
             loss = self.workload.loss(self.model, to_device(batch, self.opt.device))
             (loss / request.accumulate).backward()
             total += loss.detach() / request.accumulate
-        self.own_losses.append(total)
         if request.clip_norm is not None:
             nn.utils.clip_grad_norm_(self.model.parameters(), request.clip_norm)
         for group in self.opt.param_groups:
@@ -161,13 +195,16 @@ class _Rank:
             group["weight_decay"] = request.weight_decay
         self.opt.step()
         self.opt.zero_grad()
+        return total
 
     def _pool_losses(self) -> None:
         """Seldom, since a mean at every step would make the nodes wait for each other."""
         if self.own_losses:
-            totals = torch.stack(self.own_losses).double()
+            totals = torch.stack(list(self.own_losses.values())).double()
             dist.all_reduce(totals)
-            self.losses += (totals / dist.get_world_size()).tolist()
+            means = (totals / dist.get_world_size()).tolist()
+            for step, mean in zip(self.own_losses, means, strict=True):
+                self.losses[step:] = [*[None] * (step - len(self.losses)), mean]
             self.own_losses.clear()
 
     def _save(self) -> None:

@@ -20,6 +20,7 @@ class Request:
     scheme: dt.Scheme
     lr: float
     data: Path | None = None
+    columns: str | None = None
     nodes: int | None = None
     shards: int | None = None
     steps: int = 400
@@ -33,6 +34,7 @@ class Request:
     checkpoint: Path | None = None
     save_every: int = 100
     timeout: float = 1800
+    elastic: dt.Elastic | None = None
 
     def __post_init__(self) -> None:
         one_of("workload", self.workload, WORKLOADS)
@@ -42,7 +44,7 @@ class Request:
                 whole_number(f"--{name.replace('_', '-')}", getattr(self, name))
         whole_number("--seed", self.seed, 0, MAX_SEED)
         lr_factor(self.schedule, 0, self.steps)
-        number("--timeout", self.timeout)
+        number("--timeout", self.timeout, "[0.001, 1e9]")
         if self.clip_norm is not None:
             number("--clip-norm", self.clip_norm)
         if self.precision not in (None, "bf16", "fp32"):

@@ -10,7 +10,9 @@ from simulator.costs import Cluster
 from simulator.costs.models.describe import describe
 from simulator.launch.pool import one_thread
 from simulator.studies.folder import digest
+from simulator.training.churn import Churn
 from simulator.training.loop import train
+from simulator.training.members import checked_changes
 from simulator.training.schedules import lr_factor
 from simulator.workloads import Workload
 from simulator.workloads.workload import evaluating, seeded
@@ -22,7 +24,7 @@ _CHANGE_ONLY_ROUNDING = ("device", "vmap")
 
 
 def identity(workload: Workload, cluster: Cluster, options: Mapping[str, Any]) -> dict[str, Any]:
-    """All that losses depend on. The links are not part of it, since they change only the clock."""
+    """All that losses depend on. Links change only the clock, unless nodes fail at random."""
     model = workload.build_model(0)
     with seeded(0), evaluating(model), one_thread():
         batch = workload.fetch(workload.train, np.arange(min(2, len(workload.train))))
@@ -36,6 +38,12 @@ def identity(workload: Workload, cluster: Cluster, options: Mapping[str, Any]) -
         given["partition"] = digest([np.asarray(part) for part in given["partition"]])
     if given["skew"] and workload.labels is not None:
         given["labels"] = digest(np.asarray(workload.labels))
+    if isinstance(members := given["members"], Churn):  # Its failures follow the clock.
+        given["members"] = (
+            f"{members} on the cluster with checksum {digest(repr(cluster.options()))}"
+        )
+    elif members is not None:
+        given["members"] = digest(checked_changes(members, cluster.nodes))
     # Defaults are left out, so that an option which a later release adds makes no other study.
     changed = {n: v for n, v in given.items() if (v or None) != (DEFAULTS.get(n) or None)}
     return {

@@ -10,12 +10,13 @@ import torch
 from torch import nn
 
 import detonation as dt
-from detonation.driver import ParamGroups, flag, number, one_of, whole_number
+from detonation.driver import Change, ParamGroups, flag, number, one_of, whole_number
 from simulator.costs import Cluster
 from simulator.costs.models.describe import describe
 from simulator.costs.step.job import check_shards
 from simulator.training import footprint
 from simulator.training.groups import assign_settings, make_settings
+from simulator.training.members import Members, with_members
 from simulator.training.observers import Callback, CompressionGauge, call_back, checked_callbacks
 from simulator.training.progress import progress_bar
 from simulator.training.run import Run
@@ -53,21 +54,33 @@ def train(
     device: str | torch.device = "cpu",
     callbacks: Iterable[Callback] = (),
     compression_error: bool = False,
+    members: Members | None = None,
 ) -> Run:
     """Train with real gradients on every rank of a cluster, all in this process.
 
     Args:
         workload: `"lm"`, `"vit"`, `"seq2seq"` or a `Workload`.
+        scheme: A `Scheme`, or its text form.
         cluster: Gives the number of ranks and the simulated time. The default is `Cluster()`.
+        steps: Of the optimizer.
+        seed: Of the initial weights, the order of the data, dropout and any `Churn`.
+        weight_decay: It is decoupled, as in AdamW.
         lr: The peak learning rate. The default is `default_lr(scheme)`.
-        batch_size: Examples in one micro-batch of one rank; a step takes `accumulate` of them.
-        schedule: `"wsd"`, `"cosine"`, `"linear"`, `"constant"`, or a factor for each step.
+        batch_size, accumulate: A rank's step takes `accumulate` micro-batches of so many examples.
+        schedule: `"wsd"` (warm up, stay, decay), `"cosine"`, `"linear"`, `"constant"`, or a
+            function that gives each step's factor on the rate.
         clip_norm: Each replica scales its own gradient down to this norm.
         shards: Ranks in a replica. The default is a node's.
         param_groups: Dicts whose `"params"` are patterns for names, such as `"*norm*"`, with their
             own `"scheme"`, `"lr"` or `"weight_decay"`. A tensor goes to the first that matches.
-        resize: `{step: nodes}`: nodes join or leave before these steps.
-        skew, partition: Non-IID data; see `Sampler`.
+        resize: `{step: nodes}` restarts the run on so many nodes, as from a checkpoint and at no
+            cost in time. The last nodes leave, or new ones start from the others' mean.
+        members: Lets the cluster's nodes come and go as under `detonation.Elastic`, at a cost in
+            time. It is `{step: [the nodes from then on]}`, a `Churn`, or a real run's log, as a
+            file or as `opt.members`. A node's share of the data is unused while it is away.
+        skew: The share of the examples that is dealt to replicas in order of label, and not at
+            random. At 1, each replica has its own classes, or its own stretch of a text.
+        partition: In place of `skew`, the indices of each replica's examples.
         eval_every: Also measure the validation loss after every so many steps.
         compute_seconds: A measured compute time for a step, in place of the cost model's.
         vmap: Take many replicas' gradients in one pass of `torch.func.vmap`, which is faster for
@@ -126,12 +139,23 @@ def train(
                 "compute_seconds": compute_seconds,
             },
         )
-        seconds = timetable.seconds(cluster)
-        trainer = Trainer(model, sampler, groups, replica_counts[0], clip_norm=clip_norm, vmap=vmap)
+        nodes: Sequence[int] = range(replica_counts[0])
+        changes: list[Change] = []
+        if members is not None:
+            timetable = with_members(timetable, members, cluster, seed)
+            founders, *changes = timetable.members
+            nodes = founders.nodes
+        seconds, seats = timetable.seconds(cluster), None if members is None else cluster.nodes
+        trainer = Trainer(
+            model, sampler, groups, nodes, seats=seats, clip_norm=clip_norm, vmap=vmap
+        )
         rows = []
         with progress_bar(range(steps), str(main.scheme), "step", progress) as bar:
             for step in bar:
-                trainer.resize(replica_counts.get(step, trainer.count))
+                if step in resize:
+                    trainer.resize(replica_counts[step])
+                while changes and changes[0].step == step:
+                    trainer.follow(changes.pop(0))
                 factor = lr_factor(schedule, step, steps)
                 with gauge.measuring(trainer.ranks, step) if gauge else nullcontext():
                     loss = trainer.step(step, factor)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from detonation.driver import mean_of, slab_size
+from simulator.drivers.virtual import Origins, first_of
 
 Gradients = list[Tensor | None]
 
@@ -25,17 +26,21 @@ class Replicas:
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._slots = [(module, name) for module in model.modules() for name in module._buffers]
         self.stacks = [parameter.detach()[None] for parameter in self.parameters]
-        self._buffers = [self._read_buffers()]
-        self.resize(count)
+        own = self._read_buffers()
+        self._buffers = [own, *(_cloned(own) for _ in range(shards - 1))]
+        self.regroup(first_of(1, count))
 
-    def resize(self, count: int) -> None:
-        """Keep the first `count` replicas. Newcomers start from the mean weights and buffers."""
-        self.stacks = [_resized(stack, count) for stack in self.stacks]
-        self.weights = [[stack[replica] for stack in self.stacks] for replica in range(count)]
-        ranks, means = count * self.shards, self._mean_buffers()
-        self._buffers[ranks:] = []
-        while len(self._buffers) < ranks:
-            self._buffers.append([mean if mean is None else mean.clone() for mean in means])
+    def regroup(self, origins: Origins) -> None:
+        """Newcomers start from the mean weights and buffers of those that stay."""
+        self.stacks = [_regrouped(stack, origins) for stack in self.stacks]
+        self.weights = [[stack[row] for stack in self.stacks] for row in range(len(origins))]
+        ranks = [
+            o if o is None else o * self.shards + s for o in origins for s in range(self.shards)
+        ]
+        before = self._buffers
+        self._buffers = [before[rank] for rank in ranks if rank is not None]
+        means = self._mean_buffers()
+        self._buffers = [_cloned(means) if rank is None else before[rank] for rank in ranks]
 
     def gradient(
         self, replica: int, batches: Sequence[Sequence[Any]], loss: Callable[[Any, Any], Tensor]
@@ -85,11 +90,14 @@ class Replicas:
             module._buffers[name] = buffer
 
 
-def _resized(stack: Tensor, count: int) -> Tensor:
-    resized = stack.new_empty(count, *stack.shape[1:])
-    resized[: len(stack)] = stack[:count]
-    resized[len(stack) :] = mean_of(stack)
-    return resized
+def _regrouped(stack: Tensor, origins: Origins) -> Tensor:
+    mean = mean_of(stack[origin] for origin in origins if origin is not None)
+    regrouped = stack.new_empty(len(origins), *stack.shape[1:])
+    return torch.stack([mean if o is None else stack[o] for o in origins], out=regrouped)
+
+
+def _cloned(buffers: list[Tensor | None]) -> list[Tensor | None]:
+    return [buffer if buffer is None else buffer.clone() for buffer in buffers]
 
 
 def _squared_deviations(stack: Tensor) -> float:

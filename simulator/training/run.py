@@ -8,6 +8,7 @@ import pandas as pd
 from torch import nn
 
 import detonation as dt
+from detonation.driver import Change
 from simulator.costs import Cluster
 from simulator.costs.units import Duration, Size
 from simulator.training import run_file
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 class Run:
     """A trained model and how it got there.
 
-    `history` has a row for each step:
+    `train` returns one. Its `history` has a row for each step:
 
     - `step`, from 0, and the `lr` and number of `replicas` at that step;
     - `loss`: the mean training loss over all ranks, before the update;
@@ -32,12 +33,19 @@ class Run:
     - `drift`: the root mean square distance of a weight from its mean over the replicas;
     - `val_loss`: at the last step and every `eval_every` steps, and NaN elsewhere.
 
-    `model` holds the replicas' mean weights, which `val_loss` is measured on. The run has
-    `diverged` if that loss is not finite, or over a tenth above the untrained model's.
+    Attributes:
+        workload, scheme, cluster, lr, seed: What was trained, and how.
+        history: As above.
+        model: It holds the replicas' mean weights, which `val_loss` is measured on.
+        diverged: Whether that loss is not finite, or over a tenth above the untrained model's.
+        compression_error: Where it was asked for, a row for each step with a message and a column
+            for each tensor. It is the share of the replicas' uncompressed mean that no multiple of
+            what arrived accounts for: 0 if nothing was lost, and 1 if all was.
 
-    `compression_error`, where it was asked for, has a row for each step with a message and a column
-    for each tensor. It is the share of the replicas' uncompressed mean that no multiple of what
-    arrived accounts for: 0 if nothing was lost, and 1 if all was.
+    >>> from simulator import train
+    >>> run = train("vit", "full", steps=2)
+    >>> run.retime(run.cluster.replace(bandwidth="1 Mbps")).seconds > run.seconds
+    True
     """
 
     workload: str
@@ -69,6 +77,11 @@ class Run:
         little about a longer one's."""
         return self._timing.cycle(self.cluster)
 
+    @property
+    def members(self) -> list[Change]:
+        """Who took part in which step, if `train` was given `members`, which takes this too."""
+        return list(self._timing.members)
+
     def save(self, path: str | PathLike[str]) -> None:
         """Write it, with its weights, to one safetensors file."""
         run_file.write(path, vars(self))
@@ -85,7 +98,7 @@ class Run:
             raise ValueError("retime takes a Cluster, such as run.cluster.replace(latency='50 ms')")
         shards = self._timing.options["shards"]
         same_mesh = cluster.ranks == self.cluster.ranks and cluster.usual_shards % shards == 0
-        if cluster.nodes != self.cluster.nodes and self._timing.resize:
+        if cluster.nodes != self.cluster.nodes and (self._timing.resize or self.members):
             same_mesh = False
         if not same_mesh:
             raise ValueError(

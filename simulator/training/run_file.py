@@ -14,9 +14,11 @@ import torch
 from torch import Tensor, nn
 
 import detonation as dt
+from detonation.driver import Change
 from simulator.costs.hardware.cluster import PARTS, Cluster
 from simulator.costs.hardware.cluster_file import from_table, to_table
 from simulator.costs.models.architecture import Architecture
+from simulator.stored_files import require_format, write_whole
 from simulator.training.timetable import Timetable
 from simulator.workloads import Workload
 from simulator.workloads.models import MODELS
@@ -47,12 +49,13 @@ def to_record(run: Mapping[str, Any]) -> dict[str, Any]:
     """All of a run's fields but its model."""
     timetable, errors = run["_timing"], run["compression_error"]
     model = {field.name: getattr(timetable.model, field.name) for field in fields(Architecture)}
+    plain = {field.name: getattr(timetable, field.name) for field in fields(Timetable)}
     return {name: run[name] for name in ("workload", "lr", "seed", "diverged")} | {
         "scheme": str(run["scheme"]),
         "cluster": to_table(run["cluster"].options()),
         "history": run["history"].to_dict("list"),
         "compression_error": None if errors is None else errors.to_dict("tight"),
-        "timetable": vars(timetable) | {"model": model, "schemes": [*map(str, timetable.schemes)]},
+        "timetable": plain | {"model": model, "schemes": [*map(str, timetable.schemes)]},
     }
 
 
@@ -70,6 +73,8 @@ def from_record(record: Mapping[str, Any], known: Iterable[dt.Scheme] = ()) -> d
         "model": Architecture(**model),
         "schemes": [schemes[text] for text in timetable["schemes"]],
         "resize": {int(step): nodes for step, nodes in timetable["resize"].items()},
+        "members": [Change.of(*change) for change in timetable.get("members", ())],
+        "waits": {int(step): seconds for step, seconds in timetable.get("waits", {}).items()},
     }
     del run["timetable"]
     errors = run["compression_error"]
@@ -81,25 +86,6 @@ def from_record(record: Mapping[str, Any], known: Iterable[dt.Scheme] = ()) -> d
         "model": Weights({}),
         "_timing": Timetable(**timetable),
     }
-
-
-def write_whole(path: Path, contents: bytes) -> None:
-    """A kill leaves the old file or the new one."""
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        draft.write_bytes(contents)
-        draft.replace(path)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise OSError(f"cannot write {path}: {error.strerror}") from None
-
-
-def require_format(path: Path, found: object, newest: int) -> None:
-    if not isinstance(found, int) or found > newest:
-        raise ValueError(
-            f"{path} has format {found}, and this release reads up to {newest};"
-            " upgrade detonation-toolkit"
-        )
 
 
 def write(path: str | PathLike[str], run: Mapping[str, Any]) -> None:
@@ -121,7 +107,7 @@ def read(path: str | PathLike[str], workload: Workload | None) -> dict[str, Any]
         with safetensors.safe_open(file, "pt") as stored:
             header = json.loads(stored.metadata()["detonation"])
             tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError):
         raise ValueError(f"{file} is not a saved run, or is damaged") from None
     require_format(file, header.get("format"), FORMAT)
     run = from_record(header["run"])

@@ -1,14 +1,14 @@
 """One step of training: every replica's gradient, handed to the virtual ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
-from detonation.driver import convolution_weights
-from simulator.drivers.virtual import VirtualRanks
+from detonation.driver import Change, convolution_weights
+from simulator.drivers.virtual import VirtualRanks, first_of
 from simulator.training.groups import Settings
 from simulator.training.replicas import Gradients, Replicas
 from simulator.training.vmapped import AT_ONCE, Objective
@@ -17,23 +17,32 @@ from simulator.workloads.workload import seeded, to_device
 
 
 class Trainer:
+    """`nodes` numbers its replicas. Given `seats`, they may come and go, and each draws the batches
+    that it would among so many. Without, the batches are dealt among those present."""
+
     def __init__(
         self,
         model: nn.Module,
         sampler: Sampler,
         groups: list[Settings],
-        count: int,
+        nodes: Sequence[int],
         *,
+        seats: int | None,
         clip_norm: float | None,
         vmap: bool,
     ) -> None:
         self.sampler, self.groups, self.clip_norm = sampler, groups, clip_norm
-        self.replicas = Replicas(model, count, sampler.shards)
+        self.nodes, self._seats = nodes, seats
+        self.replicas = Replicas(model, len(nodes), sampler.shards)
         schemes = [group.scheme for group in groups]
         kernels = convolution_weights(model)
         convolutions = [n for n, p in enumerate(self.replicas.parameters) if p in kernels]
         self.ranks = VirtualRanks(
-            self.replicas.weights, schemes, sampler.shards, convolutions=convolutions
+            self.replicas.weights,
+            schemes,
+            sampler.shards,
+            convolutions=convolutions,
+            redoable=seats is not None,
         )
         self.device = self.replicas.parameters[0].device
         self._vmap = vmap
@@ -45,8 +54,15 @@ class Trainer:
 
     def resize(self, count: int) -> None:
         if count != self.count:
-            self.replicas.resize(count)
+            self.replicas.regroup(first_of(self.count, count))
             self.ranks.resize(self.replicas.weights)
+            self.nodes = range(count)
+
+    def follow(self, change: Change) -> None:
+        origins = [None if n in change.joined else self.nodes.index(n) for n in change.nodes]
+        self.replicas.regroup(origins)
+        self.ranks.regroup(self.replicas.weights, origins)
+        self.nodes = change.nodes
 
     def step(self, step: int, factor: float) -> float:
         """Train one step at `factor` times each group's rate, and return the ranks' mean loss."""
@@ -87,9 +103,12 @@ class Trainer:
 
     def _batches(self, replica: int, step: int) -> list[list[Any]]:
         """The micro-batches of each of a replica's ranks."""
-        shards = self.sampler.shards
-        ranks = range(replica * shards, (replica + 1) * shards)
-        batches = [self.sampler.batches(step, rank, self.count * shards) for rank in ranks]
+        shards, node = self.sampler.shards, self.nodes[replica]
+        ranks, world = (
+            range(node * shards, (node + 1) * shards),
+            (self._seats or self.count) * shards,
+        )
+        batches = [self.sampler.batches(step, rank, world) for rank in ranks]
         return batches if self.device.type == "cpu" else to_device(batches, self.device)
 
 

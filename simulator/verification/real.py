@@ -27,8 +27,15 @@ _FORWARDED = ("DETONATION_KERNEL",)
 class OnRealRanks(OurAdapter):
     """A process for each rank. Use it in a `with` block, or call `close`, to end them.
 
-    `reload` goes through `state_dict`, or with `files` through the slower `dt.save` and `dt.load`.
-    On "cuda", ranks meet through NCCL if each has a GPU, and otherwise share one through gloo.
+    Args:
+        schemes, meshes, twins: As for `OnVirtualRanks`. A mesh may have up to 16 ranks.
+        files: Whether `reload` goes through `dt.save` and `dt.load`, and not `state_dict`.
+        timeout_seconds: After which a rank counts as hung.
+        device: On "cuda", ranks meet through NCCL if each has a GPU, or else share one over gloo.
+
+    >>> with OnRealRanks("demo", meshes=[(2, 2)]) as adapter:
+    ...     list(adapter.schemes)
+    ['demo']
     """
 
     def __init__(

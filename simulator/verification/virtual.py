@@ -12,13 +12,24 @@ from reference.conformance.adapter import Shards
 from reference.oracle import Gradients
 from reference.payload import has_closed_form
 from reference.wire import Array
-from simulator.drivers.virtual import VirtualRanks
+from simulator.drivers.virtual import Origins, VirtualRanks, first_of
 from simulator.verification.common import OurAdapter
 from simulator.verification.rank import DTYPES, export
 
 
 class OnVirtualRanks(OurAdapter):
-    """The simulator's ranks, all in this process. Any mesh will do."""
+    """The simulator's ranks, all in this process. Any mesh will do.
+
+    Args:
+        schemes: Those to check, or all of ours. A bare name, as "demo", has generated options.
+        meshes: The (replicas, shards) to generate.
+        twins: Maps your own classes to their twins in NumPy, which then serve as their oracle.
+        device: "cpu" or "cuda".
+
+    >>> from reference.conformance import check
+    >>> check(OnVirtualRanks("striding"), "agree", "striding").examples
+    4
+    """
 
     def start(self, setup: Setup, weights: Sequence[Array]) -> None:
         super().start(setup, weights)
@@ -29,7 +40,9 @@ class OnVirtualRanks(OurAdapter):
         # Sharing work between replicas would hide a selector that wrongly says it is `shared`.
         share = all(has_closed_form(tensor.scheme) for tensor in setup.tensors)
         share &= (setup.replicas, setup.shards) != (2, 1)  # To take real ranks' paths too.
-        self.ranks = VirtualRanks(self.weights, self.backend_schemes, setup.shards, share=share)
+        self.ranks = VirtualRanks(
+            self.weights, self.backend_schemes, setup.shards, share=share, redoable=True
+        )
 
     def step(self, gradients: Gradients, lrs: Sequence[float]) -> None:
         S = self.setup.shards
@@ -62,8 +75,19 @@ class OnVirtualRanks(OurAdapter):
         self.ranks.resize(self.weights)
 
     def resize(self, replicas: int) -> None:
-        joining = range(replicas - len(self.weights))
-        means = [list(map(mean_of, zip(*self.weights, strict=True))) for _ in joining]
-        self.setup = replace(self.setup, replicas=replicas)
-        self.weights = (self.weights + means)[:replicas]
+        self._rearrange(first_of(len(self.weights), replicas))
         self.ranks.resize(self.weights)
+
+    def regroup(self, origins: Origins) -> None:
+        self._rearrange(origins)
+        self.ranks.regroup(self.weights, origins)
+
+    def _rearrange(self, origins: Origins) -> None:
+        stayers = [self.weights[origin] for origin in origins if origin is not None]
+        self.setup = replace(self.setup, replicas=len(origins))
+        self.weights = [
+            list(map(mean_of, zip(*stayers, strict=True)))
+            if origin is None
+            else self.weights[origin]
+            for origin in origins
+        ]

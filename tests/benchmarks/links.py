@@ -69,8 +69,9 @@ class Links:
             previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
             undo.callback(signal.signal, signal.SIGTERM, previous)
             switch = self._add_namespace("switch", undo)
-            _call(f"ip -n {switch} link add bridge0 type bridge")
-            self._bring_up(switch, "bridge0")
+            for bridge in ("bridge0", "bridge1"):
+                _call(f"ip -n {switch} link add {bridge} type bridge")
+                self._bring_up(switch, bridge)
             for site in range(self.sites or 0):
                 self._add_site(site, switch)
             for node in range(self.nodes):
@@ -106,7 +107,7 @@ class Links:
         if self.sites:
             _call(f"ip -n {switch} link set {port} master site{node * self.sites // self.nodes}")
         _call(f"ip -n {namespace} link set lo up")
-        _call(f"ip -n {namespace} address add 10.77.0.{node + 1}/24 dev {DEVICE} noprefixroute")
+        _call(f"ip -n {namespace} address add {self.address(node)}/24 dev {DEVICE} noprefixroute")
         self._bring_up(switch, port)
         self._bring_up(namespace, DEVICE)
         # Linux's usual congestion control, whatever this host prefers.
@@ -145,6 +146,18 @@ class Links:
         for namespace, device in ends:
             _call(f"tc -n {self.prefix}-{namespace} qdisc replace dev {device} root {bucket}")
 
+    def namespace(self, node):
+        return f"{self.prefix}-{node}"
+
+    def address(self, node):
+        return f"10.77.0.{node + 1}"
+
+    def split(self, nodes):
+        """Cut these nodes off from the rest. They still reach each other. `split([])` heals."""
+        for node in range(self.nodes):
+            bridge = f"bridge{int(node in nodes)}"
+            _call(f"ip -n {self.prefix}-switch link set port{node} master {bridge}")
+
     def sent_bytes(self):
         """What each node's interface has sent so far, Ethernet headers included."""
         show = f"-json -stats link show {DEVICE}"
@@ -178,7 +191,7 @@ class Links:
             "LOCAL_RANK": str(rank % ranks_per_node),
             "LOCAL_WORLD_SIZE": str(ranks_per_node),
             "GROUP_RANK": str(rank // ranks_per_node),
-            "MASTER_ADDR": "10.77.0.1",
+            "MASTER_ADDR": self.address(0),
             "MASTER_PORT": str(FIRST_PORT + self._runs),
             "GLOO_SOCKET_IFNAME": DEVICE,
             "OMP_NUM_THREADS": "1",

@@ -17,24 +17,43 @@ from torch import nn
 
 import detonation as dt
 import simulator as sim
-from detonation.driver import local_part, serve
+from detonation.backend.elastic.gate import Gate, Wait
+from detonation.driver import serve
 from simulator.workloads.sampler import Sampler
 
-SEATS, LR, PATIENCE = 4, 0.01, 90
+SEATS, LR, PATIENCE = 4, 0.01, 120
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["simulator.launch.warm_up", __name__])
 
 
-def workload(width=16):
+class Network(nn.Module):
+    """Several side by side, so that each may have a scheme of its own."""
+
+    def __init__(self, width, branches):
+        super().__init__()
+        self.branches = nn.ModuleList(
+            nn.Sequential(nn.Linear(8, width), nn.Tanh(), nn.Linear(width, 3))
+            for _ in range(branches)
+        )
+
+    def forward(self, inputs, targets):
+        return sum((branch(inputs) - targets).square().mean() for branch in self.branches)
+
+
+def workload(schemes, width=16):
     inputs = torch.randn(512, 8, generator=torch.Generator().manual_seed(0))
     data = torch.utils.data.TensorDataset(inputs, inputs[:, :3].sin() + inputs[:, 3:6] * 0.5)
     return sim.Workload(
-        model=lambda: nn.Sequential(nn.Linear(8, width), nn.Tanh(), nn.Linear(width, 3)),
+        model=lambda: Network(width, len(schemes)),
         train=data,
         validation=data,
-        loss=lambda model, batch: (model(batch[0]) - batch[1]).square().mean(),
+        loss=lambda model, batch: model(*batch),
         batch_size=8,
     )
+
+
+def groups(schemes):
+    return [{"params": [f"branches.{n}.*"], "scheme": own} for n, own in enumerate(schemes)]
 
 
 def rate(step):
@@ -45,21 +64,38 @@ def whole(tensor):
     return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().clone()
 
 
+def wait_for_founders(count):
+    """As `min_replicas` would, but only at the start."""
+    guests = Gate._guests
+
+    def all_or_none(gate, view, admits):
+        found = guests(gate, view, admits)
+        return Wait() if not view.roster and len(found) < count else found
+
+    Gate._guests = all_or_none
+
+
 class Trainee:
     """One rank. `before_step(self)` is a test's way in, and `options` are those of `Elastic`."""
 
-    def __init__(
-        self, file, address, scheme, steps, *, before_step=None, width=16, seed=0, pace=0.0, **options
-    ):
-        self.file, self.steps, self.before_step, self.pace = file, steps, before_step, pace
-        self.work, self.rate = workload(width), rate
+    def __init__(self, file, address, schemes, steps, *, width=16, seed=0, **options):
+        self.file, self.steps, self.rate = file, steps, rate
+        self.before_step, self.pace = options.pop("before_step", None), options.pop("pace", 0.02)
+        self.work, saved = workload(schemes, width), options.pop("load", None)
         self.sampler = Sampler(self.work, shards=dist.get_world_size())
-        elastic = dt.Elastic(
-            address, on_wait=self.on_wait, **{"max_replicas": SEATS, "timeout": 30} | options
-        )
+        options = {"max_replicas": SEATS, "on_wait": self.on_wait} | options
+        wait_for_founders(options.pop("founders", 1))
         self.model, self.opt = dt.prepare(
-            self.work.build_model(seed), scheme, LR, elastic=elastic, timeout=PATIENCE
+            self.work.build_model(seed),
+            schemes[0],
+            LR,
+            param_groups=groups(schemes),
+            blocks=[],
+            elastic=dt.Elastic(address, **options),
+            timeout=PATIENCE,
         )
+        if saved:
+            dt.load(saved, self.model, self.opt)
 
     def say(self, **event):
         if not dist.get_rank():
@@ -85,11 +121,12 @@ class Trainee:
             (batch,) = self.sampler.batches(step, rank, SEATS * shards)
             self.work.loss(self.model, batch).backward()
             time.sleep(self.pace)
-            opt.param_groups[0]["lr"] = LR * self.rate(step)
+            for group in opt.param_groups:
+                group["lr"] = LR * self.rate(step)
             opt.step()
             opt.zero_grad()
         result = {"own": [whole(p) for p in self.model.parameters()], "agree": opt.replicas_agree()}
-        result["shared"] = [local_part(t).clone() for t in opt._agreed_weights().values()]
+        result["shared"] = [t.clone() for t in opt._agreed_weights().values()]
         with opt.consensus():
             result["mean"] = [whole(p) for p in self.model.parameters()]
         result |= {"members": [tuple(change) for change in opt.members], "node": opt.node}
@@ -98,7 +135,7 @@ class Trainee:
         opt.leave()
 
 
-def _enter(namespace):
+def enter(namespace):
     if namespace:
         import ctypes  # `os.setns` needs Python 3.12.
 
@@ -107,7 +144,7 @@ def _enter(namespace):
 
 
 def _rank(file, rank, shards, namespace, arguments, options):
-    _enter(namespace)
+    enter(namespace)
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
     os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
@@ -115,8 +152,6 @@ def _rank(file, rank, shards, namespace, arguments, options):
     try:
         store = file.with_suffix(".store").as_uri()
         dist.init_process_group("gloo", store, world_size=shards, rank=rank)
-        if namespace or shards == 1:
-            del os.environ["GLOO_SOCKET_IFNAME"]
         Trainee(file, *arguments, **options).train()
     except Exception:
         traceback.print_exc()
@@ -125,7 +160,7 @@ def _rank(file, rank, shards, namespace, arguments, options):
 
 
 def _rendezvous(host, port, namespace, pipe):
-    _enter(namespace)
+    enter(namespace)
     store = serve(host, port)
     pipe.send(store.port)
     multiprocessing.parent_process().join()
@@ -215,7 +250,8 @@ class Cluster:
     def __init__(
         self, folder, scheme, steps=10**6, shards=1, host="127.0.0.1", namespace=None, **options
     ):
-        self.folder, self.scheme, self.steps, self.shards = folder, scheme, steps, shards
+        self.folder, self.steps, self.shards = folder, steps, shards
+        self.schemes = [scheme] if isinstance(scheme, str) else scheme
         self.options, self.nodes = options, []
         self._host, self._port, self._namespace = host, 0, namespace
         folder.mkdir(exist_ok=True)
@@ -233,6 +269,10 @@ class Cluster:
             if exception[0]:
                 print(node.file.name, node.events[-1:], node.errors[-3000:])
 
+    @property
+    def address(self):
+        return f"{self._host}:{self._port}"
+
     def start_rendezvous(self):
         ours, theirs = _CONTEXT.Pipe()
         arguments = self._host, self._port, self._namespace, theirs
@@ -246,10 +286,14 @@ class Cluster:
         self._rendezvous.join()
 
     def start(self, scheme=None, namespace=None, **options):
-        arguments = f"{self._host}:{self._port}", scheme or self.scheme, self.steps
+        arguments = self.address, [scheme] if scheme else self.schemes, self.steps
         file = self.folder / f"node-{len(self.nodes)}.jsonl"
         self.nodes.append(Node(file, self.shards, namespace, arguments, self.options | options))
         return self.nodes[-1]
+
+    def found(self, count, namespaces=None):
+        """Start so many nodes, all of which are in the run from its first step."""
+        return [self.start(namespace=own, founders=count) for own in namespaces or [None] * count]
 
     def finish(self, *nodes, more=40):
         """Let these nodes take some more steps, and return their results."""
@@ -261,13 +305,14 @@ class Cluster:
     def replay(self, members, **options):
         """The simulator's mean weights after the same steps with the same members."""
         run = sim.train(
-            workload(self.options.get("width", 16)),
-            self.scheme,
+            workload(self.schemes, self.options.get("width", 16)),
+            self.schemes[0],
             sim.Cluster(nodes=SEATS, gpus_per_node=self.shards),
             steps=self.steps,
             lr=LR,
             schedule=rate,
             members=members,
+            param_groups=groups(self.schemes),
             progress=False,
             **options,
         )

@@ -4,16 +4,17 @@ import json
 import secrets
 import time
 from collections import Counter
+from contextlib import suppress
 from typing import NamedTuple
 
 from detonation.backend.elastic.cards import NO_STATE, Card, Roster, next_roster
 from detonation.backend.elastic.pulse import Pulse, View
-from detonation.backend.elastic.rendezvous import NETWORK_ERRORS, connect, meet
+from detonation.backend.elastic.rendezvous import NETWORK_ERRORS, Line, meet
 
 # Once a connection has broken, a member that has been silent for so long is taken for dead.
 DEAD_SECONDS = 3.0
 _FOUNDING_SECONDS = 2.0  # For other founders to come, or a live run to find a restarted rendezvous.
-_LATE_SECONDS = 3.0
+_LATE_SECONDS = 5.0
 _NO_ROSTER = -1
 
 
@@ -26,7 +27,8 @@ class Wait(NamedTuple):
 class Gate:
     """Only a node's first rank has one. Each question is asked again until it has an answer."""
 
-    def __init__(self, pulse: Pulse, timeout: float) -> None:
+    def __init__(self, pulse: Pulse, line: Line, timeout: float) -> None:
+        self._line = line
         self._pulse, self._elastic, self._timeout = pulse, pulse.elastic, timeout
         self._attended: set[str] = set()
         self._refusals: Counter[str] = Counter()
@@ -53,7 +55,7 @@ class Gate:
         for id in newcomers:
             self._welcome_from[id] = time.monotonic() + 5 * 4 ** (self._refusals[id] - 1)
 
-    def witness(self) -> Card | None | Wait:
+    def witness(self) -> Card | Wait | None:
         """A member that heard everybody at the roll call which this node finished the work for.
 
         If there is one, all finished, and the work stands. If not, all take it back.
@@ -175,7 +177,7 @@ class Gate:
         self._attended.add(name)
         pulse, patience = self._pulse, self.patience(len(guests))
         try:
-            store = connect(self._elastic, patience)[0]
+            store = self._line.store(patience)
             texts = meet(store, name, json.dumps(pulse.card), len(guests), patience)
             cards = sorted(map(Card.read, texts), key=lambda card: guests.index(card.id))
             if (roster := next_roster(last, cards)) is None:
@@ -193,9 +195,15 @@ class Gate:
         first = next(iter(self._living(view)), pulse.card)
         if (digest := view.roster.facts if view.roster else first.facts) == pulse.card.facts:
             return
-        theirs, ours = pulse.facts_of(digest), pulse.facts
-        name = next((name for name in theirs | dict(ours) if theirs.get(name) != ours.get(name)), "")
-        difference = f"{name} is {theirs.get(name, 'absent')} there and {ours.get(name, 'absent')} here"
+        theirs, ours = {}, pulse.facts
+        with suppress(*NETWORK_ERRORS):
+            theirs = json.loads(self._line.store(_LATE_SECONDS).get(f"facts/{digest}"))
+        name = next(
+            (name for name in theirs | dict(ours) if theirs.get(name) != ours.get(name)), ""
+        )
+        difference = (
+            f"{name} is {theirs.get(name, 'absent')} there and {ours.get(name, 'absent')} here"
+        )
         raise ValueError(
             f"this node does not fit the run at {self._elastic.address}: "
             + (difference if theirs and name else "its model, scheme or settings are others")

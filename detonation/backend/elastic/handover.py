@@ -31,7 +31,8 @@ def checksums(link: Link, tensors: Sequence[Tensor]) -> list[list[int] | None]:
 def hand_over(link: Link, tensors: Sequence[Tensor], holders: Sequence[int]) -> None:
     """Give all other members the holders' mean, which is exact where the holders agree."""
     newcomers = [peer for peer in range(link.replicas) if peer not in holders]
-    copied, averaged = [], []
+    copied: list[Tensor] = []
+    averaged: list[Tensor] = []
     for tensor, sums in zip(tensors, checksums(link, tensors), strict=True):
         if sums is None or len(set(sums)) == 1:
             continue

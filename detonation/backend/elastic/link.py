@@ -1,6 +1,5 @@
 """One rank's connections to the other members, which may break at any moment."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -31,11 +30,10 @@ class Link:
         self._unfinished: set[Pending] = set()
 
     def connect(self, store: dist.Store, address: str, patience: float, timeout: timedelta) -> None:
-        """Listen on `address`, unless the user has told gloo which interface to take."""
+        """Listen on `address`, since gloo's own choice of interface may be the node's loopback."""
         gloo: Any = dist.ProcessGroupGloo
-        options, interface = gloo._Options(), os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
-        where = {"interface": interface} if interface else {"hostname": address}
-        options._devices = [gloo.create_device(**where)]
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=address)]
         options._timeout = timedelta(seconds=patience)
         with self._guarded():
             self._group = gloo(store, self.replica, self.replicas, options)

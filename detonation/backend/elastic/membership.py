@@ -17,13 +17,13 @@ import torch.distributed as dist
 
 from detonation.backend.elastic.cards import NO_STATE, Roster
 from detonation.backend.elastic.gate import Gate, Wait
+from detonation.backend.elastic.handover import tell
 from detonation.backend.elastic.link import Link
 from detonation.backend.elastic.log import Change, write_log
-from detonation.backend.elastic.handover import tell
 from detonation.backend.elastic.node import Node
 from detonation.backend.elastic.options import Elastic
 from detonation.backend.elastic.pulse import Pulse
-from detonation.backend.elastic.rendezvous import NETWORK_ERRORS, connect
+from detonation.backend.elastic.rendezvous import NETWORK_ERRORS, Line
 from detonation.backend.transport import GroupTransport
 
 Value = TypeVar("Value")
@@ -60,10 +60,11 @@ class Membership:
         self.has_begun = False  # Whether the run has been asked for a step.
         self.is_new = True  # Whether this node has been asked for none since it took the state.
         self.must_meet, self.has_left = True, False
-        self._passed = NO_STATE
+        self._passed, self._line = NO_STATE, Line(elastic)
+        self._line.open_early()
         if node.is_leader:
             self._pulse = Pulse(elastic, facts, node.is_whole, lambda lost: node.cut(_name(lost)))
-            self._gate = Gate(self._pulse, timeout.total_seconds())
+            self._gate = Gate(self._pulse, self._line, timeout.total_seconds())
         self._id = node.ask_leader(lambda: self._pulse.card.id)
 
     @property
@@ -192,8 +193,9 @@ class Membership:
             return False
         joined = [roster.nodes[id] for id in roster.nodes if id not in roster.holders]
         goes_on = roster.number > 0 and news["has_begun"]
-        self.changes = [Change.of(*change) for change in news["changes"] if goes_on]
-        self._record(Change.of(own.step, list(roster.nodes.values()), joined if goes_on else ()))
+        has_past = goes_on and own.step > 0  # Until the first step, all who come are founders.
+        self.changes = [Change.of(*change) for change in news["changes"] if has_past]
+        self._record(Change.of(own.step, list(roster.nodes.values()), joined if has_past else ()))
         self.has_begun, self.must_meet = goes_on or (roster.number > 0 and news["begins"]), False
         self.is_new |= self._id not in roster.holders
         return True
@@ -216,9 +218,9 @@ class Membership:
         try:
             for purpose, own in links.items():
                 if own.replicas > 1 and all(other.is_intact for other in links.values()):
-                    store, here = connect(self.elastic, patience)
+                    store = self._line.store(patience)
                     place = dist.PrefixStore(f"{name}/{purpose}/{self.node.rank}", store)
-                    own.connect(place, here, patience, self._timeout)
+                    own.connect(place, self._line.here, patience, self._timeout)
         except NETWORK_ERRORS:
             self.link.cut()
         self.node.use(name, list(links.values()))
@@ -239,6 +241,7 @@ class Membership:
             return answer
 
         while isinstance(answer := self.node.ask_leader(ask), Wait):
+            self._line.open_early()
             if answer.reason not in ("", said):
                 if self.node.is_leader:
                     _say("Waiting: %s.", answer.reason)

@@ -75,7 +75,9 @@ class ElasticOptimizer(Optimizer):
         self._reshard()
         residuals = {p: s.held[s.residual] for p, s in self._shards.items() if s.residual}
         floating = [t for t in self._model_tensors() if t.is_floating_point()]
-        exact = {local_part(t) + residuals[t] if t in residuals else local_part(t): t for t in floating}
+        exact = {
+            local_part(t) + residuals[t] if t in residuals else local_part(t): t for t in floating
+        }
         means = self._together(lambda link: handover.means(link, list(exact))) or {}
         lent = [local_part(exact[tensor]).data for tensor in means]
         own = [tensor.clone() for tensor in lent]
@@ -135,10 +137,11 @@ class ElasticOptimizer(Optimizer):
             while membership.gather_members(own, admits=True, begins=True):
                 membership.is_new = False
                 if not self._has_roll_call():
-                    return work()
+                    work()
+                    return
                 undo = self._undo.mark(weights) if self.replica_count > 1 else None
                 if membership.attempt(own, work, undo, rates):
-                    return None
+                    return
 
     def _has_roll_call(self) -> bool:
         count = self.replica_count

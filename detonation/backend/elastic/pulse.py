@@ -8,14 +8,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from detonation.backend.elastic.cards import Card, Roster
 from detonation.backend.elastic.options import Elastic
-from detonation.backend.elastic.rendezvous import NETWORK_ERRORS, connect
+from detonation.backend.elastic.rendezvous import NETWORK_ERRORS, Line
 
 BEAT_SECONDS = 0.25
 _REPLY_SECONDS = 60  # On a link that an exchange has filled, a reply takes many.
@@ -79,7 +78,7 @@ class Pulse:
             card, started = self.card, time.monotonic()
             try:
                 store = store or self._register()
-                # A slow reading says more about our link than about the others, so it counts little.
+                # A slow reading says more about our link than about the others, and counts little.
                 self._exchange(store, card, min(started - last, 2 * BEAT_SECONDS))
                 self._trips.append(time.monotonic() - started)
             except NETWORK_ERRORS as error:
@@ -91,7 +90,7 @@ class Pulse:
             self._hurry.clear()
 
     def _register(self) -> dist.Store:
-        store, card = connect(self.elastic, _REPLY_SECONDS)[0], self.card
+        store, card = Line(self.elastic).store(_REPLY_SECONDS), self.card
         store.compare_set("roster", "", json.dumps(self.roster))
         store.set(f"facts/{card.facts}", json.dumps(self.facts))
         store.set(f"card/{card.id}", json.dumps(card))
@@ -146,8 +145,3 @@ class Pulse:
     def _is_long_silent(self, id: str) -> bool:
         is_member = self.roster is not None and id in self.roster.nodes
         return self._polls - self._changed_at.get(id, self._polls) > _SELDOM**2 and not is_member
-
-    def facts_of(self, digest: str) -> dict[str, str]:
-        with suppress(*NETWORK_ERRORS):
-            return json.loads(connect(self.elastic, 5)[0].get(f"facts/{digest}"))
-        return {}

@@ -2,7 +2,9 @@
 
 import os
 import socket
+from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
@@ -28,13 +30,34 @@ def serve(host: str, port: int) -> dist.TCPStore:
     )
 
 
-def connect(elastic: Elastic, seconds: float) -> tuple[dist.Store, str]:
-    """The store, and the address from which this node reaches it."""
-    # torch would keep trying, and print a stack trace each time.
-    with socket.create_connection((elastic.host, elastic.port), min(seconds, 5)) as probe:
-        here, there = probe.getsockname()[0], probe.getpeername()[0]
-    limit = timedelta(seconds=seconds)
-    return dist.TCPStore(there, elastic.port, timeout=limit, wait_for_workers=False), here
+class Line:
+    """One thread's connection to the store. It is kept, since each new one asks DNS for names,
+    which can take longer than a meeting waits."""
+
+    def __init__(self, elastic: Elastic) -> None:
+        self._where = elastic.host, elastic.port
+        self._store: Any = None
+        self.here = ""  # The address from which this node reaches the rendezvous.
+
+    def store(self, seconds: float) -> Any:
+        """A connection that has just worked, and that waits so long for an answer."""
+        limit = timedelta(seconds=seconds)
+        if self._store is not None:
+            with suppress(*NETWORK_ERRORS):
+                self._store.set_timeout(limit)
+                self._store.check(["roster"])
+                return self._store
+        self._store = None
+        # torch would keep trying, and print a stack trace each time.
+        with socket.create_connection(self._where, min(seconds, 5)) as probe:
+            self.here, there = probe.getsockname()[0], probe.getpeername()[:2]
+        self._store = dist.TCPStore(*there, timeout=limit, wait_for_workers=False)
+        return self._store
+
+    def open_early(self) -> None:
+        if self._store is None:
+            with suppress(*NETWORK_ERRORS):
+                self.store(30)
 
 
 def meet(store: dist.Store, name: str, card: str, invited: int, patience: float) -> list[str]:
@@ -65,4 +88,6 @@ def meet(store: dist.Store, name: str, card: str, invited: int, patience: float)
     except RendezvousError as error:
         raise ConnectionError(f"the meeting failed: {error}") from error
     met.store.set(f"card/{met.rank}", card)
-    return [own.decode() for own in met.store.multi_get([f"card/{n}" for n in range(met.world_size)])]
+    return [
+        own.decode() for own in met.store.multi_get([f"card/{n}" for n in range(met.world_size)])
+    ]

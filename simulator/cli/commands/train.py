@@ -48,22 +48,52 @@ def train(
     save_every: Annotated[int, typer.Option(help="Steps between checkpoints.")] = 100,
     timeout: Annotated[float, typer.Option(help="Seconds to wait for another rank.")] = 1800,
     json: options.Json = False,
+    columns: options.Columns = None,
+    rendezvous: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Be one node of the elastic run that meets there."),
+    ] = None,
+    min_replicas: Annotated[
+        int | None, typer.Option(help="With fewer members, an elastic run waits. Default: 1.")
+    ] = None,
+    drop_after: Annotated[
+        float | None, typer.Option(help="Seconds until a silent member is dropped. Default: 30.")
+    ] = None,
+    log: Annotated[
+        Path | None, typer.Option(help="A file for who took part in which step of an elastic run.")
+    ] = None,
 ) -> None:
     """Train on real ranks, and set measured bytes beside predicted ones.
 
     It starts --nodes x --shards processes on this machine. On several machines, run
     `torchrun ... -m simulator train ...` on each.
+
+    With --rendezvous it starts one node, which may come and go. --nodes is then the most that the
+    run has at a time, and each has its own share of the data.
+
+    A run resumes from --checkpoint only with the same data, seed and batch. It warns of another
+    rate, schedule or precision.
     """
     # These load FSDP and Distributed Checkpoint, which the other commands need not wait for.
     from simulator.launch.loop import train_rank
     from simulator.launch.request import Request
     from simulator.launch.team import run_on_local_ranks
 
+    elastic = None
+    if rendezvous is not None:
+        nodes, least = DEFAULT_NODES if nodes is None else nodes, min_replicas
+        silence = 30.0 if drop_after is None else drop_after
+        elastic = dt.Elastic(
+            rendezvous, 1 if least is None else least, silence, max_replicas=nodes, log=log
+        )
+    elif (min_replicas, drop_after, log) != (None, None, None):
+        raise ValueError("--min-replicas, --drop-after and --log need --rendezvous")
     request = Request(
         workload=workload,
         scheme=dt.parse_scheme(scheme),
         lr=default_lr(scheme) if lr is None else lr,
         data=data,
+        columns=columns,
         nodes=nodes,
         shards=shards,
         steps=steps,
@@ -77,6 +107,7 @@ def train(
         checkpoint=checkpoint and checkpoint.expanduser(),
         save_every=save_every,
         timeout=timeout,
+        elastic=elastic,
     )
     try:
         if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
@@ -86,7 +117,7 @@ def train(
         else:
             nodes, shards = nodes or DEFAULT_NODES, shards or 1
             work = partial(train_rank, replace(request, nodes=nodes, shards=shards))
-            result = run_on_local_ranks(work, nodes * shards, timeout)
+            result = run_on_local_ranks(work, shards if elastic else nodes * shards, timeout)
     except dist.DistNetworkError as error:
         raise ConnectionError(str(error).splitlines()[0]) from None
     if json:
@@ -99,8 +130,12 @@ def _report(result: "Result") -> str:
     mesh = f"{result.replicas} x {result.shards} ranks ({result.device})"
     rows = [("Validation loss", f"{result.val_loss:.4f}")]
     if result.first_step:
-        rows.insert(0, ("Resumed at step", f"{result.first_step:,}"))
-    if taken := result.steps - result.first_step:
+        rows.insert(
+            0, ("Began at step" if result.members else "Resumed at step", f"{result.first_step:,}")
+        )
+    if result.members:
+        rows.append(("Changes of members", f"{len(result.members) - 1:,}"))
+    if taken := result.steps_here:
         for kind, total in (
             ("Measured", result.payload_bytes),
             ("Predicted", result.predicted_bytes),

@@ -1,0 +1,105 @@
+"""Replicas that leave and join between two steps."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from numpy.typing import ArrayLike
+
+from reference import demo, oracle
+from reference.options import Local, Setup, is_authored
+from reference.oracle import Gradients, State
+from reference.schedule import Schedule
+
+# For each replica after a change, the number that it had before, or None for a newcomer.
+Origins = Sequence[int | None]
+
+EXCHANGED = ("pending", "error", "momentum")  # The states that a turn's exchange writes.
+
+
+class Turn(NamedTuple):
+    """Step t of one tensor, in which an exchange began that lands in step `due`."""
+
+    setup: Setup
+    t: int
+    due: int
+    before: dict[str, Any]
+    gradients: Gradients
+
+    def among(self, stayers: Sequence[int]) -> "Turn":
+        S = self.setup.shards
+        return self._replace(
+            setup=replace(self.setup, replicas=len(stayers)),
+            before={name: values[stayers] for name, values in self.before.items()},
+            gradients=[self.gradients[r * S + s] for r in stayers for s in range(S)],
+        )
+
+
+def due_step(setup: Setup, i: int, t: int) -> int | None:
+    """When the exchange lands that tensor i begins in step t, if it begins a delayed one."""
+    scheme = setup.tensors[i].scheme
+    if not isinstance(scheme, Local) or is_authored(scheme):
+        return None
+    schedule, delay = Schedule.of(setup, i), scheme.period if scheme.eager else scheme.delay
+    return t + delay if delay and schedule.is_turn(schedule.clock(t)) else None
+
+
+def stayers_of(origins: Origins) -> list[int]:
+    stayers = [r for r in origins if r is not None]
+    if not stayers or stayers != sorted(set(stayers)):
+        raise ValueError(
+            f"at least one replica must stay, and those that do keep their order: {origins}"
+        )
+    return stayers
+
+
+def with_newcomers(kept: dict[str, Any], origins: Origins) -> dict[str, Any]:
+    """`kept` is one tensor's state on the replicas that stay. The others take its mean."""
+    stayers = stayers_of(origins)
+    rows = [len(stayers) if r is None else stayers.index(r) for r in origins]
+    return {name: values[rows] for name, values in oracle.join([kept])[0].items()}
+
+
+def run(
+    setup: Setup,
+    weights: Sequence[ArrayLike],
+    gradients: Sequence[Gradients],
+    members: Mapping[int, Origins] | None = None,
+) -> State:
+    """The state after a whole run, in which replicas may leave and join.
+
+    Args:
+        setup: The tensors, and the replicas and shards at the start.
+        weights: Each whole tensor, from which every replica starts.
+        gradients: For each step, those of the ranks that take part in it, as for `step`.
+        members: Maps a step to the replicas that take it. Each is given as the number that it had
+            in the step before, or as None if it is a newcomer.
+
+    >>> from reference import Full, SGD, Tensor
+    >>> setup = Setup((Tensor((1,), Full(update=SGD()), lr=1.0),), replicas=2)
+    >>> gradients = [[[np.ones(1)], [3 * np.ones(1)]], [[np.ones(1)]]]
+    >>> run(setup, [np.zeros(1)], gradients, members={1: [0]})[0]["x"].tolist()
+    [[-3.0]]
+    """
+    state, members = oracle.initial_state(setup, weights), members or {}
+    turns: dict[int, Turn] = {}
+    for t, given in enumerate(gradients):
+        if t in members:
+            state = [_regrouped(own, members[t], i, turns.get(i)) for i, own in enumerate(state)]
+            setup, turns = replace(setup, replicas=len(members[t])), {}
+        turns = {i: turn for i, turn in turns.items() if turn.due > t}
+        for i, own in enumerate(state):
+            if due := due_step(setup, i, t):
+                turns[i] = Turn(setup, t, due, own, given)
+        state = oracle.step(setup, t, state, given)
+    return state
+
+
+def _regrouped(own: dict[str, Any], origins: Origins, i: int, turn: Turn | None) -> dict[str, Any]:
+    stayers = stayers_of(origins)
+    kept = {name: values[stayers] for name, values in own.items()}
+    if turn is not None:
+        setup, t, _, again, gradients = turn.among(stayers)
+        oracle.TensorStep(setup, t, i, again, lambda i, rows: demo.largest).run(gradients)
+        kept |= {name: again[name] for name in EXCHANGED if name in again}
+    return with_newcomers(kept, origins)

@@ -1,0 +1,84 @@
+"""What a test has a node do before a step, to place a fault exactly."""
+
+import os
+import signal
+import time
+
+import torch
+import torch.distributed as dist
+
+from detonation.backend import transport
+from detonation.backend.elastic.link import Link
+from tests.elastic.cluster import until
+
+
+def script(actions, trainee):
+    """`actions` maps a step to a function of the trainee, or (step, node) for one node's."""
+    step, node = trainee.opt.steps_taken, trainee.opt.node
+    for key in (step, (step, node)):
+        if key in actions:
+            actions.pop(key)(trainee)
+
+
+def die(trainee=None):
+    time.sleep(0.3)  # For what it has sent to arrive.
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def lose_the_last_rank(trainee):
+    if dist.get_rank() == dist.get_world_size() - 1:
+        die()
+
+
+def stop_the_last_rank(trainee):
+    if dist.get_rank() == dist.get_world_size() - 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def die_in_the_exchange(trainee):
+    """Only replica 0 gets its message, and so finishes an exchange that the others cannot."""
+    send = transport._send_to_peers
+
+    def send_to_one(transfers, group):
+        for work in send({0: transfers[0]}, group):
+            work.wait()
+        die()
+
+    transport._send_to_peers = send_to_one
+
+
+def die_in_the_roll_call(trainee):
+    """Only replica 0 hears it, and so goes on from a step about which the others are in doubt."""
+    call = Link.roll_call
+
+    def call_one(link, width):
+        _ = call(link, width)
+
+        def answer(row):
+            link._group.send([torch.tensor(row)], 0, 0).wait()
+            time.sleep(1)
+            die(_)
+
+        return answer
+
+    Link.roll_call = call_one
+
+
+def await_a_newcomer(trainee):
+    """So that it is let in at a step that is known beforehand."""
+    trainee.say(awaits=True)
+    membership = trainee.opt._membership
+    membership.node.ask_leader(lambda: until(membership._gate.someone_knocks, "a newcomer"))
+
+
+def await_the_test(trainee):
+    until(trainee.file.with_name("go").exists, "the test")
+
+
+def evaluate(trainee):
+    with trainee.opt.consensus():
+        trainee.say(sum=sum(float(p.detach().sum()) for p in trainee.model.parameters()))
+
+
+def start_the_rates_afresh(trainee):
+    trainee.rate = lambda step: 1.0
