@@ -96,6 +96,10 @@ def test_a_run_resumes_on_more_nodes_but_not_on_other_data(text, tmp_path):
         ("--lr -1", "lr must be a number in [0, inf)"),
         ("--schedule step", "choose from wsd, cosine"),
         ("--precision fp8", "choose from bf16, fp32"),
+        ("--timeout 1e300", "--timeout must be"),
+        ("--log log.json", "need --rendezvous"),
+        ("--rendezvous 29400", "host:port"),
+        ("--rendezvous 127.0.0.1:29400 --min-replicas 3", "from 1 to 2"),
         ("--checkpoint text.txt", "is a file"),
         ("--checkpoint text.txt/run", "is a file"),
     ],
@@ -136,11 +140,15 @@ def is_running(pid):
     return False
 
 
-def test_a_ranks_error_is_one_line():
-    with running(*TRAIN, "--data", "absent.txt") as process:
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [("--data absent.txt", "absent.txt"), ("--batch-size 2000000", "this machine has")],
+)
+def test_a_ranks_error_is_one_line(arguments, message):
+    with running(*TRAIN, *arguments.split()) as process:
         (line,) = process.communicate()[1].splitlines()
     assert process.returncode == 2
-    assert line.startswith("error: ") and "absent.txt" in line
+    assert line.startswith("error: ") and message in line
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -40,21 +40,27 @@ SCENARIOS = {}
 
 
 @pytest.fixture(scope="module")
-def running(request, tmp_path_factory):
-    chosen = {item.name for item in request.session.items} & SCENARIOS.keys()
+def outcome_of(request, tmp_path_factory):
+    """Waits for a test, and meanwhile starts the next three."""
+    names = [item.name for item in request.session.items if item.name in SCENARIOS]
     with ThreadPoolExecutor(4) as pool:
-        yield {
-            name: pool.submit(test, tmp_path_factory.mktemp("nodes"))
-            for name, test in SCENARIOS.items()
-            if name in chosen
-        }
+
+        @cache
+        def started(name):
+            return pool.submit(SCENARIOS[name], tmp_path_factory.mktemp("nodes"))
+
+        def outcome(name):
+            first, *_ = map(started, names[names.index(name) :][:4])
+            return first.result()
+
+        yield outcome
 
 
 def beside_the_others(test):
     SCENARIOS[test.__name__] = test
 
-    def awaited(running):
-        running[test.__name__].result()
+    def awaited(outcome_of):
+        outcome_of(test.__name__)
 
     return awaited
 

@@ -23,7 +23,7 @@ from detonation.backend.elastic.log import Change, write_log
 from detonation.backend.elastic.node import Node
 from detonation.backend.elastic.options import Elastic
 from detonation.backend.elastic.pulse import Pulse
-from detonation.backend.elastic.rendezvous import NETWORK_ERRORS, Line
+from detonation.backend.elastic.rendezvous import NETWORK_ERRORS, Line, meet
 from detonation.backend.transport import GroupTransport
 
 Value = TypeVar("Value")
@@ -63,6 +63,7 @@ class Membership:
         self._passed, self._line = NO_STATE, Line(elastic)
         self._line.open_early()
         if node.is_leader:
+            meet(dist.HashStore(), "rehearsal", "{}", 1, 5)  # A first meeting is slow to load.
             self._pulse = Pulse(elastic, facts, node.is_whole, lambda lost: node.cut(_name(lost)))
             self._gate = Gate(self._pulse, self._line, timeout.total_seconds())
         self._id = node.ask_leader(lambda: self._pulse.card.id)

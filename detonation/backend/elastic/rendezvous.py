@@ -2,6 +2,7 @@
 
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -75,7 +76,7 @@ def meet(store: dist.Store, name: str, card: str, invited: int, patience: float)
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # Or a member would open a second store.
     wait = timedelta(seconds=patience)
     try:
-        met = DynamicRendezvousHandler.from_backend(
+        handler = DynamicRendezvousHandler.from_backend(
             name,
             store,
             C10dRendezvousBackend(store, name),
@@ -84,7 +85,10 @@ def meet(store: dist.Store, name: str, card: str, invited: int, patience: float)
             local_addr=os.urandom(8).hex(),  # It only has to tell the nodes apart.
             timeout=RendezvousTimeout(join=wait + timedelta(seconds=2), last_call=wait),
             keep_alive_interval=3600,  # Each meeting is used once, so nobody needs keeping alive.
-        ).next_rendezvous()
+        )
+        # It calls inspect.stack() at every turn, which takes seconds on a program's own stack.
+        with ThreadPoolExecutor(1) as thread:
+            met = thread.submit(handler.next_rendezvous).result()
     except RendezvousError as error:
         raise ConnectionError(f"the meeting failed: {error}") from error
     met.store.set(f"card/{met.rank}", card)
