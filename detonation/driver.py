@@ -35,10 +35,10 @@ from detonation.backend.agreement import gather, require_agreement
 from detonation.backend.blocks import find_blocks
 from detonation.backend.elastic.calendar import arrivals, is_roll_call
 from detonation.backend.elastic.gate import DEAD_SECONDS
-from detonation.backend.elastic.log import FORMAT as LOG_FORMAT
-from detonation.backend.elastic.log import Change
 from detonation.backend.elastic.rendezvous import serve
 from detonation.backend.hazards import ORDERED_LAUNCHES
+from detonation.backend.member_log import FORMAT as LOG_FORMAT
+from detonation.backend.member_log import Change
 from detonation.backend.placement import local_part
 from detonation.backend.transport import naming_lost_peers
 from detonation.checkpoint.folder import NoCheckpointError, generations_in

@@ -75,6 +75,7 @@ def run(
         members: Maps a step to the replicas that take it. Each is given as the number that it had
             in the step before, or as None if it is a newcomer.
 
+    >>> import numpy as np
     >>> from reference import Full, SGD, Tensor
     >>> setup = Setup((Tensor((1,), Full(update=SGD()), lr=1.0),), replicas=2)
     >>> gradients = [[[np.ones(1)], [3 * np.ones(1)]], [[np.ones(1)]]]

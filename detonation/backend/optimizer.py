@@ -17,7 +17,6 @@ from torch.optim.optimizer import ParamsT
 from detonation.backend.agreement import gather, real_axes, require_agreement
 from detonation.backend.consensus import mean_buffers, mean_weights
 from detonation.backend.ddp import forbid_ddp
-from detonation.backend.elastic.log import Change
 from detonation.backend.facts import optimizer_facts, platform_facts
 from detonation.backend.hazards import (
     Roster,
@@ -26,6 +25,7 @@ from detonation.backend.hazards import (
     warn_if_parted,
     warn_if_unordered,
 )
+from detonation.backend.member_log import Change
 from detonation.backend.placement import (
     groups_of,
     layout_of,

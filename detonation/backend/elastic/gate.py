@@ -46,8 +46,11 @@ class Gate:
 
     def someone_knocks(self) -> bool:
         view, roster = self._pulse.view, self._pulse.roster
-        has_room = roster is not None and len(roster.nodes) < self._elastic.max_replicas
-        return bool(view and has_room and self._knocking(view, roster, needed=False))
+        if view is None or roster is None or len(roster.nodes) == self._elastic.max_replicas:
+            return False
+        # Members that called a meeting at a rendezvous that has gone could not train on.
+        is_recent = time.monotonic() - view.at < DEAD_SECONDS + self._pulse.lag
+        return is_recent and bool(self._knocking(view, roster, needed=False))
 
     def put_off(self, newcomers: list[str]) -> None:
         """One that reaches the rendezvous and not the members must not hold them up for ever."""

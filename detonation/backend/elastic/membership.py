@@ -19,11 +19,11 @@ from detonation.backend.elastic.cards import NO_STATE, Roster
 from detonation.backend.elastic.gate import Gate, Wait
 from detonation.backend.elastic.handover import tell
 from detonation.backend.elastic.link import Link
-from detonation.backend.elastic.log import Change, write_log
 from detonation.backend.elastic.node import Node
 from detonation.backend.elastic.options import Elastic
 from detonation.backend.elastic.pulse import Pulse
 from detonation.backend.elastic.rendezvous import NETWORK_ERRORS, Line, meet
+from detonation.backend.member_log import Change, write_log
 from detonation.backend.transport import GroupTransport
 
 Value = TypeVar("Value")

@@ -13,12 +13,12 @@ from torch import Tensor
 from detonation.backend.elastic import handover
 from detonation.backend.elastic.calendar import arrivals, is_roll_call
 from detonation.backend.elastic.link import Link
-from detonation.backend.elastic.log import Change
 from detonation.backend.elastic.membership import Membership
 from detonation.backend.elastic.options import Elastic
 from detonation.backend.elastic.undo import Undo, states_of
 from detonation.backend.facts import optimizer_facts
 from detonation.backend.materialise import named_tensors
+from detonation.backend.member_log import Change
 from detonation.backend.optimizer import Optimizer
 from detonation.backend.placement import local_part
 from detonation.backend.replication import checksum

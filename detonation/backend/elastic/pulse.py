@@ -61,6 +61,10 @@ class Pulse:
         self._thread = threading.Thread(target=self._run, name="detonation-pulse", daemon=True)
         self._thread.start()
 
+    @property
+    def lag(self) -> float:
+        return max(self._trips.copy())
+
     def post(self, **changes: Any) -> None:
         self.card = self.card._replace(**changes)
 
@@ -70,7 +74,7 @@ class Pulse:
     def stop(self) -> None:
         self.post(gone=True)
         self.hurry()
-        self._thread.join(2 + max(self._trips))
+        self._thread.join(2 + self.lag)
 
     def _run(self) -> None:
         store, last = None, time.monotonic()
@@ -101,7 +105,7 @@ class Pulse:
 
     def _exchange(self, store: dist.Store, card: Card, elapsed: float) -> None:
         self._beat, self._polls = self._beat + self._is_whole(), self._polls + 1
-        card = card._replace(beat=self._beat, lag=round(max(self._trips), 2))
+        card = card._replace(beat=self._beat, lag=round(self.lag, 2))
         store.set(f"card/{card.id}", json.dumps(card))
         own, reads_all = self.roster, not self._polls % _SELDOM
         read = [id for id in self._listed if reads_all or not self._is_long_silent(id)]

@@ -51,8 +51,8 @@ class Line:
         self._store = None
         # torch would keep trying, and print a stack trace each time.
         with socket.create_connection(self._where, min(seconds, 5)) as probe:
-            self.here, there = probe.getsockname()[0], probe.getpeername()[:2]
-        self._store = dist.TCPStore(*there, timeout=limit, wait_for_workers=False)
+            self.here, (host, port, *_) = probe.getsockname()[0], probe.getpeername()
+        self._store = dist.TCPStore(host, port, timeout=limit, wait_for_workers=False)
         return self._store
 
     def open_early(self) -> None:
