@@ -1,22 +1,24 @@
 """Seeded kills, pauses, joins and partitions among four nodes in network namespaces. Needs root.
 
-    python -m tests.benchmarks.churn [--faults 12] [--seed 0] [--schemes ...]
+    python -m tests.benchmarks.churn [--faults 12] [--seed 0]
 
 Each scheme gets one run of a small model on links of 100 Mbit/s. Its compute is a sleep of 50 ms.
-Faults come at random moments, each once the run has got over the last. A *stall* is the longest
-time between two steps of a node that stayed. A run fails if it hangs, if its survivors differ in a
-bit of what their scheme keeps together, or if a node is dropped that nothing was done to. The
-simulator then replays its log. To show what a match is worth, it also replays the log with one
-change a step late.
+Three runs go on at a time. Faults come at random moments, each once the run has got over the last.
+A *stall* is the longest time between two steps of a node that stayed. A run fails if it hangs, if
+its survivors differ in a bit of what their scheme keeps together, or if a node is dropped that
+nothing was done to. The simulator then replays its log. To show what a match is worth, it also
+replays the log with one change a step late.
 """
 
 import argparse
+import multiprocessing
 import random
 import signal
 import statistics
 import tempfile
 import time
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
@@ -26,7 +28,7 @@ from tabulate import tabulate
 from tests.benchmarks.links import Links
 from tests.elastic.cluster import SEATS, Cluster
 
-TIMEOUT, PACE = 5.0, 0.05
+TIMEOUT, PACE, AT_ONCE = 5.0, 0.05, 3
 KINDS = ["kill", "short pause", "long pause", "partition"]
 SCHEMES = [
     ("full", 1),
@@ -117,23 +119,27 @@ def weather(links, folder, scheme, shards, kinds, seed, timeout=TIMEOUT):
     return storm.stalls, cluster.steps, error(members), error([*members[:-1], (step + 1, *last)])
 
 
+def one_run(faults, seed, scheme, shards):
+    kinds = (KINDS * faults)[:faults]
+    random.Random(seed).shuffle(kinds)
+    with Links(SEATS + 1, "100 Mbps") as links, tempfile.TemporaryDirectory() as folder:
+        return weather(links, Path(folder), scheme, shards, kinds, seed)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--faults", type=int, default=12, help="for each scheme, joins apart")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--schemes", nargs="*")
     given = parser.parse_args()
     runs, stalls = [], defaultdict(list)
-    schemes = [(own, 1) for own in given.schemes] if given.schemes else SCHEMES
-    for seed, (scheme, shards) in enumerate(schemes, 100 * given.seed):
-        kinds = (KINDS * given.faults)[: given.faults]
-        random.Random(seed).shuffle(kinds)
-        with Links(SEATS + 1, "100 Mbps") as links, tempfile.TemporaryDirectory() as folder:
-            own, *figures = weather(links, Path(folder), scheme, shards, kinds, seed)
-        runs.append([scheme, shards, sum(map(len, own.values())), *figures])
-        print(*runs[-1], flush=True)
-        for kind, seconds in own.items():
-            stalls[kind] += seconds
+    with ProcessPoolExecutor(AT_ONCE, multiprocessing.get_context("spawn")) as pool:
+        seeded = enumerate(SCHEMES, 100 * given.seed)
+        jobs = [pool.submit(one_run, given.faults, seed, *scheme) for seed, scheme in seeded]
+        for scheme, job in zip(SCHEMES, jobs, strict=True):
+            own, *figures = job.result()
+            runs.append([*scheme, sum(map(len, own.values())), *figures])
+            for kind, seconds in own.items():
+                stalls[kind] += seconds
     columns = ["Scheme", "Shards", "Events", "Steps", "Replay's error", "With a change a step late"]
     print(tabulate(runs, columns, floatfmt=".1e"), end="\n\n")
     rows = [[kind, len(own), statistics.median(own), max(own)] for kind, own in stalls.items()]
