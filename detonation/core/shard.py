@@ -35,6 +35,12 @@ class Shard:
         age: How many times the running stage was due before this step.
         notes: None, unless a simulated run measures compression. A stage may then append a pair of
             tensors: what this replica would have sent in full, and the mean that arrived.
+
+    >>> def descend(shard, step):
+    ...     shard.weight -= shard.lr * shard.gradient
+    >>> from detonation import Stage
+    >>> Stage(descend).name
+    'descend'
     """
 
     # A scheme that kept something on the shard would lose it in a checkpoint.

@@ -4,9 +4,10 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -28,7 +29,8 @@ def local_executor(most: int) -> Iterator[Executor]:
     import loky  # Here, so that `make gpu` runs on an image that lacks it.
 
     workers = max(1, min(most, loky.cpu_count()))
-    executor = loky.ProcessPoolExecutor(workers, initializer=_follow, initargs=(os.getpid(),))
+    outlive = partial(_outlive, os.getpid())
+    executor = loky.ProcessPoolExecutor(workers, initializer=follow, initargs=(outlive,))
     try:
         yield executor
     except BaseException:
@@ -37,13 +39,17 @@ def local_executor(most: int) -> Iterator[Executor]:
     executor.shutdown()
 
 
-def _follow(parent: int) -> None:
-    """Leave Ctrl-C to the parent, and end if it is killed."""
+def follow(outlive_parent: Callable[[], object]) -> None:
+    """In a worker: leave Ctrl-C to the parent, and end when `outlive_parent()` returns."""
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(1)
+        outlive_parent()
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
+
+
+def _outlive(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)

@@ -10,7 +10,6 @@ import os
 import signal
 import sys
 import tempfile
-import threading
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -27,6 +26,7 @@ import torch.distributed as dist
 import detonation as dt
 from detonation.driver import ORDERED_LAUNCHES, naming_lost_peers
 from simulator.costs.units import Size
+from simulator.launch.pool import follow
 from simulator.training.footprint import BYTES_A_PROCESS, machine_memory
 
 Result = TypeVar("Result")
@@ -167,8 +167,9 @@ def _serve(
     timeout: float,
     takes_gpus: bool,
 ) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    follow(parent.join)
     gc.freeze()  # A collection would otherwise copy every page shared with the parent.
     torch.set_num_threads(1)
     loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -197,10 +198,3 @@ def _serve(
             kinds = (ValueError, OSError, dist.DistNetworkError)
             plain = next((kind(str(error)) for kind in kinds if isinstance(error, kind)), None)
             pipe.send((None, traceback.format_exc(), plain))
-
-
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)

@@ -1,9 +1,9 @@
 """The same kills and returns under `Elastic`, and under torchrun's restart from a checkpoint.
 
-    python -m tests.benchmarks.churn_restart [--cycles 3]
+    python -m tests.benchmarks.churn_restart [--cycles 2]
 
 It needs root. Four nodes in network namespaces each run under a torchrun of their own. In each
-cycle of a minute one is killed, and started again 20 seconds later. Compute is a sleep of 50 ms.
+cycle of 90 seconds one is killed, and started again after 40. Compute is a sleep of 50 ms.
 torchrun is set to notice and regroup as soon as it reliably can, and saves every 20 steps. Goodput
 is the batches that count towards the final weights, over those of four nodes that never fail.
 """
@@ -27,7 +27,7 @@ from tabulate import tabulate
 import detonation as dt
 from tests.benchmarks.links import DEVICE, Links
 
-NODES, PORT, CYCLE, AWAY, PACE, SAVE_EVERY = 4, 29400, 60, 20, 0.05, 20
+NODES, PORT, CYCLE, AWAY, PACE, SAVE_EVERY = 4, 29400, 90, 40, 0.05, 20
 EAGER = "keep_alive_interval=1,keep_alive_max_attempt=3,last_call_timeout=2,is_host="
 
 
@@ -105,7 +105,7 @@ def measure(links, folder, is_elastic, cycles):
 
     pace = statistics.median(b[0] - a[0] for a, b in pairwise(quiet))
     counted = {step: count for _, step, count in taken if quiet[-1][1] < step <= taken[-1][1]}
-    gaps = [(b[0], b[0] - a[0]) for a, b in pairwise(taken)]
+    gaps = [(b[0], b[0] - a[0]) for a, b in pairwise([*taken, [ended]])]
     stalls = [
         max((gap for at, gap in gaps if start < at - gap + 1 < end), default=0)
         for start, end in pairwise([*marks, ended])
@@ -117,7 +117,7 @@ def measure(links, folder, is_elastic, cycles):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--cycles", type=int, default=3)
+    parser.add_argument("--cycles", type=int, default=2)
     parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.worker:

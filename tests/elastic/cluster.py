@@ -35,8 +35,12 @@ class Network(nn.Module):
             nn.Sequential(nn.Linear(8, width), nn.Tanh(), nn.Linear(width, 3))
             for _ in range(branches)
         )
+        # A newcomer of another seed must be given these too.
+        self.frozen = nn.Linear(3, 3).requires_grad_(False)
+        self.register_buffer("offset", torch.randn(3))
 
     def forward(self, inputs, targets):
+        targets = self.frozen(targets) + self.offset
         return sum((branch(inputs) - targets).square().mean() for branch in self.branches)
 
 
@@ -85,6 +89,7 @@ class Trainee:
         self.sampler = Sampler(self.work, shards=dist.get_world_size())
         options = {"max_replicas": SEATS, "on_wait": self.on_wait} | options
         wait_for_founders(options.pop("founders", 1))
+        options.pop("before_joining", bool)()
         self.model, self.opt = dt.prepare(
             self.work.build_model(seed),
             schemes[0],

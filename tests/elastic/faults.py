@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from detonation.backend import transport
+from detonation.backend.elastic import handover
 from detonation.backend.elastic.link import Link
 from tests.elastic.cluster import until
 
@@ -62,6 +63,10 @@ def die_in_the_roll_call(trainee):
         return answer
 
     Link.roll_call = call_one
+
+
+def die_in_the_download():
+    handover.in_buckets = lambda *arguments: die()
 
 
 def await_a_newcomer(trainee):

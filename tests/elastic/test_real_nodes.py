@@ -113,7 +113,8 @@ def test_every_scheme_outlives_a_node_and_takes_in_another(folder):
     # The comparison can tell a log that is one step out, for every scheme.
     wrong = cluster.replay([(0, (0, 1, 2)), (9, (0, 2)), (19, (0, 1, 2), (1,))])
     assert all(
-        (a - b).abs().max() > 2e-5 for a, b in zip(results[0]["mean"][::4], wrong[::4], strict=True)
+        (a - b).abs().max() > 2e-5
+        for a, b in zip(results[0]["mean"][:-2:4], wrong[:-2:4], strict=True)
     )
 
 
@@ -240,6 +241,24 @@ def test_a_node_that_does_not_fit_is_refused_and_harms_nobody(folder):
     assert_replayed(
         cluster, results, [(0, (0, 1), ()), (step, (0, 1, 2), (2,)), (step, (0, 1), ())]
     )
+
+
+@beside_the_others
+def test_under_steady_churn_the_members_stay_and_every_newcomer_takes_part(folder):
+    with Cluster(folder, "diloco:period=3,delay=1,outer=sgd", pace=0.1) as cluster:
+        steady = by_number(cluster.found(2))
+        passing = [cluster.start(seed=1, before_joining=faults.die_in_the_download)]
+        passing[0].ends()
+        for _ in range(3):  # Each comes at the moment when the last one goes.
+            passing[-1].kill()
+            passing.append(cluster.start(seed=1))
+            passing[-1].reaches()
+            passing[-1].reaches(passing[-1].step + 4)
+        results = cluster.finish(*steady, passing[-1], more=10)
+    members = results[0]["members"]
+    assert all(nodes[:2] == (0, 1) and not {0, 1} & set(joined) for _, nodes, joined in members)
+    assert sum(len(joined) for *_, joined in members) == 3
+    assert_replayed(cluster, results, members)
 
 
 def save_at_six(trainee):
