@@ -105,5 +105,5 @@ def rows():
                     "model": name,
                     "scheme": scheme,
                     **dict(zip(step._fields[:3], step, strict=False)),
-                    "temporary, MiB": step.temporary_bytes / 2**20,
+                    "temporary, MB": step.temporary_bytes / 1e6,
                 }

@@ -79,7 +79,7 @@ def measure(name, scheme, ranks, cycles, vmap):
         "rank-step, ms": 1e3 * seconds,
         "rank-step / bare passes": seconds / bare,
         "plain loop / bare passes": plain / bare,
-        "peak, GiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+        "peak, GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
     }
 
 

@@ -41,7 +41,7 @@ def steps(options):
                 "step, ms": 1e3 * own["seconds"],
                 "over fused AdamW": own["seconds"] / own["adamw_seconds"],
                 "paper's code over ours": rival and rival["seconds"] / own["seconds"],
-                "temporary, MiB": temporary and temporary / 2**20,
+                "temporary, MB": temporary and temporary / 1e6,
             }
         )
     note = "The paper's code was not timed; `make .peer` installs it."
