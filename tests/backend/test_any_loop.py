@@ -1,7 +1,7 @@
 """Whatever a loop does, in whatever order, sharded ranks do as one plain process does.
 
-Each rank runs the same seeded programme twice: on the sharded model with its own rows of a batch,
-and on a plain copy with the rows of all ranks. Replicas get the same rows, since each clips alone.
+A seeded programme runs on a plain model with the rows of all ranks, and then on each rank's sharded
+copy with its own rows of a batch. Replicas get the same rows, since each clips alone.
 """
 
 import copy
@@ -13,10 +13,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
 
 import detonation as dt
-from tests.backend.ranks import on_ranks
+from tests.backend.ranks import run_on
 from tests.backend.toys import assert_same, weights, whole
 
 LENGTH = 60
@@ -139,29 +140,46 @@ ACTIONS = [name for name in vars(Loop) if not name.startswith("_") and name != "
 ACTIONS += ["evaluate", "forward", "step", "step"]
 
 
+def plain_run(model, actions, folder, seed):
+    """What each action returns with the gradients after it, and then the weights and the steps."""
+    opt = dt.Optimizer(model.parameters(), SCHEME, LR)
+    loop, history = Loop(model, opt, slice(None), folder, seed), []
+    for action in actions:
+        seen = [getattr(loop, action)(), *(p.grad for p in model.parameters())]
+        history.append([0 if tensor is None else whole(tensor) for tensor in seen])
+    return history, weights(model), opt.steps_taken
+
+
+def own_rows(tensor, expected, shards):
+    """Of both, since gathering every gradient after every action would take most of the time."""
+    if getattr(tensor, "placements", None) != (Shard(0),) or not np.ndim(expected):
+        return 0 if tensor is None else whole(tensor), expected
+    assert tensor.shape == expected.shape
+    rows, shard = -(-len(expected) // shards), dist.get_rank() % shards
+    return whole(tensor.to_local()), expected[shard * rows : (shard + 1) * rows]
+
+
+def follow(model, shards, actions, folder, seed, history, last_weights, steps):
+    model, opt = dt.prepare(model, SCHEME, LR, shards=shards)
+    loop = Loop(model, opt, slice(dist.get_rank() % shards, None, shards), folder, seed)
+    for done, (action, expected) in enumerate(zip(actions, history, strict=True), start=1):
+        seen = [getattr(loop, action)(), *(p.grad for p in model.parameters())]
+        for pair in zip(seen, expected, strict=True):
+            np.testing.assert_allclose(
+                *own_rows(*pair, shards), rtol=1e-4, atol=1e-5, err_msg=str(actions[:done])
+            )
+    assert_same(weights(model), last_weights, tolerance=1e-5)
+    assert opt.steps_taken == steps
+    assert opt.replicas_agree()
+
+
 @pytest.mark.parametrize("seed", range(12))
-@on_ranks(4)
 def test_sharded_ranks_follow_a_plain_process(seed, tmp_path):
-    draw, rank = random.Random(seed), dist.get_rank()
+    draw = random.Random(seed)
     shards = draw.choice([2, 2, 4])
     torch.manual_seed(seed)
-    plain = Net()
-    plain.get_submodule(draw.choice(PARTS)).requires_grad_(False)
-    model, opt = dt.prepare(copy.deepcopy(plain), SCHEME, LR, shards=shards)
-    alone = dt.Optimizer(plain.parameters(), SCHEME, LR, replicas=dist.new_subgroups(1)[0])
-    loops = [
-        Loop(model, opt, slice(rank % shards, None, shards), tmp_path / "sharded", seed),
-        Loop(plain, alone, slice(None), tmp_path / f"plain-{rank}", seed),
-    ]
-    done = []
-    for action in draw.choices(ACTIONS, k=LENGTH):
-        done.append(action)
-        seen, expected = (getattr(loop, action)() for loop in loops)
-        pairs = zip(model.parameters(), plain.parameters(), strict=True)
-        gradients = [(own.grad, other.grad) for own, other in pairs]
-        for pair in [(seen, expected), *gradients]:
-            values = [0 if tensor is None else whole(tensor) for tensor in pair]
-            np.testing.assert_allclose(*values, rtol=1e-4, atol=1e-5, err_msg=str(done))
-    assert_same(weights(model), weights(plain), tolerance=1e-5)
-    assert opt.steps_taken == alone.steps_taken
-    assert opt.replicas_agree()
+    model = Net()
+    model.get_submodule(draw.choice(PARTS)).requires_grad_(False)
+    actions = draw.choices(ACTIONS, k=LENGTH)
+    expected = plain_run(copy.deepcopy(model), actions, tmp_path / "plain", seed)
+    run_on(4, follow, model, shards, actions, tmp_path / "sharded", seed, *expected)

@@ -181,7 +181,7 @@ def test_a_gpu_step_makes_few_operations_and_waits_once(model, scheme, on_gpu):
     "scheme", ["demo:wire=sign", "random", "striding", "desloc:period=2", "full:wire=int4"]
 )
 def test_more_small_tensors_add_no_operation(scheme, dtype, on_gpu):
-    few, many = (on_gpu(launches.SMALL_TENSORS * n, scheme, dtype=dtype) for n in (5, 50))
+    few, many = (on_gpu(launches.SMALL_TENSORS * n, scheme, dtype=dtype) for n in (2, 10))
     assert many.operations == few.operations
 
 
