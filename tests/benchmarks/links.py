@@ -139,6 +139,11 @@ class Links:
         for node in range(self.nodes):
             self._limit(rate, (node, DEVICE), ("switch", f"inside{node}"))
 
+    def set_sending_rate(self, rate):
+        """With a latency, a rate above the links' makes packets queue at the switch."""
+        for node in range(self.nodes):
+            self._limit(rate, (node, DEVICE))
+
     def _limit(self, rate, *ends):
         bytes_a_second = Bandwidth.parse(rate)
         burst = round(max(bytes_a_second * BURST_SECONDS, 1.1 * self.mtu))

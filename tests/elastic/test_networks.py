@@ -4,10 +4,11 @@ import os
 import shutil
 
 import pytest
+import torch
 
 from tests.benchmarks.churn import KINDS, weather
 from tests.benchmarks.links import Links
-from tests.elastic.cluster import SEATS, Cluster
+from tests.elastic.cluster import SEATS, Cluster, until
 
 pytestmark = pytest.mark.skipif(
     not shutil.which("tc") or os.geteuid() != 0, reason="namespaces need root and iproute2"
@@ -22,12 +23,28 @@ def test_a_short_storm_ends_where_its_replay_does(tmp_path):
     assert error < 1e-4 < if_late
 
 
+@pytest.mark.parametrize("scheme", ["full", "random:fraction=1/2,wire=int8"])
+def test_a_kill_in_the_middle_of_a_long_message_is_noticed_without_the_time_out(scheme, tmp_path):
+    with Links(3, "10 Mbps") as links:
+        place = {"host": links.address(0), "namespace": links.namespace(0)}
+        with Cluster(tmp_path, scheme, 1, **place, width=200_000, timeout=600) as cluster:
+            *survivors, victim = cluster.found(3, [links.namespace(n) for n in range(3)])
+            until(lambda: min(links.sent_bytes()) > 300_000, "the exchange to be under way")
+            victim.kill()
+            links.set_rate("1 Gbps")
+            results = [node.result() for node in survivors]
+    assert all(map(torch.equal, results[0]["own"], results[1]["own"]))
+    assert [len(nodes) for _, nodes, _ in results[0]["members"]] == [2]
+
+
 def test_an_exchange_that_fills_a_slow_link_for_long_drops_nobody(tmp_path):
-    # 2.3 million weights in float32 take 10 seconds to average, against a time-out of 3.
-    with Links(4, "10 Mbps") as links:
-        place = {"host": links.address(3), "namespace": links.namespace(3)}
-        with Cluster(tmp_path, "full", 1, **place, width=190_000, timeout=3) as cluster:
+    # Averaging 2.3 million weights takes 10 seconds, against a time-out of 1. Heartbeats wait for
+    # seconds behind it in the switch's queues, and the rendezvous shares a member's link.
+    with Links(3, "10 Mbps", latency="5 ms") as links:
+        links.set_sending_rate("100 Mbps")
+        place = {"host": links.address(0), "namespace": links.namespace(0)}
+        with Cluster(tmp_path, "full", 1, **place, width=190_000, timeout=1) as cluster:
             nodes = cluster.found(3, [links.namespace(n) for n in range(3)])
             results = [node.result() for node in nodes]
-        assert min(links.sent_bytes()[:3]) > 3 * 3 * 10e6 / 8
+        assert min(links.sent_bytes()) > 12e6
     assert [result["members"] for result in results] == [[(0, (0, 1, 2), ())]] * 3

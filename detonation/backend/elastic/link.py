@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from detonation.backend.elastic.rendezvous import NETWORK_ERRORS
+from detonation.backend.elastic.waiter import NEVER_SENT, Waiter
 from detonation.backend.transport import GroupTransport, Pending, begin
 from detonation.core.exchange import Collective
 
 _HOST = torch.device("cpu")
-_NEVER_SENT = 1  # A tag.
 
 
 class Link:
@@ -27,6 +27,7 @@ class Link:
         self.replica, self.replicas, self.shards = replica, replicas, inside.shards
         self.is_intact, self._inside = True, inside
         self._group: Any = None
+        self._waiter: Waiter | None = None
         self._unfinished: set[Pending] = set()
 
     def connect(self, store: dist.Store, address: str, patience: float, timeout: timedelta) -> None:
@@ -38,6 +39,7 @@ class Link:
         with self._guarded():
             self._group = gloo(store, self.replica, self.replicas, options)
             self._group.set_timeout(timeout)
+            self._waiter = Waiter(self._group)
 
     def start(self, collective: Collective) -> "Pending | Attempt":
         if collective.axis == "shard":
@@ -60,15 +62,16 @@ class Link:
         with self._guarded():
             if self.is_intact and self.replica == sender:
                 for work in [self._group.send([staged], peer, 0) for peer in receivers]:
-                    work.wait()
+                    self._await(work.wait)
             elif self.is_intact and self.replica in receivers:
-                self._group.recv([staged], sender, 0).wait()
+                self._await(self._group.recv([staged], sender, 0).wait)
                 vector.copy_(staged.view(vector.dtype))
 
     def roll_call(self, width: int) -> Callable[[list[int]], Tensor]:
         """A function that gathers a row of `width` integers from each member.
 
-        Listening begins now, so that answering takes one trip across the network and not two.
+        Listening begins now, so that answering takes one trip across the network and not two. A
+        row is too short to be cut in the middle, so it needs no `Waiter`.
         """
         rows, works = torch.zeros(self.replicas, width, dtype=torch.int64), []
         peers = [peer for peer in range(self.replicas) if peer != self.replica]
@@ -92,19 +95,25 @@ class Link:
         for peer in range(self.replicas) if was_intact and group is not None else ():
             with suppress(*NETWORK_ERRORS):
                 if peer != self.replica:
-                    group.recv([torch.empty(1)], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
+                    group.recv([torch.empty(1)], peer, NEVER_SENT).wait(timedelta(milliseconds=1))
+        if self._waiter:
+            self._waiter.give_up()
 
     def close(self) -> None:
         self.cut()
-        for pending in list(self._unfinished):
-            self.finish(pending)
-        self._group = None
+        waits: list[Callable[[], object]] = [pending.wait for pending in self._unfinished]
+        self._group, self._unfinished = None, set()
+        if self._waiter:
+            self._waiter.close(waits)
 
     def finish(self, pending: Pending) -> None:
-        self._unfinished.discard(pending)
-        while pending.works:  # To the last, since gloo may write to its buffers until then.
-            with self._guarded():
-                pending.wait()
+        if pending in self._unfinished and self.is_intact:
+            self._unfinished.remove(pending)
+            self._await(pending.wait)
+
+    def _await(self, wait: Callable[[], object]) -> None:
+        if self.is_intact and self._waiter and not self._waiter.finishes(wait):
+            self.cut()
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
