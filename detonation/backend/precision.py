@@ -54,6 +54,10 @@ def _forward(
         others.append(tensor)
         return tensor.float()
 
+    if isinstance(module, nn.LSTM):  # Autocast narrows these too, but fails on a CPU without bf16.
+        args, kwargs = _apply_to_tensors(
+            lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs)
+        )
     inputs = _apply_to_tensors(in_float32, (args, kwargs))
     if not others:
         return forward(*args, **kwargs)

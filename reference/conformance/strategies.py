@@ -3,6 +3,10 @@
 Each scheme's strategy takes keywords that fix or narrow its options, so that an implementation
 of part of the specification is asked only for that part: `demo(wire="fp32", basis="dct")`.
 The simplest choice comes first everywhere, because that is where a failure shrinks to.
+
+>>> from reference.conformance import Oracle, check
+>>> check(Oracle(), "oracle", striding(wire="fp32", fraction=0.5), examples=2).examples
+2
 """
 
 from collections.abc import Callable, Sequence
