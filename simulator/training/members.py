@@ -11,7 +11,7 @@ from typing import Any
 from detonation.driver import DEAD_SECONDS, LOG_FORMAT, Change, whole_number
 from simulator.costs import Cluster
 from simulator.stored_files import require_format
-from simulator.text_files import read_text
+from simulator.text_files import blaming, read_text
 from simulator.training.churn import Churn, drawn
 from simulator.training.timetable import Timetable
 
@@ -72,14 +72,12 @@ def checked_changes(members: Any, nodes: int) -> list[Change]:
 
 
 def _read_log(file: Path) -> list[Change]:
-    text = read_text(file)
+    with blaming(file):
+        log = json.loads(read_text(file))
+    if not isinstance(log, dict) or not log.keys() >= {"format", "changes"}:
+        raise ValueError(f"{file} is not the log of an elastic run")
+    require_format(file, log["format"], LOG_FORMAT)
     try:
-        log = json.loads(text)
-        version, changes = log["format"], log["changes"]
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise ValueError(f"{file} is not the log of an elastic run, or is damaged") from None
-    require_format(file, version, LOG_FORMAT)
-    try:
-        return [Change.of(**change) for change in changes]
+        return [Change.of(**change) for change in log["changes"]]
     except TypeError:
         raise ValueError(f"{file} is damaged: a change needs a step and lists of nodes") from None

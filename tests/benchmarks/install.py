@@ -46,7 +46,16 @@ def check(source, folder, reuse_dependencies):
     if not all(math.isfinite(one["val_loss"]) for one in runs):
         raise SystemExit(f"compare gave {runs}")
     plotted = (folder / "curves.png").stat().st_size
-    return f"compared {len(runs)} schemes, and plotted {plotted:,} bytes"
+    verify = ["verify", "-s", "demo", "--ranks", "virtual", "--check", "oracle"]
+    plan = ["plan", "olmo-1b", "--nodes", 4, "--gpus-per-node", 8, "--bandwidth", "1Gbps"]
+    verified, planned = (
+        run(home / "bin" / "detonation", *job, folder=folder) for job in (verify, plan)
+    )
+    if "Checks failed: 0" not in verified or "Recommended" not in planned:
+        raise SystemExit(verified + planned)
+    if strays := {entry.name for entry in folder.iterdir()} - {"venv", "curves.png"}:
+        raise SystemExit(f"the commands left {strays} in the working folder")
+    return f"compared {len(runs)} schemes, plotted {plotted:,} bytes, verified and planned"
 
 
 def main():

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from detonation.backend import transport
 from detonation.backend.elastic import handover
 from detonation.backend.elastic.link import Link
-from tests.elastic.cluster import until
+from tests.elastic.cluster import until, whole
 
 
 def script(actions, trainee):
@@ -82,7 +82,7 @@ def await_the_test(trainee):
 
 def evaluate(trainee):
     with trainee.opt.consensus():
-        trainee.say(sum=sum(float(p.detach().sum()) for p in trainee.model.parameters()))
+        trainee.say(sum=sum(float(whole(p).sum()) for p in trainee.model.parameters()))
 
 
 def start_the_rates_afresh(trainee):

@@ -89,7 +89,7 @@ def assert_replayed(cluster, results, members):
 
 
 def lose_one_and_gain_one(folder, schemes, shards, fault, leaves_at, joins_at):
-    actions = {(9, 1): fault, 17: faults.await_a_newcomer}
+    actions = {5: Trainee.on_wait, 6: faults.evaluate, (9, 1): fault, 17: faults.await_a_newcomer}
     options = {"before_step": scripted(actions), "log": folder / "log.json"}
     with Cluster(folder, schemes, 28, shards, **options, max_replicas=3) as cluster:
         first, _, last = by_number(cluster.found(3))

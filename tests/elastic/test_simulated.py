@@ -183,7 +183,7 @@ def test_a_study_under_churn_is_not_mixed_with_one_on_other_links(tmp_path):
         ({"members": {2: 3}}, "nodes by step"),
         ({"members": [(5, (0, 1))]}, "resumed"),
         ({"members": {}, "resize": {2: 2}}, "not both"),
-        ({"members": "no-such-log.json"}, "does not exist"),
+        ({"members": "no-such-log.json"}, "log.json does not exist"),
         ({"members": sim.Churn(fail_every="1 s", return_after=None)}, "all members were away"),
         ({"members": sim.Churn(min_replicas=4)}, "min_replicas"),
     ],
