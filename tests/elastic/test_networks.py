@@ -20,7 +20,7 @@ def test_a_short_storm_ends_where_its_replay_does(tmp_path):
     with Links(SEATS + 1, "100 Mbps") as links:
         scheme = "diloco:period=4,delay=2,outer=sgd"
         *_, error, if_late = weather(links, tmp_path, scheme, 1, ["partition", KINDS[0]], seed=0)
-    assert error < 1e-4 < if_late
+    assert error < 1e-5 < if_late
 
 
 @pytest.mark.parametrize("scheme", ["full", "random:fraction=1/2,wire=int8"])

@@ -184,7 +184,7 @@ def test_too_few_wait_and_save_and_a_fresh_node_does_not_overwrite_them(folder):
     assert "Waiting: 1 of the 2 nodes" in survivor.errors
     assert_replayed(cluster, results, [(0, (0, 1), ()), (6, (0, 1), (1,))])
     model = workload([scheme]).build_model(0)
-    opt = dt.Optimizer(model.parameters(), scheme)
+    opt = dt.Optimizer(model.branches.parameters(), scheme)
     dt.load(survivor.file.with_suffix(".saved"), model, opt)
     assert opt.steps_taken == 6
 
