@@ -25,7 +25,7 @@ from tests.benchmarks.links import DEVICE, Links
 from tests.elastic.cluster import Cluster, enter
 
 # Width, layers, sequences of 64 bytes in a batch, and steps in a block.
-MODELS = {"82 thousand weights": (48, 2, 16, 20), "3.3 million": (256, 4, 16, 4)}
+MODELS = {"width 64, 1 layer": (64, 1, 16, 20), "width 256, 4 layers": (256, 4, 16, 4)}
 LINKS = {"no latency": None, "10 ms each way": "10 ms"}
 SCHEMES, TURNS = ["demo", "diloco:period=4,wire=int4"], 9
 
