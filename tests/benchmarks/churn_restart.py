@@ -49,6 +49,8 @@ def train(folder, place, address):
 
 def start(links, place, *command):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": DEVICE, "OMP_NUM_THREADS": "1"}
+    # Without this, a node that returns to torchrun waits for ever for an address.
+    environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     inside = ["ip", "netns", "exec", links.namespace(place), sys.executable, "-m", *command]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     return subprocess.Popen(inside, env=environment, **quiet)
