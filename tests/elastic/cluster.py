@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
 import traceback
 import warnings
@@ -22,6 +23,7 @@ from detonation.driver import serve
 from simulator.workloads.sampler import Sampler
 
 SEATS, LR, PATIENCE = 4, 0.01, 120
+GENERATOR = threading.Lock()  # Tests run in threads, which share torch's random generator.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["simulator.launch.warm_up", __name__])
 
@@ -307,7 +309,11 @@ class Cluster:
         (self.folder / "draft").replace(self.folder / "end")
         return [node.result() for node in nodes]
 
-    def replay(self, members, **options):
+    def replay(self, members):
+        with GENERATOR:
+            return self._replay(members)
+
+    def _replay(self, members):
         """The simulator's mean weights after the same steps with the same members."""
         run = sim.train(
             workload(self.schemes, self.options.get("width", 16)),
@@ -319,6 +325,5 @@ class Cluster:
             members=members,
             param_groups=groups(self.schemes),
             progress=False,
-            **options,
         )
         return [parameter.detach() for parameter in run.model.parameters()]

@@ -12,7 +12,17 @@ import detonation as dt
 from simulator.workloads.sampler import Sampler
 from tests.backend.ranks import run_on
 from tests.elastic import faults
-from tests.elastic.cluster import LR, SEATS, Cluster, Trainee, groups, rate, until, workload
+from tests.elastic.cluster import (
+    GENERATOR,
+    LR,
+    SEATS,
+    Cluster,
+    Trainee,
+    groups,
+    rate,
+    until,
+    workload,
+)
 
 EVERY_STEP = [
     "full",
@@ -183,9 +193,10 @@ def test_too_few_wait_and_save_and_a_fresh_node_does_not_overwrite_them(folder):
         results = [survivor.result(), fresh.result()]
     assert "Waiting: 1 of the 2 nodes" in survivor.errors
     assert_replayed(cluster, results, [(0, (0, 1), ()), (6, (0, 1), (1,))])
-    model = workload([scheme]).build_model(0)
-    opt = dt.Optimizer(model.branches.parameters(), scheme)
-    dt.load(survivor.file.with_suffix(".saved"), model, opt)
+    with GENERATOR:
+        model = workload([scheme]).build_model(0)
+        opt = dt.Optimizer(model.branches.parameters(), scheme)
+        dt.load(survivor.file.with_suffix(".saved"), model, opt)
     assert opt.steps_taken == 6
 
 
