@@ -66,14 +66,14 @@ def in_buckets(
     tensors: Sequence[Tensor], device: torch.device, change: Callable[[Tensor], object]
 ) -> None:
     """Change tensors in place, many at a time, since each collective costs a round trip."""
-    for bucket in buckets(tensors):
+    for bucket in _buckets(tensors):
         flat = torch.cat([tensor.reshape(-1).to(device) for tensor in bucket])
         change(flat)
         for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
             tensor.copy_(part.view(tensor.shape))
 
 
-def buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         bucket, size = [], 0
         for tensor in tensors:

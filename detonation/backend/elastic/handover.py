@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from detonation.backend.elastic.link import Link
-from detonation.backend.replication import buckets, checksum, in_buckets
+from detonation.backend.replication import checksum, in_buckets
 from detonation.core.layout import working_dtype
+
+_HOST = torch.device("cpu")
 
 
 def tell(link: Link, news: Any, sender: int) -> Any:
@@ -38,8 +40,7 @@ def hand_over(link: Link, tensors: Sequence[Tensor], holders: Sequence[int]) -> 
             continue
         is_agreed = len({sums[holder] for holder in holders}) == 1
         (copied if is_agreed or not tensor.is_floating_point() else averaged).append(tensor)
-    device = torch.device("cpu")
-    in_buckets(copied, device, lambda flat: link.pass_on(flat, holders[0], newcomers))
+    in_buckets(copied, _HOST, lambda flat: link.pass_on(flat, holders[0], newcomers))
 
     def average(flat: Tensor) -> None:
         share = flat.to(working_dtype(flat.dtype)) / len(holders)
@@ -48,16 +49,13 @@ def hand_over(link: Link, tensors: Sequence[Tensor], holders: Sequence[int]) -> 
         else:
             flat.copy_(link.sum(share.zero_()))
 
-    in_buckets(averaged, device, average)
+    in_buckets(averaged, _HOST, average)
 
 
 def means(link: Link, tensors: Sequence[Tensor]) -> dict[Tensor, Tensor]:
     """The members' mean of each tensor in which they differ."""
     pairs = zip(tensors, checksums(link, tensors), strict=True)
-    found = {}
-    for bucket in buckets([tensor for tensor, sums in pairs if sums and len(set(sums)) > 1]):
-        flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
-        total = link.sum(flat.to(working_dtype(flat.dtype)).div_(link.replicas))
-        for tensor, mean in zip(bucket, total.split([t.numel() for t in bucket]), strict=True):
-            found[tensor] = mean.view(tensor.shape)
-    return found
+    unequal = [tensor for tensor, sums in pairs if sums and len(set(sums)) > 1]
+    found = [tensor.to(working_dtype(tensor.dtype), copy=True) for tensor in unequal]
+    in_buckets(found, _HOST, lambda flat: flat.copy_(link.sum(flat.div_(link.replicas))))
+    return dict(zip(unequal, found, strict=True))
