@@ -2,33 +2,25 @@
 
     PYTHONPATH=RELEASE:. python -P -m tests.release.record tests/release/COMMIT
 
-RELEASE is an export of the released commit, without its tests. Only public names are used here.
+RELEASE is an export of the released commit, without its tests. What is recorded comes from public
+names alone.
 """
 
-import inspect
+import contextlib
 import json
 import os
 import shutil
 import sys
 import tempfile
-from dataclasses import fields, is_dataclass
-from importlib import import_module
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
-import typer
 
 import detonation as dt
 import simulator as sim
-from simulator.cli import build_app
-
-MODULES = ["detonation", "simulator", "simulator.verification", "reference"]
-MODULES += ["reference.conformance"]
-# Their methods were documented as internal.
-ONLY_THESE_METHODS = {dt.Selector: ["count", "select", "shared"], dt.Scheme: []}
-ONLY_THESE_METHODS |= dict.fromkeys([dt.Sign, dt.SGD, dt.AdamW, dt.Adopt, dt.Muon], ())
+from tests.release import names, simulations, trainings
 
 # One tensor for each, then one in 16 bits. At the save, the delayed exchanges are in flight.
 SCHEMES = [
@@ -53,50 +45,6 @@ CLUSTER |= {"device": "a100", "speed": [1.0, 0.5], "mtu": 9000, "host_bandwidth"
 
 def cluster():
     return sim.Cluster(**CLUSTER, stragglers=sim.Stragglers(probability=0.1, slowdown=2, seed=3))
-
-
-def interface():
-    """Each public name, with the arguments that it takes if it can be called."""
-    found = {}
-    for module in map(import_module, MODULES):
-        for name in module.__all__:
-            value = getattr(module, name)
-            found[f"{module.__name__}.{name}"] = _arguments(value)
-            for member in _members(value):
-                found[f"{module.__name__}.{name}.{member}"] = _arguments(getattr(value, member, 0))
-    for name, command in typer.main.get_command(build_app()).commands.items():
-        found[f"command {name}"] = [" ".join(sorted(p.opts)) for p in command.params]
-    return found
-
-
-def _members(value):
-    if inspect.ismodule(value):
-        return [name for name in ("SCHEMES", *value.SCHEMES) if hasattr(value, name)]
-    if not inspect.isclass(value):
-        return []
-    options = [field.name for field in fields(value)] if is_dataclass(value) else []
-    ours = [kind for kind in value.__mro__ if kind.__module__.split(".")[0] in MODULES]
-    methods = [name for kind in ours for name in vars(kind)]
-    for kind, listed in ONLY_THESE_METHODS.items():
-        if value is kind or (
-            kind is dt.Scheme and issubclass(value, kind) and value != dt.Selector
-        ):
-            methods = listed
-    return sorted({name for name in (*options, *methods) if not name.startswith("_")})
-
-
-def _arguments(value):
-    """Those that may be given by position come first, in order. `*` follows them."""
-    if not callable(value) or (inspect.isclass(value) and issubclass(value, Exception)):
-        return []
-    listed = []
-    for name, parameter in inspect.signature(value).parameters.items():
-        if parameter.kind >= parameter.KEYWORD_ONLY and "*" not in listed:
-            listed.append("*")
-        stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "")
-        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
-        listed.append(f"{stars}{name}{default}".partition(" at 0x")[0])
-    return listed
 
 
 class Families(torch.nn.Module):
@@ -138,7 +86,8 @@ def _record_on_rank(rank, scratch):
     model, opt = new_run(shards=2)
     weights = train(model, opt, SAVED_AT)
     schemes = [group["scheme"] for group in opt.param_groups]
-    dt.save(scratch / "files/run", model, opt, {"schemes": schemes, "traffic": opt.traffic})
+    with contextlib.chdir(scratch):  # A checkpoint records the path that it is given.
+        dt.save("files/run", model, opt, {"schemes": schemes, "traffic": opt.traffic})
     torch.save((weights, opt.state_dict()), scratch / f"files/state-dict-{rank}.pt")
     ending = train(model, opt, ENDS_AT), opt.traffic.payload_bytes
     torch.save(ending, scratch / f"files/ending-{rank}.pt")
@@ -162,20 +111,36 @@ def record_stacks(folder):
         weight.grad = STACK_GRADIENT
     opt.step()
     with tempfile.TemporaryDirectory() as scratch:
-        dt.save(Path(scratch, "stacks"), model, opt)
-        torch.save(opt.state_dict(), Path(scratch, "stacks.pt"))
+        with contextlib.chdir(scratch):
+            dt.save("stacks", model, opt)
+            torch.save(opt.state_dict(), "stacks.pt")
         shutil.make_archive(folder / "stacks", "xztar", scratch)
 
 
-def record(folder):
-    folder.mkdir()
-    lines = [f"{json.dumps(name)}: {json.dumps(given)}" for name, given in interface().items()]
-    (folder / "interface.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    cluster().save(folder / "cluster.toml")
-    record_stacks(folder)
+def record_families(folder):
     with tempfile.TemporaryDirectory() as scratch:
         torch.multiprocessing.spawn(_record_on_rank, (Path(scratch),), nprocs=4)
         shutil.make_archive(folder / "files", "xztar", Path(scratch, "files"))
+
+
+def record_archive(folder, name, write):
+    with tempfile.TemporaryDirectory() as scratch:
+        write(Path(scratch, name))
+        shutil.make_archive(folder / name, "xztar", scratch, name)
+
+
+def record(folder):
+    """The folder may already hold a program that is written against the release."""
+    folder.mkdir(exist_ok=True)
+    if (folder / "interface.json").exists():
+        raise FileExistsError(f"{folder} is recorded, and a pin never changes")
+    cluster().save(folder / "cluster.toml")
+    record_stacks(folder)
+    record_families(folder)
+    record_archive(folder, "simulations", simulations.record)
+    record_archive(folder, "trainings", trainings.record)
+    lines = [f"{json.dumps(name)}: {json.dumps(own)}" for name, own in names.documented().items()]
+    (folder / "interface.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import json
 import shutil
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,9 +12,9 @@ import detonation as dt
 import simulator as sim
 from simulator.verification.rank import export
 from tests.backend.ranks import on_ranks
-from tests.release import record
+from tests.release import names, pins, record
 
-RELEASES = [file.parent for file in sorted(Path(__file__).parent.glob("*/interface.json"))]
+RELEASES = pins.holding("interface.json")
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -25,8 +24,8 @@ def release(request):
 
 @pytest.fixture
 def files(release, tmp_path):
-    for archive in release.glob("*.tar.xz"):
-        shutil.unpack_archive(archive, tmp_path)
+    for archive in ("files.tar.xz", "stacks.tar.xz"):
+        shutil.unpack_archive(release / archive, tmp_path)
     return tmp_path
 
 
@@ -46,7 +45,7 @@ def respelled(argument, owner):
     name, _, default = argument.partition("=")
     if not default.endswith(")"):
         return argument
-    module = max((own for own in record.MODULES if owner.startswith(f"{own}.")), key=len)
+    module = max((own for own in names.MODULES if owner.startswith(f"{own}.")), key=len)
     return f"{name}={eval(default, vars(import_module(module)))!r}"
 
 
@@ -57,13 +56,15 @@ def test_a_changed_signature_is_noticed(now):
 
 
 def test_names_arguments_and_flags_are_kept(release):
-    released, now = json.loads((release / "interface.json").read_text()), record.interface()
-    assert sorted(released.keys() - now.keys()) == []
+    released, flags = json.loads((release / "interface.json").read_text()), names.flags()
     for name, arguments in released.items():
         if name.startswith("command"):
-            assert set(arguments) <= set(now[name]), name
-        else:
-            assert still_takes([respelled(own, name) for own in arguments], now[name]), name
+            assert set(arguments) <= set(flags[name]), name
+            continue
+        assert names.exists(name), name
+        if arguments is not None:
+            then = [respelled(own, name) for own in arguments]
+            assert still_takes(then, names.arguments(name)), name
 
 
 def test_options_read_back_as_they_were_written():
