@@ -4,21 +4,21 @@
 may change with any release.
 
 To run schemes on ranks of your own kind
-    `Engine` is one rank's optimizer. Give each `step` a `StepInput` for each tensor, cut as its
+    `Engine` is one rank's optimizer. Give each `step` a `StepInput`, with each tensor cut as its
     `Layout` says, and a `Transport`, whose `start` returns a `Handle` for a collective along an
     `Axis`. The engine counts its `Traffic`. A newcomer starts from `mean_of` the others.
     `convolution_weights` finds the tensors whose layouts must not be stacks.
-    `slab_size` is how many elements to work on at a time.
+    `bundle_size` is how many elements to work on at a time.
 To price schemes without running them
     `make_plan` gives the `Plan` that the engine would carry out: `PlannedStage`s, each with its
-    `Timing` and `Message`s. A `StandIn` plays one stage by itself. `find_blocks` says what FSDP
-    would gather at a time.
+    `Timing` and `Message`s. A `MetaShard` plays one `StageRun` by itself.
+    `find_blocks` says what FSDP would gather at a time.
 To read options as `prepare` does
     `read_groups` reads `ParamGroups`, given `parameter_names`. `whole_number`, `number`, `flag` and
     `one_of` check single options. `written` says which of a method's `Options` the user chose,
     and `with_written` carries that over to a copy. `read_value` reads one option's text.
-    `settle` lets schemes choose by each tensor's `Role`, which `roles_in`, `roles_by_name` or
-    `role_of_shape` finds, and `say` tells the user what they chose.
+    `assign_schemes` lets schemes choose by each tensor's `Role`, which `roles_in`,
+    `roles_by_name` or `role_of_shape` finds, and `say` tells the user what they chose.
 To work beside the backend on real ranks
     `gather` and `require_agreement` span ranks, and `local_part` is a rank's shard of a tensor.
     Inside `naming_lost_peers`, a dead or silent rank gives one plain error.
@@ -46,11 +46,12 @@ from detonation.core.checks import flag, number, one_of, whole_number
 from detonation.core.engine import Engine, Handle, StepInput, Traffic, Transport
 from detonation.core.exchange import Axis, Message, Timing
 from detonation.core.groups import ParamGroups, parameter_names, read_groups
-from detonation.core.layout import Layout, convolution_weights, slab_size
+from detonation.core.layout import Layout, bundle_size, convolution_weights
 from detonation.core.options import Options, with_written, written
 from detonation.core.plan import Plan, PlannedStage, make_plan
-from detonation.core.rehearsal import StandIn
 from detonation.core.roles import Role, role_of_shape, roles_by_name, roles_in
-from detonation.core.scheme import say, settle
+from detonation.core.scheme import assign_schemes, say
 from detonation.core.state import mean_of
+from detonation.core.supervision import StageRun
 from detonation.core.text import read_value
+from detonation.core.tracing import MetaShard

@@ -3,6 +3,8 @@
 import os
 import warnings
 from collections.abc import Collection, Mapping
+from operator import is_
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -16,16 +18,36 @@ from detonation.core.plan import Plan
 ORDERED_LAUNCHES = "NCCL_LAUNCH_ORDER_IMPLICIT"
 
 
-class Roster:
-    """The parameters that a model had when its optimizer was built."""
+class ParameterCheck:
+    """Compares a model's parameters with those that it had when its optimizer was built."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         self._expected = {parameter for parameter in self._names if parameter.requires_grad}
+        self._tables: list[dict[str, Any]] = []  # Every module's parameters, and its children.
+        self._checked: list[object] = []  # Their entries, at the last check.
+        self._frozen: list[Tensor] = []
 
     def check(self, trained: Collection[Tensor]) -> None:
         """Refuse parameters that have been replaced, and warn of new ones that nothing trains."""
+        if self._tables and self._is_unchanged():
+            return
+        self._compare(trained)
+        self._tables = [t for m in self._model.modules() for t in (m._parameters, m._modules)]
+        self._checked = self._entries()
+        self._frozen = [p for p in self._model.parameters() if not p.requires_grad]
+
+    def _is_unchanged(self) -> bool:
+        """Walking the model by name at every step would take longer than a small step itself."""
+        entries = self._entries()
+        is_same = len(entries) == len(self._checked) and all(map(is_, entries, self._checked))
+        return is_same and not any(parameter.requires_grad for parameter in self._frozen)
+
+    def _entries(self) -> list[object]:
+        return [entry for table in self._tables for entry in table.values()]
+
+    def _compare(self, trained: Collection[Tensor]) -> None:
         now = {parameter: name for name, parameter in self._model.named_parameters()}
         strays = [
             p for p in now if p.requires_grad and p not in self._expected and p not in trained

@@ -19,7 +19,7 @@ from detonation.backend.consensus import mean_buffers, mean_weights
 from detonation.backend.ddp import forbid_ddp
 from detonation.backend.facts import optimizer_facts, platform_facts
 from detonation.backend.hazards import (
-    Roster,
+    ParameterCheck,
     check_max_norm,
     is_time_to_compare,
     warn_if_parted,
@@ -27,8 +27,10 @@ from detonation.backend.hazards import (
 )
 from detonation.backend.member_log import Change
 from detonation.backend.placement import (
+    LocalWeights,
     groups_of,
     layout_of,
+    local_gradient,
     local_part,
     require_real,
     sharded_modules,
@@ -41,7 +43,7 @@ from detonation.core.engine import Engine, StepInput, Traffic
 from detonation.core.groups import checked_settings
 from detonation.core.layout import convolution_weights
 from detonation.core.roles import role_of_shape, roles_in
-from detonation.core.scheme import Scheme, parse_scheme, say, settle
+from detonation.core.scheme import Scheme, assign_schemes, parse_scheme, say
 from detonation.core.shard import Shard
 
 
@@ -105,12 +107,15 @@ class Optimizer(torch.optim.Optimizer):
         self._sharded = sharded_modules(self._model)
         self._reshard()
         self._positions = {p: position for position, p in enumerate(self._model.parameters())}
-        self._roster = Roster(self._model)
+        self._parameter_check = ParameterCheck(self._model)
+        self._local_weights = LocalWeights()
         self._lending_weights = False
         self._run_name = secrets.token_hex(8)  # Kept by whatever goes on from its checkpoints.
         self._nonfinite = nonfinite
         self._asked: list[Scheme] = []  # By the groups, before schemes have chosen.
         self._trained: list[tuple[Tensor, Scheme]] = []
+        self._fingerprint: object = None  # Of the groups, when they were last read.
+        self._group_numbers: list[int] = []  # Of each trained parameter.
         self._engine = self._new_engine([])
         self._refresh()
         forbid_ddp(self, self._axes)
@@ -168,18 +173,20 @@ class Optimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         self._require_own_weights("step")
-        groups = self._refresh()
-        self._roster.check(self.state)
-        inputs = [
+        self._refresh()
+        self._parameter_check.check(self.state)
+        parameters = [parameter for parameter, _ in self._trained]
+        rates = [(float(group["lr"]), float(group["weight_decay"])) for group in self.param_groups]
+        self._advance(
             StepInput(
-                local_part(p), self._gradient(p, shard), float(group["lr"]), group["weight_decay"]
+                self._local_weights.of(parameters),
+                self._gradients(parameters),
+                [rates[number] for number in self._group_numbers],
             )
-            for (p, _), shard, group in zip(self._trained, self._engine.shards, groups, strict=True)
-        ]
-        self._advance(inputs)
+        )
         return loss
 
-    def _advance(self, inputs: list[StepInput]) -> None:
+    def _advance(self, inputs: StepInput) -> None:
         plan, traffic = self._engine.plan(self._transport.replicas), self._engine.traffic
         if not (before := traffic.collectives):
             warn_if_unordered(plan, self._axes)
@@ -225,7 +232,7 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """This rank's own state. Exchanges in flight are waited for, and saved unapplied."""
         self._refresh()
-        self._settle()
+        self._wait_pending()
         saved = super().state_dict()
         saved["state"] = {n: own | {"step": self.steps_taken} for n, own in saved["state"].items()}
         # In the groups, because torch's state-dict helpers drop any other top-level entry.
@@ -245,7 +252,7 @@ class Optimizer(torch.optim.Optimizer):
         step = next(iter(state_dict["state"].values())).get("step", counters.pop("step", None))
         if step is None:
             raise ValueError("the saved state does not say at which step it was saved")
-        self._settle()
+        self._wait_pending()
         groups = [
             saved | self._bookkeeping | {"scheme": live["scheme"]}
             for saved, live in zip(state_dict["param_groups"], self.param_groups, strict=True)
@@ -262,13 +269,14 @@ class Optimizer(torch.optim.Optimizer):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Optimizer":
         """A copy that steps, on the same process groups. torch's would have no engine."""
-        self._settle()
+        self._wait_pending()
         memo[id(self._stopwatch)] = Stopwatch(self.device)
         memo |= {id(shared): shared for shared in (self.mesh, self._transport, *self._axes)}
-        own = vars(self) | {"_run_name": secrets.token_hex(8)}
+        own = vars(self) | {"_run_name": secrets.token_hex(8), "_local_weights": LocalWeights()}
         own.pop("step", None)  # A scheduler's wrapper, which is bound to this optimizer.
         if self._sharded:  # FSDP cannot copy the model.
-            own |= {"_model": nn.Module(), "_sharded": [], "_roster": Roster(nn.Module())}
+            own |= {"_model": nn.Module(), "_sharded": []}
+            own["_parameter_check"] = ParameterCheck(nn.Module())
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(deepcopy(own, memo))
         forbid_ddp(twin, self._axes)
@@ -313,31 +321,40 @@ class Optimizer(torch.optim.Optimizer):
             raise RuntimeError(f"cannot {action} inside consensus(), where weights are borrowed")
         self._reshard()
 
-    def _refresh(self) -> list[dict[str, Any]]:
-        """Follow frozen, thawed and added parameters, and return each trained one's group."""
+    def _refresh(self) -> None:
+        """Follow frozen, thawed and added parameters, and changes of a group's scheme."""
+        bookkeeping = self._bookkeeping
         for group in self.param_groups:
-            group |= self._bookkeeping
-        members = [(p, g) for g in self.param_groups for p in g["params"] if p.requires_grad]
+            group |= bookkeeping
+        fingerprint = [
+            (group["scheme"], [id(p) for p in group["params"] if p.requires_grad])
+            for group in self.param_groups
+        ]
+        if fingerprint == self._fingerprint:
+            return
+        groups = list(enumerate(self.param_groups))
+        members = [(p, number) for number, g in groups for p in g["params"] if p.requires_grad]
         if not members:
             raise ValueError("none of the optimizer's parameters requires a gradient")
         members.sort(key=lambda member: self._positions.get(member[0], len(self._positions)))
-        asked = [parse_scheme(group["scheme"]) for _, group in members]
+        asked = [parse_scheme(self.param_groups[number]["scheme"]) for _, number in members]
         if asked != self._asked or [id(p) for p, _ in members] != [id(p) for p, _ in self._trained]:
-            self._rebuild(self._settled([p for p, _ in members], asked))
+            self._rebuild(self._with_schemes([p for p, _ in members], asked))
             self._asked = asked
-        return [group for _, group in members]
+        self._fingerprint, self._group_numbers = fingerprint, [number for _, number in members]
 
-    def _settled(
+    def _with_schemes(
         self, parameters: list[Tensor], asked: list[Scheme]
     ) -> list[tuple[Tensor, Scheme]]:
         known = roles_in(self._model)
-        schemes, notes = settle(asked, [known.get(p) or role_of_shape(p.shape) for p in parameters])
+        roles = [known.get(p) or role_of_shape(p.shape) for p in parameters]
+        schemes, notes = assign_schemes(asked, roles)
         if not (self._transport.replica or self._transport.shard):
             say(notes)
         return list(zip(parameters, schemes, strict=True))
 
     def _rebuild(self, trained: list[tuple[Tensor, Scheme]]) -> None:
-        self._settle()
+        self._wait_pending()
         require_real(parameter for parameter, _ in trained)
         replicated = bool(real_axes([self._replica_group]))
         platform = platform_facts(self.device) if replicated else None
@@ -377,20 +394,21 @@ class Optimizer(torch.optim.Optimizer):
             redoable=self._is_elastic,
         )
 
-    def _gradient(self, parameter: Tensor, shard: Shard) -> Tensor | None:
-        gradient = parameter.grad
-        if gradient is not None:
-            gradient = local_part(gradient.to_dense() if gradient.is_sparse else gradient)
-        if self._shard_group is not None and shard.layout.shards == 1:
-            # FSDP left this tensor whole, so nothing has averaged its gradient inside the node.
-            own = torch.zeros_like(local_part(parameter)) if gradient is None else gradient
-            gradient = (own / self._shard_group.size()).contiguous()
-            dist.all_reduce(gradient, group=self._shard_group)
-        scale = getattr(self, "grad_scale", None)
-        return gradient if gradient is None or scale is None else gradient.div_(scale)
+    def _gradients(self, parameters: list[Tensor]) -> list[Tensor | None]:
+        gradients = list(map(local_gradient, parameters))
+        for n, shard in enumerate(self._engine.shards) if self._shard_group is not None else ():
+            if shard.layout.shards == 1:
+                # FSDP left this tensor whole, so nothing has averaged its gradient inside the node.
+                given = gradients[n]
+                given = torch.zeros_like(local_part(parameters[n])) if given is None else given
+                gradients[n] = (given / self._transport.shards).contiguous()
+                dist.all_reduce(gradients[n], group=self._shard_group)
+        if (scale := getattr(self, "grad_scale", None)) is None:
+            return gradients
+        return [gradient if gradient is None else gradient.div_(scale) for gradient in gradients]
 
-    def _settle(self) -> None:
-        self._drive(self._engine.settle())
+    def _wait_pending(self) -> None:
+        self._drive(self._engine.wait_pending())
 
     def _drive(self, handles: Iterator[Any]) -> None:
         with torch.no_grad():

@@ -25,8 +25,36 @@ def sharded_modules(model: nn.Module) -> list[Any]:
 
 def local_part(tensor: Tensor) -> Tensor:
     """What this rank holds, outside autograd and with at least one axis."""
-    local = (tensor.to_local() if is_distributed(tensor) else tensor).detach()
+    local = _unwrapped(tensor).detach()
     return local if local.dim() else local[None]
+
+
+def local_gradient(parameter: Tensor) -> Tensor | None:
+    gradient = parameter.grad
+    if gradient is None or (type(gradient) is Tensor and gradient.ndim and not gradient.is_sparse):
+        return gradient
+    return local_part(gradient.to_dense() if gradient.is_sparse else gradient)
+
+
+class LocalWeights:
+    """Gives the same `local_part`s at every step, so that the engine can keep its views of them."""
+
+    def __init__(self) -> None:
+        self._addresses: list[tuple[int, int]] = []
+        self._parts: list[Tensor] = []
+
+    def of(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        # A program may give a parameter other memory, as `model.to` does. The old memory is still
+        # held here, so the new cannot have its address.
+        stored = [p if type(p) is nn.Parameter else _unwrapped(p) for p in parameters]
+        addresses = list(zip(map(id, parameters), map(Tensor.data_ptr, stored), strict=True))
+        if addresses != self._addresses:
+            self._addresses, self._parts = addresses, list(map(local_part, parameters))
+        return self._parts
+
+
+def _unwrapped(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if is_distributed(tensor) else tensor
 
 
 def require_real(parameters: Iterable[Tensor]) -> None:

@@ -1,16 +1,23 @@
 """Carries out one step of a rule, in the cheapest way that the rule and its input allow."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Generator, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
-from detonation.core.exchange import Collective, Exchange
+from detonation.core.layout import bundle_size, flatten
+from detonation.core.matrices import WholeMatrices
 from detonation.core.shard import Shard
-from detonation.core.signals import Shared, Signal, Sparse, to_dense, to_parts, to_patches
-from detonation.core.state import assign, describe
+from detonation.core.signals import Compressed, Signal, to_dense
+from detonation.core.state import assign
+
+if TYPE_CHECKING:
+    from detonation.core.rule import Rule
+
+_PLAIN_SGD: dict[str, Any] = {"momentum": 0.0, "dampening": 0.0, "nesterov": False}
+_PLAIN_SGD |= {"maximize": False, "is_first_step": False}
 
 
 class Rate(NamedTuple):
@@ -21,120 +28,113 @@ class Rate(NamedTuple):
     def fading(self) -> float:
         return 1.0 - self.lr * self.weight_decay
 
-    def move(self, xs: list[Tensor], directions: list[Tensor] | None = None) -> None:
+    def move(self, xs: list[Tensor], directions: list[Tensor]) -> None:
+        """x -= lr * (direction + weight_decay * x), for contiguous tensors of one type."""
+        if xs[0].is_cpu or xs[0].is_cuda:  # There, SGD's kernel does it in one pass.
+            torch._fused_sgd_(xs, directions, [], **self._asdict(), **_PLAIN_SGD)
+            increment_version(xs)
+            return
         if self.weight_decay:
             torch._foreach_mul_(xs, self.fading)
-        if directions is not None:
-            torch._foreach_sub_(xs, directions, alpha=self.lr)
+        torch._foreach_sub_(xs, directions, alpha=self.lr)
 
 
 class Descent:
-    """The arguments are those of `Rule.descend`, with the `names` of the rule's states."""
+    """One call of `Rule.descend`. It moves `x`, or else the weights, at each part's rate."""
 
     def __init__(
         self,
-        rule: Any,
+        rule: "Rule",
         shard: Shard,
         names: list[str],
         ages: Sequence[int],
         x: Tensor | None,
-        lr: float | None,
-        lr_factor: float,
+        rates: list[tuple[float, float]],
     ) -> None:
         self.rule, self.shard, self.names, self.ages = rule, shard, names, ages
+        self.x, self.rates = x, rates
         self.states = [shard.state[name] for name in names]
-        self.xs = shard.weights if x is None else shard.split(x)
-        self.rates = [
-            (lr_factor * (part.lr if lr is None else lr), part.weight_decay if x is None else 0.0)
-            for part in shard.parts
-        ]
+        self.weights = shard.weights if x is None else []
         self.is_fused = shard.device.type in rule.fused_on
 
-    def along(self, g: Signal) -> Exchange[None]:
-        if self.rule.needs_whole_matrix:
-            yield from self._move_whole_matrix(g)
-        else:
-            self.shard.compute(partial(self._move_parts, g))
+    def along(self, g: Signal) -> Generator[Any, Any, None]:
+        rule, shard = self.rule, self.shard
+        if shard.is_traced:
+            if rule.needs_whole_matrix:
+                yield WholeMatrices(rule, shard, [])
+            return
+        x = None if self.x is None else self.x.contiguous()
+        xs = shard.as_vectors("x", self.weights) if x is None else shard.split(x)
+        if isinstance(g, Tensor):  # Fused kernels would read past the end of a shorter one.
+            shape = shard.shape if x is None else x.shape
+            g = g if g.shape == shape else g.expand(shape)
+        if rule.needs_whole_matrix:
+            rows = self._directions(g)
+            del g  # It may be a copy, which need not wait for the other shards.
+            self._move(xs, (yield WholeMatrices(rule, shard, rows)))
+        elif not rule.elementwise:
+            self._move(xs, self._directions(g))
+        elif self.states or not isinstance(g, Compressed) or not g.move(rule, xs, self._rates()):
+            self._move_elementwise(xs, g)
+        if x is not None and self.x is not None and x is not self.x:
+            self.x.copy_(x)
 
-    def _move_parts(self, g: Signal) -> None:
-        shard, xs = self.shard, self.xs
-        if not self.rule.elementwise:
-            for n, (part, own) in enumerate(zip(shard.parts, to_parts(g, shard), strict=True)):
-                self._move(xs[n], own, [part.held[name] for name in self.names], self.rates[n])
-        elif isinstance(g, Shared) and not self.states:
-            g.directions = g.directions or self._directions(g)
-            self._move_all(g.directions)
-        elif len(xs) == 1:
-            self._move_in_pieces(xs[0], g, Rate(*self.rates[0]))
-        elif self.is_fused:
+    def _move_elementwise(self, xs: list[Tensor], g: Signal) -> None:
+        shard = self.shard
+        if len(xs) == 1:
+            self._move_in_pieces(xs[0], g)
+        elif not self.is_fused:
+            self._move(xs, self._directions(g))
+        else:
             states = [[part.held[name] for part in shard.parts] for name in self.names]
-            for rate, (moved, gs, *held) in self._by_rate(xs, to_parts(g, shard), *states):
-                self.rule.move_fused(moved, gs, held, self.ages, rate)
-        else:
-            self._move_all(self._directions(g))
+            if isinstance(g, list) and self.x is None:
+                xs, gs = self.weights, g  # All have the parts' shapes, so nothing is copied.
+            else:
+                gs = shard.split(to_dense(g, shard))
+                states = list(map(shard.as_vectors, self.names, states))
+            for rate, (moved, given, *held) in self._by_rate(xs, gs, *states):
+                self.rule.move_fused(moved, given, held, self.ages, rate)
 
-    def _move_in_pieces(self, x: Tensor, g: Signal, rate: Rate) -> None:
-        if isinstance(g, Sparse) and not self.states:
-            rate.move([x])
-            selected = x.view(-1).index_select(0, g.indices)
-            self._move(selected, g.values, [], (rate.lr, 0.0))
-            x.view(-1).index_copy_(0, g.indices, selected)
-            return
-        for window, values in to_patches(g, self.shard):
-            self._move(window(x), values, [window(state) for state in self.states], rate)
+    def _move_in_pieces(self, x: Tensor, g: Signal) -> None:
+        """For one tensor of any size: pieces stay in a CPU's cache, and cap temporary memory."""
+        (rate,), start = self._rates(), 0
+        whole = [x, *map(flatten, self.states)]
+        if isinstance(g, Compressed):
+            pieces = g.pieces()
+        else:  # A fused rule has no temporaries, and so needs no pieces.
+            g = flatten(g).contiguous()
+            pieces = iter([g] if self.is_fused else g.split(bundle_size(x.device)))
+        for piece in pieces:
+            span, start = slice(start, start + len(piece)), start + len(piece)
+            moved, *states = whole if len(piece) == len(x) else [tensor[span] for tensor in whole]
+            if self.is_fused:
+                self.rule.move_fused([moved], [piece], [[s] for s in states], self.ages, rate)
+            elif (direction := self._direction(piece, states)) is not None:
+                rate.move([moved], [direction])
 
-    def _move(self, x: Tensor, g: Tensor, states: list[Tensor], rate: tuple[float, float]) -> None:
-        if self.is_fused and x.is_contiguous() and g.is_contiguous():
-            self.rule.move_fused([x], [g], [[state] for state in states], self.ages, Rate(*rate))
-        elif (direction := self._direction(g, states)) is not None:
-            Rate(*rate).move([x], [direction])
+    def _move(self, xs: list[Tensor], directions: Sequence[Tensor | None]) -> None:
+        for rate, lists in self._by_rate(xs, directions):
+            if pairs := [pair for pair in zip(*lists, strict=True) if pair[1] is not None]:
+                rate.move(*map(list, zip(*pairs, strict=True)))
 
-    def _move_all(self, directions: list[Tensor] | None) -> None:
-        for rate, lists in self._by_rate(self.xs, directions) if directions else ():
-            rate.move(*lists)
+    def _rates(self) -> list[Rate]:
+        return list(map(Rate._make, self.rates))
 
-    def _by_rate(self, *lists: list[Tensor]) -> Iterator[tuple[Rate, Sequence[list[Tensor]]]]:
-        rates = dict.fromkeys(self.rates)
-        if len(rates) == 1:
-            yield Rate(*self.rates[0]), lists
-            return
-        for rate in rates:
-            members = [n for n, own in enumerate(self.rates) if own == rate]
+    def _by_rate(self, *lists: Sequence[Any]) -> Iterator[tuple[Rate, Sequence[Any]]]:
+        """The parts that share a rate go through one kernel."""
+        for rate in dict.fromkeys(self.rates):
+            members = [n for n, other in enumerate(self.rates) if other == rate]
             yield Rate(*rate), [[tensors[n] for n in members] for tensors in lists]
 
-    def _move_whole_matrix(self, g: Signal) -> Exchange[None]:
-        shard, layout, rule, name = (
-            self.shard,
-            self.shard.layout,
-            self.rule,
-            type(self.rule).__name__,
-        )
-        if len(self.xs) > 1:
-            raise ValueError(f"{name} needs whole matrices, so {shard.owner} cannot bundle them")
-        (x,), rate = self.xs, Rate(*self.rates[0])
-        direction = partial(self._direction, to_dense(g, shard), self.states)
-        rows = shard.compute(direction, like=shard.shape)
-        if rows is None:
-            raise ValueError(f"{name}.direction must give the whole matrix's rows")
-        if layout.shards > 1 and not layout.is_stack:
-            padded = torch.cat([rows.reshape(-1), rows.new_zeros(layout.largest_size - x.numel())])
-            rows = yield Collective("all_gather", padded, zero_copy=True, axis="shard")
-            padded_rows = layout.shards * layout.rows_per_shard
-            rows = rows.reshape(padded_rows, *layout.whole[1:])[: layout.whole[0]]
-
-        def finish() -> None:
-            # Virtual ranks share what they gather.
-            given = rows if rule.elementwise else rows.clone()
-            for part, matrix in zip(x, given, strict=True) if layout.is_stack else [(x, given)]:
-                whole = self._shaped("on_whole_matrix", rule.on_whole_matrix(matrix), matrix)
-                rate.move([part], [whole if layout.is_stack else layout.cut(whole)])
-
-        if x.numel():
-            shard.compute(finish)
-
-    def _directions(self, g: Signal) -> list[Tensor] | None:
-        direction = self._direction(to_dense(g, self.shard), self.states)
-        return None if direction is None else self.shard.split(direction)
+    def _directions(self, g: Signal) -> list[Any]:
+        """Each part's as a vector, or None for a part that stays put."""
+        shard = self.shard
+        if self.rule.elementwise:
+            direction = self._direction(to_dense(g, shard), self.states)
+            return [None] * len(shard.parts) if direction is None else shard.split(direction)
+        gs = g if isinstance(g, list) else shard.unflatten(to_dense(g, shard))
+        states = [[part.held[name] for name in self.names] for part in shard.parts]
+        return [d if d is None else flatten(d) for d in map(self._direction, gs, states)]
 
     def _direction(self, g: Tensor, states: list[Tensor]) -> Tensor | None:
         rule = self.rule
@@ -142,17 +142,13 @@ class Descent:
             return g
         if rule.elementwise:
             direction = rule.direction(g, states, self.ages)
-        else:
+        else:  # Such a rule may overwrite its input, and replace the states in its list.
             lent, given = list(states), f"the {len(states)} states that `decays` declares"
             direction = rule._call(rule.direction, g.clone(), lent, self.ages, given=given)
             for state, values in zip(states, lent, strict=True):
                 assign(state, values, f"a state of {type(rule).__name__}")
-        return None if direction is None else self._shaped("direction", direction, g)
-
-    def _shaped(self, method: str, result: Tensor, given: Tensor) -> Tensor:
-        if getattr(result, "shape", None) != given.shape:
-            raise ValueError(
-                f"{type(self.rule).__name__}.{method} must return a tensor of its input's shape,"
-                f" {tuple(given.shape)}, not {describe(result)}"
-            )
-        return result
+        if direction is None and rule.needs_whole_matrix:
+            raise ValueError(f"{type(rule).__name__}.direction must give the whole matrix's rows")
+        if direction is None:
+            return None
+        return rule._shaped("direction", direction, g).to(self.shard.dtype).contiguous()

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from detonation.core.arithmetic import in_full_precision
-from detonation.core.bundle import Bundle, bundle
+from detonation.core.bundle import Bundle, make_bundles
 from detonation.core.checks import one_of
 from detonation.core.exchange import Collective, Exchange, Message, Stage
 from detonation.core.gradients import not_finite
 from detonation.core.launch import Launch
-from detonation.core.layout import Layout
-from detonation.core.plan import Bucket, Plan, dealt_stages, make_plan
+from detonation.core.layout import Layout, flatten
+from detonation.core.plan import Bucket, Plan, bucketed_stages, make_plan
 from detonation.core.scheme import Scheme
 from detonation.core.shard import Shard
-from detonation.core.supervision import StageRun, side_by_side
+from detonation.core.supervision import StageRun, coalesce
 
 NONFINITE_POLICIES = ("zero", "raise")
 _QUICKER_ON_META = 2**14  # Elements. A meta operation takes as long as a real one on about so many.
@@ -56,12 +56,12 @@ class Traffic:
 
 
 class StepInput(NamedTuple):
-    """A step's inputs for one tensor. `weight` is the local shard, which is updated in place."""
+    """A step's inputs, with an entry for each tensor. The `weights` are the local shards, which are
+    updated in place. Views of them are made again only when they are other objects than before."""
 
-    weight: Tensor
-    gradient: Tensor | None
-    lr: float
-    weight_decay: float
+    weights: Sequence[Tensor]
+    gradients: Sequence[Tensor | None]
+    rates: Sequence[tuple[float, float]]  # The learning rate and the weight decay.
 
 
 class _Flight(NamedTuple):
@@ -74,9 +74,13 @@ class _Flight(NamedTuple):
 
 
 class Engine:
-    """`step`, `settle` and `redo` are generators. Each yields a handle before it asks for the
-    result, so that virtual ranks can let the others catch up. Engines that share a `memo` share
-    work. One that is `redoable` keeps what each delayed exchange began from, until it is due."""
+    """An engine is one rank's optimizer, without the means to communicate.
+
+    `step`, `wait_pending` and `redo` are generators. Each yields a handle before it asks for the
+    result, so that virtual ranks can let the others catch up. Engines that are given one `shared`
+    dict do there `Shard.once`'s work for each other. One that is `redoable` keeps what each delayed
+    exchange began from, until it is due.
+    """
 
     def __init__(
         self,
@@ -85,18 +89,18 @@ class Engine:
         schemes: Sequence[Scheme],
         *,
         nonfinite: str = "zero",
-        memo: dict[Hashable, Any] | None = None,
+        shared: dict[Hashable, Any] | None = None,
         redoable: bool = False,
     ) -> None:
         self._redoable = redoable
         self.launches: list[Launch] = []
         self._nonfinite = one_of("nonfinite", nonfinite, NONFINITE_POLICIES)
-        self.schemes, self._memo = list(schemes), {} if memo is None else memo
+        self.schemes, self._shared = list(schemes), {} if shared is None else shared
         self.shards = list(map(Shard, range(len(weights)), layouts, weights, schemes))
         for shard in self.shards:
-            shard.memo = memo
-        takers = [dealt for _, stage, dealt in dealt_stages(schemes, layouts) if stage.bundled]
-        self._bundles = {own.index: own for own in bundle(self.shards, takers)}
+            shard.shared = shared
+        takers = [dealt for _, stage, dealt in bucketed_stages(schemes, layouts) if stage.bundled]
+        self._bundles = {bundle.index: bundle for bundle in make_bundles(self.shards, takers)}
         self.steps_taken = 0
         self.nonfinite_gradients = 0
         self.traffic = Traffic()
@@ -104,9 +108,10 @@ class Engine:
         self._work: dict[int, list[tuple[Stage, list[Bucket]]]] = {}  # Likewise, with bundles.
         self._in_flight: dict[int, list[_Flight]] = {}  # By the step at which they are next due.
 
-    def step(self, inputs: Sequence[StepInput], transport: Transport) -> Iterator[Handle]:
+    def step(self, inputs: StepInput, transport: Transport) -> Iterator[Handle]:
         step, work = self.steps_taken, self._work_for(transport.replicas)
-        self._bind(inputs, transport)
+        self._set_rank(transport)
+        stored = self._bind(inputs)
         for flight in self._in_flight.pop(step, ()):
             yield from self._finish(flight, step)
         self.launches = [launch for launch in self.launches if launch.due > step]
@@ -118,10 +123,10 @@ class Engine:
                 shards = [self.shards[index] for bucket in dealt for index in bucket.tensors]
                 self.launches.append(Launch(number, step, step + stage.delay, shards))
             yield from self._carry_out(stage, buckets, step, transport, step)
-        self._release(inputs)
+        self._release(inputs.weights, stored)
         self.steps_taken += 1
 
-    def settle(self) -> Iterator[Handle]:
+    def wait_pending(self) -> Iterator[Handle]:
         """Wait for delayed exchanges. Their results go into the state, and land when due."""
         for due in sorted(self._in_flight):
             for flight in self._in_flight.pop(due):
@@ -132,7 +137,7 @@ class Engine:
         the members of `transport` alone had begun it."""
         launches = self.launches
         self.forget()
-        self._seat(transport)
+        self._set_rank(transport)
         for launch in launches:
             stage, buckets = self._work_for(transport.replicas)[launch.stage]
             with launch.revisited():
@@ -142,10 +147,10 @@ class Engine:
         """Give up the delayed exchanges."""
         self.launches, self._in_flight = [], {}
 
-    def bookmark(self) -> Callable[[], None]:
+    def snapshot(self) -> Callable[[], None]:
         """A function that puts back all that the engine now holds, apart from tensors."""
         counters = self.steps_taken, self.nonfinite_gradients, replace(self.traffic)
-        under_way = list(self.launches), {due: list(own) for due, own in self._in_flight.items()}
+        under_way = list(self.launches), {due: [*rest] for due, rest in self._in_flight.items()}
 
         def go_back() -> None:
             self.steps_taken, self.nonfinite_gradients, self.traffic = counters
@@ -155,9 +160,9 @@ class Engine:
 
     def plan(self, replicas: int) -> Plan:
         if replicas not in self._plans:
-            if replicas not in self._memo:
+            if replicas not in self._shared:
                 layouts, dtypes = [s.layout for s in self.shards], [s.dtype for s in self.shards]
-                self._memo[replicas] = make_plan(
+                self._shared[replicas] = make_plan(
                     self.schemes,
                     layouts,
                     dtypes,
@@ -165,9 +170,9 @@ class Engine:
                     device=str(self.shards[0].device),
                     meta_from=_QUICKER_ON_META,
                 )
-                for caution in self._memo[replicas].cautions:
+                for caution in self._shared[replicas].cautions:
                     warnings.warn(caution, RuntimeWarning, stacklevel=2)
-            self._plans[replicas] = self._memo[replicas]
+            self._plans[replicas] = self._shared[replicas]
         return self._plans[replicas]
 
     def _work_for(self, replicas: int) -> list[tuple[Stage, list[Bucket]]]:
@@ -192,14 +197,14 @@ class Engine:
             yield from self._finish(flights[0], now)
 
     def _run(self, stage: Stage, bucket: Bucket, step: int) -> Exchange[None]:
-        """The bucket's exchanges side by side, with their messages joined as planned."""
+        """Run the stage on each of the bucket's bundles or shards, and join their requests."""
         shards = self._bundles if stage.bundled else self.shards
         runs = [
-            StageRun(stage, shards[index], step, trace.messages)
-            for index, trace in zip(bucket.tensors, bucket.traces, strict=True)
+            StageRun(stage, shards[index], step, expected)
+            for index, expected in zip(bucket.tensors, bucket.requests, strict=True)
         ]
-        for _, positions in bucket.rounds:
-            yield from side_by_side([runs[position] for position in positions])
+        for positions in bucket.rounds:
+            yield from coalesce([runs[position] for position in positions])
 
     def _launch(
         self,
@@ -235,53 +240,59 @@ class Engine:
                 awaited = awaited.result()
             flights = self._launch(exchange, transport, later, awaited)
 
-    def _seat(self, transport: Transport) -> None:
-        for own in (*self.shards, *self._bundles.values()):
-            own.replica, own.replicas = transport.replica, transport.replicas
-            if isinstance(own, Bundle):
-                own.refresh()
+    def _set_rank(self, transport: Transport) -> None:
+        replica, replicas = transport.replica, transport.replicas
+        for shard in (*self.shards, *self._bundles.values()):
+            shard.replica, shard.replicas = replica, replicas
+        for bundle in self._bundles.values():
+            if isinstance(bundle, Bundle):
+                bundle.refresh()
 
-    def _bind(self, inputs: Sequence[StepInput], transport: Transport) -> None:
-        gradients = self._finite_gradients([given.gradient for given in inputs])
-        self._seat(transport)
-        for own in self._bundles.values():
-            if own.residual:
-                stored = own.flatten([inputs[part.index].weight for part in own.parts])
-                own.held[own.residual].add_(stored)
+    def _bind(self, inputs: StepInput) -> list[Tensor]:
+        """Lend the shards their inputs. Returns the weights, or copies if not contiguous."""
+        gradients = self._finite_gradients(inputs.gradients)
+        stored = [weight.contiguous() for weight in inputs.weights]
+        # During a step, the residual of a 16-bit weight holds the whole exact weight.
+        for bundle in self._bundles.values():
+            if bundle.residual:
+                rounded = flatten([stored[part.index] for part in bundle.parts])
+                flatten(bundle.held[bundle.residual]).add_(rounded)
         zero = cache(partial(torch.zeros, ()))  # One serves all the gradients that are missing.
-        for shard, given, gradient in zip(self.shards, inputs, gradients, strict=True):
-            exact = shard.held[shard.residual] if shard.residual else given.weight.contiguous()
-            if gradient is None:
-                gradient = zero(dtype=shard.weight_dtype, device=shard.device).expand(shard.shape)
-            shard.own_weight, shard.own_gradient = exact, gradient
-            shard.lr, shard.weight_decay = given.lr, given.weight_decay
-            if self.steps_taken == 0:  # By now the user may have loaded other weights.
-                for name, state in shard.declared.items():
-                    if state.start == "weights":
-                        state.restore(shard.held[name], exact)
+        for shard, weight, g, rate in zip(
+            self.shards, stored, gradients, inputs.rates, strict=True
+        ):
+            if g is None:
+                g = zero(dtype=shard.weight_dtype, device=shard.device).expand(shard.shape)
+            shard.exact_weight = shard.held[shard.residual] if shard.residual else weight
+            shard.given_gradient, (shard.lr, shard.weight_decay) = g, rate
+        for shard in self.shards if self.steps_taken == 0 else ():
+            for name, state in shard.declared.items():
+                if state.start == "weights":  # By now the user may have loaded other weights.
+                    state.restore(shard.held[name], shard.weight)
+        return stored
 
-    def _release(self, inputs: Sequence[StepInput]) -> None:
-        for shard, given in zip(self.shards, inputs, strict=True):
-            shard.own_gradient = None  # Or `zero_grad` could not free it.
-            if shard.own_weight is not given.weight and not shard.residual:
-                given.weight.copy_(shard.weight)
-        for own in self._bundles.values():
-            if own.residual:
-                rounded = own.held[own.residual].to(own.weight_dtype)
-                own.held[own.residual].sub_(rounded)
-                torch._foreach_copy_(
-                    [inputs[p.index].weight for p in own.parts], own.split(rounded)
+    def _release(self, weights: Sequence[Tensor], stored: list[Tensor]) -> None:
+        for bundle in self._bundles.values():
+            if bundle.residual:
+                rounded = bundle.held[bundle.residual].to(bundle.weight_dtype)
+                bundle.held[bundle.residual].sub_(rounded)
+                targets = bundle.as_vectors(
+                    "16-bit x", [stored[part.index] for part in bundle.parts]
                 )
+                torch._foreach_copy_(targets, bundle.split(rounded))
+        for shard, weight, contiguous in zip(self.shards, weights, stored, strict=True):
+            shard.given_gradient = None  # Or `zero_grad` could not free it.
+            if contiguous is not weight:
+                weight.copy_(contiguous)
 
-    def _finite_gradients(self, gradients: list[Tensor | None]) -> list[Tensor | None]:
+    def _finite_gradients(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         """The gradients, less those with a NaN or an infinity."""
-        if faulty := not_finite(gradients):
-            index = faulty[0]
-            fault = (
-                f"the gradient of tensor {index}, {self.shards[index].layout.whole}, is not finite"
-            )
-            if self._nonfinite == "raise":
-                raise FloatingPointError(f"{fault} at step {self.steps_taken}")
-            warnings.warn(f"{fault}; it counts as zero on this rank", RuntimeWarning, stacklevel=2)
-            self.nonfinite_gradients += len(faulty)
+        if not (faulty := not_finite(gradients)):
+            return gradients
+        shape = self.shards[faulty[0]].layout.whole
+        fault = f"the gradient of tensor {faulty[0]}, {shape}, is not finite"
+        if self._nonfinite == "raise":
+            raise FloatingPointError(f"{fault} at step {self.steps_taken}")
+        warnings.warn(f"{fault}; it counts as zero on this rank", RuntimeWarning, stacklevel=2)
+        self.nonfinite_gradients += len(faulty)
         return [None if index in faulty else g for index, g in enumerate(gradients)]

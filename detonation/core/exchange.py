@@ -37,7 +37,7 @@ class Collective(NamedTuple):
         partner: For a swap, the number of the other replica.
         zero_copy: It spares both copies, and promises that the tensor is not used again and that
             the result is only read.
-        axis: "shard" runs it among the ranks of this replica, as a rule does to see a whole matrix.
+        axis: "shard" runs it among the ranks of this replica.
 
     >>> def average(shard, step):
     ...     total = yield Collective("all_reduce", shard.weight)
@@ -62,7 +62,7 @@ Exchange: TypeAlias = Generator[Collective, Tensor, Result]
 class Message(NamedTuple):
     """A collective without its values: the bytes are those that one rank hands to it."""
 
-    kind: Kind
+    kind: Kind | Literal["whole_matrix"]  # The plan replaces the last by two all-to-alls.
     axis: Axis
     dtype: torch.dtype
     nbytes: int
@@ -107,7 +107,7 @@ class Stage(Options):
         dense: False if its messages are far smaller than the tensors, to join more of them.
         bundled: True if `run` treats all elements alike. It is then given many small tensors as one
             flat shard, which on a GPU is many times faster. `shard.lr` and `shard.weight_decay` are
-            then vectors if the tensors differ in them, and a rule cannot need whole matrices.
+            then vectors if the tensors differ in them.
 
     >>> Stage(print, period=50).timing
     Timing(period=50, first=49, delay=0)

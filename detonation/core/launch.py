@@ -23,14 +23,14 @@ class Launch:
         """Inside, the shards are as they were. Afterwards only the states written there differ."""
         states = [
             (shard.held[name], then)
-            for shard, own in zip(self._shards, self._states, strict=True)
-            for name, then in own.items()
+            for shard, copies in zip(self._shards, self._states, strict=True)
+            for name, then in copies.items()
         ]
         present = [held.clone() for held, _ in states]
         for held, then in states:
             held.copy_(then)
         for shard, (weight, gradient, *rates) in zip(self._shards, self._inputs, strict=True):
-            shard.own_weight, shard.own_gradient = weight.clone(), gradient
+            shard.exact_weight, shard.given_gradient = weight.clone(), gradient
             shard.lr, shard.weight_decay = rates
         versions = [held._version for held, _ in states]
         yield
@@ -43,4 +43,4 @@ class Launch:
             if not written:
                 held.copy_(now)
         for shard in self._shards:
-            shard.own_weight = shard.own_gradient = None
+            shard.exact_weight = shard.given_gradient = None

@@ -1,6 +1,7 @@
 """How a tensor is split between ranks, and in what type and pieces it is worked on."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 # The elements that are worked on at a time: smaller tensors are bundled, and larger ones cut. On a
 # CPU, few enough to stay in cache. On a GPU, enough to hide the cost of launching kernels.
-SLAB_SIZES = {"cpu": 2**18, "cuda": 2**26, "meta": 2**62}
+BUNDLE_SIZES = {"cpu": 2**18, "cuda": 2**26, "meta": 2**62}
 SHORTEST_STACKED_SIDE = 16
 
 
@@ -89,6 +90,15 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def slab_size(device: torch.device) -> int:
+def bundle_size(device: torch.device) -> int:
     """How many elements to work on at a time."""
-    return SLAB_SIZES.get(device.type, SLAB_SIZES["cuda"])
+    return BUNDLE_SIZES.get(device.type, BUNDLE_SIZES["cuda"])
+
+
+def flatten(parts: Tensor | Sequence[Tensor]) -> Tensor:
+    """A vector of the elements of contiguous tensors, one after another. One is not copied."""
+    if isinstance(parts, Tensor):
+        return parts if parts.dim() == 1 else parts.reshape(-1)
+    filled = [part for part in parts if part.numel()] or parts[:1]
+    # FSDP's own operation. Unlike `cat`, it needs no flat view of each tensor.
+    return flatten(filled[0] if len(filled) == 1 else torch._chunk_cat(list(filled), 0, 1))

@@ -11,15 +11,16 @@ import torch
 
 from detonation.core.exchange import Message, Stage, Timing
 from detonation.core.layout import Layout
-from detonation.core.rehearsal import StandIn, Trace, needing_values, rehearse
+from detonation.core.matrices import Matrix, assign_owners
 from detonation.core.scheme import Scheme
 from detonation.core.shard import Shard
+from detonation.core.tracing import MetaShard, Trace, needing_values, trace
 
 # Buckets, in elements of the model. A few let encoding overlap sending; more only add latency.
+# A compressed message is so much shorter that its bucket must be larger to be worth a round trip.
 BUCKETS_WANTED = 4
-SMALLEST_BUCKET = 2**22
-LARGEST_DENSE_BUCKET = 2**26
-LARGEST_COMPRESSED_BUCKET = 2**30
+DENSE_BUCKETS = (2**22, 2**26)  # The smallest and the largest.
+COMPRESSED_BUCKETS = (2**26, 2**30)
 
 # A scheme's settings suggest what it sends for such a matrix. One as large should not be far off.
 USUAL_MATRIX = Layout((1024, 1024))
@@ -27,33 +28,48 @@ FAR_MORE = 6
 
 
 class Bucket(NamedTuple):
-    """Tensors whose exchanges run side by side."""
+    """A bucket is the tensors whose messages are sent together."""
 
     tensors: list[int]
-    traces: list[Trace]  # Each tensor's own messages.
-    rounds: list[tuple[Message, list[int]]]  # Each joint message, and the positions that it joins.
+    requests: list[list[Message]]  # Each tensor's, in order.
+    rounds: list[list[int]]  # For each joint request, the positions of the tensors that it joins.
+    messages: list[Message]  # The collectives that those come to.
+    flops: float  # Of rules that work on whole matrices, on the busiest shard.
 
     @classmethod
-    def of(cls, tensors: list[int], traces: list[Trace]) -> "Bucket":
-        return cls(tensors, traces, _fuse(traces))
+    def of(cls, tensors: list[int], traces: list[Trace], layouts: list[Layout]) -> "Bucket":
+        requests, messages, flops = [each.messages for each in traces], [], 0.0
+        rounds = _join_requests(requests)
+        for message, turns in rounds:
+            if message.kind != "whole_matrix":
+                messages.append(message)
+                continue
+            matrices = [Matrix(traces[n].rules[turn], layouts[n]) for n, turn in turns.items()]
+            owners, shards = assign_owners(matrices), max(layout.shards for layout in layouts)
+            flops += owners.flops
+            if owners.places:
+                nbytes = shards * owners.width * message.dtype.itemsize
+                messages += [message._replace(kind="all_to_all", nbytes=nbytes)] * 2
+        return cls(tensors, requests, [list(turns) for _, turns in rounds], messages, flops)
 
     def deadlines(self, delay: int) -> list[int]:
-        """For each round, the steps after the stage's start at which its result is needed."""
-        # Shards differ in their rounds, so those that wait for each other do so at one step.
-        waits_inside = any(message.axis == "shard" for message, _ in self.rounds)
-        count = len(self.rounds)
+        """For each message, the steps after the stage's start at which its result is needed."""
+        # Shards differ in their messages, so those that wait for each other do so at one step.
+        waits_inside = any(message.axis == "shard" for message in self.messages)
+        count = len(self.messages)
         return [delay if waits_inside else -(-delay * (n + 1) // count) for n in range(count)]
 
     def bundled(self, bundles: Mapping[int, Shard]) -> "Bucket":
         """With each bundle in the place of its tensors. `bundles` has them by their first."""
-        traces = dict(zip(self.tensors, self.traces, strict=True))
+        requests = dict(zip(self.tensors, self.requests, strict=True))
         firsts, joint = [index for index in self.tensors if index in bundles], []
         for bundle in map(bundles.__getitem__, firsts):
-            own = [traces[part.index] for part in bundle.parts]
-            if len({tuple(message[:3] for message in trace.messages) for trace in own}) > 1:
+            alone = [requests[part.index] for part in bundle.parts]
+            if len({tuple(message[:3] for message in messages) for messages in alone}) > 1:
                 raise ValueError(f"{bundle.owner} bundles tensors that make different collectives")
-            joint.append(Trace([message for message, _ in _fuse(own)], 0.0))
-        return Bucket.of(firsts, joint)
+            joint.append([message for message, _ in _join_requests(alone)])
+        rounds = [list(turns) for _, turns in _join_requests(joint)]
+        return self._replace(tensors=firsts, requests=joint, rounds=rounds)
 
 
 @dataclass(frozen=True)
@@ -83,7 +99,7 @@ class PlannedStage:
         legs: dict[tuple[int, int], list[list[Message]]] = {}
         for n, (bucket, sent) in enumerate(zip(self.buckets, self.messages, strict=True)):
             spans = pairwise([0, *bucket.deadlines(self.stage.delay)])
-            for (message, _), span in zip(bucket.rounds, spans, strict=True):
+            for message, span in zip(bucket.messages, spans, strict=True):
                 if message in sent:
                     legs.setdefault(span, [[] for _ in self.buckets])[n].append(message)
         first, stage = self.timing.first, self.stage
@@ -108,13 +124,8 @@ class Plan:
 
     @cached_property
     def flops(self) -> float:
-        """Of rules that work on whole matrices, in the average step."""
-        return sum(
-            trace.flops / stage.timing.period
-            for stage in self.stages
-            for bucket in stage.buckets
-            for trace in bucket.traces
-        )
+        """Of rules that work on whole matrices, on the busiest shard in the average step."""
+        return sum(b.flops / stage.timing.period for stage in self.stages for b in stage.buckets)
 
     def payload_bytes_at(self, step: int) -> int:
         return sum(sum(stage.payload) for stage in self.stages if stage.timing.due(step))
@@ -131,55 +142,59 @@ def make_plan(
     meta_from: int = 0,
     most_values: float = math.inf,
 ) -> Plan:
-    """Tensors of one scheme, shape and type share a stand-in, so the work is small for any model.
+    """Tensors of one scheme, shape and type share a trace, so the work is small for any model.
 
-    From `meta_from` elements on, a stand-in has no values unless its scheme needs them, and it may
-    then have `most_values` on the `device`.
+    From `meta_from` elements on, a traced shard has no values unless its scheme needs them, and
+    it may then have `most_values` on the `device`.
     """
     traces: dict[Hashable, Trace] = {}
 
     @cache
-    def stand_in(scheme: Scheme, layout: Layout, dtype: torch.dtype) -> StandIn:
-        return StandIn(scheme, layout, dtype, device if layout.largest_size < meta_from else "meta")
+    def meta_shard(scheme: Scheme, layout: Layout, dtype: torch.dtype) -> MetaShard:
+        is_small = layout.largest_size < meta_from
+        return MetaShard(scheme, layout, dtype, device if is_small else "meta")
 
-    def trace(stage: Stage, index: int, layout: Layout) -> Trace:
-        shard = stand_in(schemes[index], layout, dtypes[index])
+    def traced(stage: Stage, index: int, layout: Layout) -> Trace:
+        shard = meta_shard(schemes[index], layout, dtypes[index])
         if (key := (stage.run, stage.delay, shard)) not in traces:
             try:
-                traces[key] = rehearse(stage, shard, replicas)
+                traces[key] = trace(stage, shard, replicas)
             except (RuntimeError, TypeError) as error:
                 with_values = needing_values(schemes[index], shard, device, most_values, error)
-                traces[key] = rehearse(stage, with_values, replicas)
+                traces[key] = trace(stage, with_values, replicas)
         return traces[key]
 
     ranks = {"replica": replicas, "shard": max((layout.shards for layout in layouts), default=1)}
     planned = []
     cautions: dict[Scheme, str] = {}
-    for scheme, stage, dealt in dealt_stages(schemes, layouts):
+    for scheme, stage, dealt in bucketed_stages(schemes, layouts):
         members = [index for tensors in dealt for index in tensors]
-        buckets = [Bucket.of(own, [trace(stage, i, layouts[i]) for i in own]) for own in dealt]
-        sent = [[m for m, _ in b.rounds if m.nbytes and ranks[m.axis] > 1] for b in buckets]
+        buckets = [
+            Bucket.of(ids, [traced(stage, i, layouts[i]) for i in ids], [layouts[i] for i in ids])
+            for ids in dealt
+        ]
+        sent = [[m for m in b.messages if m.nbytes and ranks[m.axis] > 1] for b in buckets]
         elements = sum(math.prod(layouts[index].shape) for index in members)
         planned.append(PlannedStage(stage, scheme, buckets, sent, elements, replicas))
-        if replicas > 1 and (caution := _caution(members, layouts, partial(trace, stage))):
+        if replicas > 1 and (caution := _caution(members, layouts, partial(traced, stage))):
             cautions.setdefault(scheme, f"{scheme} {caution}")
-    stand_ins = list(map(stand_in, schemes, layouts, dtypes))
-    held = {shard: sum(state.nbytes for state in shard.held.values()) for shard in set(stand_ins)}
-    return Plan(planned, sum(held[shard] for shard in stand_ins), list(cautions.values()))
+    shards = list(map(meta_shard, schemes, layouts, dtypes))
+    held = {shard: sum(state.nbytes for state in shard.held.values()) for shard in set(shards)}
+    return Plan(planned, sum(held[shard] for shard in shards), list(cautions.values()))
 
 
-def dealt_stages(
+def bucketed_stages(
     schemes: Sequence[Scheme], layouts: Sequence[Layout]
 ) -> Iterator[tuple[Scheme, Stage, list[list[int]]]]:
     """Every scheme's stages, each with its tensors in buckets."""
     for scheme in dict.fromkeys(schemes):
-        indices = [index for index, own in enumerate(schemes) if own is scheme or own == scheme]
+        indices = [index for index, s in enumerate(schemes) if s is scheme or s == scheme]
         stages = scheme.stages([math.prod(layouts[index].whole) for index in indices])
         if not isinstance(stages, Sequence) or not all(isinstance(s, Stage) for s in stages):
             raise ValueError(f"{type(scheme).__name__}.stages must return a list of Stages")
         for stage in stages:
             members = indices if stage.members is None else [indices[n] for n in stage.members]
-            yield scheme, stage, _deal(members, layouts, stage.dense)
+            yield scheme, stage, assign_buckets(members, layouts, stage.dense)
 
 
 def _caution(
@@ -208,30 +223,35 @@ def _caution(
     )
 
 
-def _deal(indices: Sequence[int], layouts: Sequence[Layout], dense: bool) -> list[list[int]]:
-    """Deal tensors into buckets, alike on every rank."""
-    total = sum(layouts[index].largest_size for index in indices)
-    largest = LARGEST_DENSE_BUCKET if dense else LARGEST_COMPRESSED_BUCKET
-    target = min(max(total // BUCKETS_WANTED + 1, SMALLEST_BUCKET), largest)
+def assign_buckets(
+    indices: Sequence[int], layouts: Sequence[Layout], dense: bool
+) -> list[list[int]]:
+    """Cut the list of tensors into buckets, alike on every rank and device."""
+    sizes = [layouts[index].largest_size for index in indices]
+    smallest, largest = DENSE_BUCKETS if dense else COMPRESSED_BUCKETS
+    target = min(max(sum(sizes) // BUCKETS_WANTED + 1, smallest), largest)
+    # A bucket that could be one bundle on a GPU must not spill into a second.
+    limit = DENSE_BUCKETS[1] if target <= DENSE_BUCKETS[1] else math.inf
     buckets: list[list[int]] = []
     filled = target
-    for index in indices:
-        if filled >= target:
+    for index, size in zip(indices, sizes, strict=True):
+        if filled >= target or filled + size > limit:
             buckets.append([])
             filled = 0
         buckets[-1].append(index)
-        filled += layouts[index].largest_size
+        filled += size
     return buckets
 
 
-def _fuse(traces: list[Trace]) -> list[tuple[Message, list[int]]]:
-    """Join the tensors' next messages wherever they are of one kind, axis and type."""
-    left = {n: trace.messages[::-1] for n, trace in enumerate(traces)}
-    rounds = []
-    while left := {n: messages for n, messages in left.items() if messages}:
+def _join_requests(requests: list[list[Message]]) -> list[tuple[Message, dict[int, int]]]:
+    """Join the tensors' next requests wherever they are of one kind, axis and type. Each joint
+    one comes with the positions of its tensors, and the number of that request among each's."""
+    turns, rounds = dict.fromkeys(range(len(requests)), 0), []
+    while waiting := {n: requests[n][k] for n, k in turns.items() if k < len(requests[n])}:
         # Between replicas first: shards differ in how many such rounds they make, and would
         # otherwise deadlock inside the node.
-        first = min((own[-1] for own in left.values()), key=lambda m: m.axis == "shard")
-        joined = [n for n, messages in left.items() if messages[-1][:3] == first[:3]]
-        rounds.append((first._replace(nbytes=sum(left[n].pop().nbytes for n in joined)), joined))
+        first = min(waiting.values(), key=lambda message: message.axis == "shard")
+        joined = {n: turns[n] for n, message in waiting.items() if message[:3] == first[:3]}
+        rounds.append((first._replace(nbytes=sum(waiting[n].nbytes for n in joined)), joined))
+        turns |= {n: k + 1 for n, k in joined.items()}
     return rounds

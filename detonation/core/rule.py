@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 from detonation.core.descent import Descent, Rate
@@ -12,7 +13,7 @@ from detonation.core.exchange import Exchange
 from detonation.core.options import Options
 from detonation.core.shard import Shard
 from detonation.core.signals import Signal
-from detonation.core.state import State
+from detonation.core.state import State, describe
 
 # For rules that move a weight by about the rate, whatever the gradient's scale. Like the other
 # default rates it comes from short searches on small models, and larger ones want less.
@@ -76,14 +77,14 @@ class Rule(Options, ABC):
         """
 
     def on_whole_matrix(self, direction: Tensor) -> Tensor:
-        """Finish the direction of the whole tensor. Every shard calls this, and keeps its rows.
+        """Finish the direction of the whole tensor, or of one matrix of a stack.
 
-        For a stack of matrices it is called with each matrix, by the shard that holds it.
+        One of the replica's shards calls it, and sends the others their rows.
         """
         return direction
 
     def flops(self, shape: tuple[int, ...]) -> float:
-        """The arithmetic of `on_whole_matrix`, for the cost model."""
+        """The arithmetic of `on_whole_matrix`, for the cost model and to balance the shards."""
         return 0.0
 
     @property
@@ -119,12 +120,13 @@ class Rule(Options, ABC):
         Given `x`, it moves that instead, without weight decay. The rate is the shard's unless `lr`
         is given, times `lr_factor`. The states are as old as the stage unless `ages` is given.
         """
-        names, layout, flops = [f"{role}.{name}" for name in self.decays], shard.layout, 0.0
-        descent = Descent(self, shard, names, ages or [shard.age] * len(names), x, lr, lr_factor)
-        if self.needs_whole_matrix:
-            count, *shape = layout.shape if layout.is_stack else (1, *layout.whole)
-            flops = count * self.flops(tuple(shape))
-        return shard.awaited(descent.along(g), flops)
+        names = [f"{role}.{name}" for name in self.decays]
+        rates = [
+            (lr_factor * (part.lr if lr is None else lr), part.weight_decay if x is None else 0.0)
+            for part in shard.parts
+        ]
+        descent = Descent(self, shard, names, ages or [shard.age] * len(names), x, rates)
+        return shard.expect(descent.along(g))
 
     def move_fused(
         self,
@@ -136,3 +138,16 @@ class Rule(Options, ABC):
     ) -> None:
         """A whole step on contiguous tensors, in one pass. `states` has a list for each state."""
         raise NotImplementedError(f"{type(self).__name__} sets fused_on, but has no move_fused")
+
+    def _on_equal_matrices(self, stack: Tensor) -> Tensor:
+        """`on_whole_matrix` of each direction along the first axis."""
+        finish = self.on_whole_matrix
+        return torch.stack([self._shaped("on_whole_matrix", finish(each), each) for each in stack])
+
+    def _shaped(self, method: str, result: Tensor, given: Tensor) -> Tensor:
+        if getattr(result, "shape", None) != given.shape:
+            raise ValueError(
+                f"{type(self).__name__}.{method} must return a tensor of its input's shape,"
+                f" {tuple(given.shape)}, not {describe(result)}"
+            )
+        return result

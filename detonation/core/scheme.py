@@ -137,7 +137,9 @@ class Scheme(Options, ABC):
         return {}
 
 
-def settle(schemes: Sequence[Scheme], tensors: Sequence[Role]) -> tuple[list[Scheme], list[str]]:
+def assign_schemes(
+    schemes: Sequence[Scheme], tensors: Sequence[Role]
+) -> tuple[list[Scheme], list[str]]:
     """Each tensor's scheme once all have chosen, and what they say about it."""
     settled, notes, members = list(schemes), [], defaultdict(list)
     for index, scheme in enumerate(schemes):
@@ -145,8 +147,8 @@ def settle(schemes: Sequence[Scheme], tensors: Sequence[Role]) -> tuple[list[Sch
     for scheme, indices in members.items():
         chosen, note = scheme.for_tensors([tensors[index] for index in indices])
         notes += [note] if note else []
-        for index, own in zip(indices, chosen, strict=True):
-            settled[index] = own
+        for index, choice in zip(indices, chosen, strict=True):
+            settled[index] = choice
     return settled, notes
 
 

@@ -1,13 +1,14 @@
 """One rank's part of one tensor: all that a scheme sees."""
 
+import operator
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from detonation.core.layout import Layout, slab_size, working_dtype
+from detonation.core.layout import Layout, flatten, working_dtype
 from detonation.core.state import State, States, assign
 from detonation.core.text import title
 
@@ -45,10 +46,12 @@ class Shard:
 
     # A scheme that kept something on the shard would lose it in a checkpoint.
     __slots__ = (
-        *("index", "layout", "shape", "dtype", "device", "owner", "declared", "held", "state"),
-        *("lr", "weight_decay", "replica", "replicas", "age", "moment", "memo", "residual"),
-        *("own_weight", "own_gradient", "notes", "slab", "weight_dtype", "is_lent", "sizes"),
+        *("index", "layout", "shape", "sizes", "dtype", "weight_dtype", "device", "owner"),
+        *("declared", "held", "state", "residual", "exact_weight", "given_gradient", "is_lent"),
+        *("lr", "weight_decay", "replica", "replicas", "age", "notes"),
+        *("shared", "moment", "_vectors"),
     )
+    is_traced: ClassVar[bool] = False  # Whether this is a dry run, in which only sizes matter.
     lr: float
     weight_decay: float
     replica: int
@@ -65,11 +68,12 @@ class Shard:
             )
         self.index, self.layout, self.shape = index, layout, layout.shape
         self.dtype, self.device = working_dtype(weight.dtype), weight.device
-        self.slab, self.weight_dtype = slab_size(self.device), weight.dtype
-        self.owner, self.sizes, self.is_lent = title(scheme), [weight.numel()], True
-        self.own_weight: Tensor | None = weight.to(self.dtype).contiguous()
-        self.own_gradient: Tensor | None = None
-        self.memo: dict[Hashable, Any] | None = None
+        self.owner, self.weight_dtype, self.is_lent = title(scheme), weight.dtype, True
+        self.sizes: tuple[int, ...] = (weight.numel(),)
+        self.exact_weight: Tensor | None = weight.to(self.dtype).contiguous()
+        self.given_gradient: Tensor | None = None
+        self.shared: dict[Hashable, Any] | None = None
+        self._vectors: dict[str, tuple[Sequence[Tensor], list[Tensor]]] = {}
         self.notes: list[tuple[Tensor, Tensor]] | None = None
         self.declared = self._checked(scheme.states(self))
         self.held: dict[str, Tensor] = {}
@@ -83,7 +87,7 @@ class Shard:
 
     @property
     def weight(self) -> Tensor:
-        return self._lent(self.own_weight)
+        return self._lent(self.exact_weight)
 
     @weight.setter
     def weight(self, values: Tensor) -> None:
@@ -91,7 +95,8 @@ class Shard:
 
     @property
     def gradient(self) -> Tensor:
-        return self._widened(self._lent(self.own_gradient))
+        # It is widened on demand, or a step would hold a float32 copy of all 16-bit gradients.
+        return self._lent(self.given_gradient).to(self.dtype).contiguous()
 
     @property
     def parts(self) -> Sequence["Shard"]:
@@ -104,50 +109,48 @@ class Shard:
         return [self.weight]
 
     @property
-    def gradients(self) -> list[Tensor]:
-        return [self.gradient]
+    def gradients(self) -> Tensor | list[Tensor]:
+        """The gradient for `Rule.descend`, without a copy if a bundle can do without."""
+        return self.gradient
 
     def split(self, values: Tensor) -> list[Tensor]:
+        """A contiguous vector for each part, of a tensor in this shard's shape."""
+        return [flatten(values).contiguous()]
+
+    def unflatten(self, values: Tensor) -> list[Tensor]:
         """A view for each part, in its shape, of a tensor in this shard's shape."""
         return [values]
 
-    def flatten(self, parts: Sequence[Tensor]) -> Tensor:
-        """Undo `split`. The result is only to be read."""
-        return parts[0]
+    def as_vectors(self, name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Flat views of a tensor of each part. They are made again only if one was replaced."""
+        known, vectors = self._vectors.get(name, ((), []))
+        if not known or not all(map(operator.is_, known, tensors)):
+            self._vectors[name] = tensors, (vectors := [tensor.view(-1) for tensor in tensors])
+        return vectors
 
     def put_back(self) -> None:
-        """Called when a stage has no more use for the weight."""
+        """The engine calls this when a stage has no more use for the weight."""
 
     def zeros(self) -> Tensor:
         return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
 
-    def compute(
-        self,
-        work: Callable[[], Result],
-        like: tuple[int, ...] | None = None,
-        dtype: torch.dtype | None = None,
-        once: str | None = None,
-    ) -> Result:
-        """`work()`, marked as work that the simulator may spare itself.
-
-        A dry run skips it, and gets a tensor of the shape `like` and the type `dtype`, or None.
-        `once` names work that is the same on every replica, such as decoding. Virtual ranks then
-        share one result, which must not be modified.
-        """
-        if once is None or self.memo is None:
+    def once(self, name: Hashable, work: Callable[[], Result]) -> Result:
+        """`work()`, which must be the same on every replica, such as decoding what they gathered.
+        Virtual ranks do it once and share the result, so it is only to be read."""
+        if self.shared is None:
             return work()
-        key = (self.index, self.moment, once)
-        if key not in self.memo:
-            self.memo[key] = work()
-        return self.memo[key]
+        key = (self.index, self.moment, name)
+        if key not in self.shared:
+            self.shared[key] = work()
+        return self.shared[key]
 
-    def awaited(self, exchange: Result, flops: float = 0.0) -> Result:
+    def expect(self, exchange: Result) -> Result:
         """A generator for the scheme to `yield from`. A dry run checks that it does."""
         return exchange
 
     def join(self, weight: Tensor) -> None:
         """Make a newcomer of a shard that has been given the replicas' mean weight and states."""
-        self.own_weight = weight.to(self.dtype)
+        self.exact_weight = weight.to(self.dtype)
         for name, state in self.declared.items():
             if state.newcomer == "start":
                 self.held[name].copy_(self._started(state))
@@ -157,8 +160,8 @@ class Shard:
         start = state.start
         filling = start if isinstance(start, float) else 0.0
         held = torch.full(shape, filling, dtype=self.dtype, device=self.device)
-        if start == "weights":
-            self.compute(lambda: state.restore(held, self.weight))
+        if start == "weights" and not self.is_traced:
+            state.restore(held, self.weight)
         elif callable(start) and not held.is_meta:
             state.restore(held, start())
         return held
@@ -178,10 +181,6 @@ class Shard:
             if state.reshard == "rows" and state.shape is not None and state.shape[:1] != rows:
                 raise ValueError(f"{self.owner}'s {name!r} moves by rows, so it needs {rows[0]}")
         return dict(declared)
-
-    def _widened(self, gradient: Tensor) -> Tensor:
-        """On demand, or a step would hold a float32 copy of all 16-bit gradients."""
-        return (gradient if gradient.dtype == self.dtype else gradient.to(self.dtype)).contiguous()
 
     def _lent(self, tensor: Tensor | None) -> Tensor:
         if tensor is None or not self.is_lent:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from detonation.core.exchange import Axis, Collective, Exchange, Kind, Message, Stage
+from detonation.core.layout import flatten
+from detonation.core.matrices import WholeMatrices, finish_matrices
 from detonation.core.shard import Shard
 from detonation.core.state import describe
 
@@ -18,20 +20,22 @@ _SUMMABLE = [*_FLOATS, torch.int8, torch.uint8, torch.int32, torch.int64]
 
 
 class StageRun:
-    """`asked` is the collective that it waits for. Its messages must be the `expected` ones."""
+    """One stage, under way on one shard or bundle. `asked` is the request that it waits on, or
+    None once it has ended. Its messages must be the `expected` ones, or ranks would hang."""
 
     def __init__(
         self, stage: Stage, shard: Shard, step: int, expected: Sequence[Message] | None = None
     ) -> None:
         self.stage, self.shard, self.step, self._expected = stage, shard, step, expected
         self.messages: list[Message] = []
-        self.asked: Collective | None = None
-        self._exchange: Exchange[None] | None = None
+        self.asked: Collective | WholeMatrices | None = None
+        self._exchange: Any = None
         self._advance(None)
 
-    def answer(self, reply: Tensor) -> None:
+    def answer(self, reply: Tensor | list[Tensor]) -> None:
         # A checkpoint finishes a delayed exchange early, which must not change the run.
-        self.shard.is_lent = not self.stage.delay
+        has_sent = any(message.kind != "whole_matrix" for message in self.messages)
+        self.shard.is_lent = not (self.stage.delay and has_sent)
         try:
             self._advance(reply)
         finally:
@@ -55,16 +59,20 @@ class StageRun:
             if not on_shard and not isinstance(error, FrozenInstanceError):
                 raise
             self.refuse(f"keeps something outside the states that it declares ({error})")
-        if self.asked is None or self.stage.delay:
+        if self.asked is None or (self.stage.delay and isinstance(self.asked, Collective)):
             shard.put_back()
-        if self.asked is not None:
+        if isinstance(self.asked, WholeMatrices):
+            self.messages.append(Message("whole_matrix", "shard", shard.dtype, 0))
+        elif self.asked is not None:
             self.messages.append(Message.of(self.asked))
         elif self._expected is None or sent == len(self._expected):
             return
         if self._expected is not None and self.messages[sent:] != self._expected[sent : sent + 1]:
             self.refuse_sizes(self._expected, "in the dry run")
 
-    def _checked(self, asked: object) -> Collective:
+    def _checked(self, asked: object) -> Collective | WholeMatrices:
+        if isinstance(asked, WholeMatrices):
+            return asked
         if not isinstance(asked, Collective):
             hint = "write `yield from`" if isinstance(asked, Generator) else "yield a Collective"
             self.refuse(f"yields {describe(asked)}; {hint}")
@@ -86,9 +94,9 @@ class StageRun:
         return asked._replace(partner=int(asked.partner))  # type: ignore[arg-type]
 
     def refuse_sizes(self, other: Sequence[Message], where: str) -> NoReturn:
-        own, others = (", ".join(map(str, sent)) or "nothing" for sent in (self.messages, other))
+        here, there = (", ".join(map(str, sent)) or "nothing" for sent in (self.messages, other))
         self.refuse(
-            f"sends {own} on replica {self.shard.replica}, but {others} {where}. A message's size"
+            f"sends {here} on replica {self.shard.replica}, but {there} {where}. A message's size"
             " may depend on the shard's shape and the number of replicas, but not on values,"
             " the step, the tensor's index or the replica"
         )
@@ -100,22 +108,30 @@ class StageRun:
         )
 
 
-def side_by_side(runs: list[StageRun]) -> Exchange[None]:
-    """Make one collective of what these runs wait for, and hand each its part of the result."""
-    asked = [run.asked for run in runs if run.asked is not None]
-    first = asked[0]
-    if first.kind == "swap" and len({own.partner for own in asked}) > 1:
+def coalesce(runs: list[StageRun]) -> Exchange[None]:
+    """Make one request of those that the runs wait on, and hand each its part of the result."""
+    asked: list[Any] = [run.asked for run in runs]
+    if isinstance(first := asked[0], WholeMatrices):
+        matrices = [matrix for request in asked for matrix in request.matrices]
+        rows = [request.rows.pop(0) for request in asked for _ in request.shard.parts]
+        finished = iter((yield from finish_matrices(matrices, rows)))
+        for run in runs:
+            run.answer([next(finished) for _ in run.shard.parts])
+        return
+    if first.kind == "swap" and len({request.partner for request in asked}) > 1:
         runs[0].refuse("gives its tensors different partners; choose one for the whole step")
     if first.kind == "all_to_all":
-        parts = [own.tensor.unsqueeze(-1).flatten(1) for own in asked]
+        parts = [request.tensor.unsqueeze(-1).flatten(1) for request in asked]
     else:
-        parts = [own.tensor if own.tensor.dim() == 1 else own.tensor.flatten() for own in asked]
-    alone = len(parts) == 1 and first.zero_copy
-    result = yield first._replace(tensor=parts[0] if alone else torch.cat(parts, dim=-1))
-    replies = result.split_with_sizes([part.shape[-1] for part in parts], dim=-1)
-    for run, own, reply in zip(runs, asked, replies, strict=True):
-        shape = own.tensor.shape
-        reply = reply if own.zero_copy else reply.clone(memory_format=torch.contiguous_format)
-        if len(shape) != 1 or own.kind == "all_to_all":
-            reply = reply.reshape((len(reply), *shape) if own.kind == "all_gather" else shape)
+        parts = [flatten(request.tensor) for request in asked]
+    is_alone = len(parts) == 1
+    result = yield first._replace(
+        tensor=parts[0] if is_alone and first.zero_copy else torch.cat(parts, dim=-1)
+    )
+    replies = [result] if is_alone else result.split_with_sizes([p.shape[-1] for p in parts], -1)
+    for run, request, reply in zip(runs, asked, replies, strict=True):
+        shape = request.tensor.shape
+        reply = reply if request.zero_copy else reply.clone(memory_format=torch.contiguous_format)
+        if len(shape) != 1 or request.kind == "all_to_all":
+            reply = reply.reshape((len(reply), *shape) if request.kind == "all_gather" else shape)
         run.answer(reply)

@@ -3,17 +3,26 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from detonation.core.exchange import Collective, Exchange
+from detonation.core.layout import flatten
 from detonation.core.options import Options
 from detonation.core.shard import Shard
 from detonation.core.state import describe
 
 _ALONE = "one message at a time, and its scheme keeps the rounding error for it"
+
+
+class Encoded(NamedTuple):
+    """The messages of several tensors, one after another."""
+
+    sent: Tensor
+    sizes: tuple[int, ...]  # The bytes of each.
+    dropped: Tensor | None  # What rounding took from the values, if the wire keeps that.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,10 +81,10 @@ class Wire(Options, ABC):
         """
         if self.keeps_error and error is None:
             raise ValueError(f"{shard.owner} must give mean() a state for the error of {self}")
-        counts = counts or _counts(shard, values)
+        counts = tuple(counts or _counts(shard, values))
         if sum(counts) != values.numel():
             raise ValueError(f"{shard.owner} must give mean() the counts of {describe(values)}")
-        return shard.awaited(self._mean(shard, values, error, zero_copy, counts))
+        return shard.expect(self._mean(shard, values, error, zero_copy, counts))
 
     def swap(self, shard: Shard, values: Tensor, partner: int) -> Exchange[tuple[Tensor, Tensor]]:
         """What arrives of `values` at the replica `partner`, and what arrives of its own here.
@@ -83,30 +92,31 @@ class Wire(Options, ABC):
         A stage calls it with `yield from`. No error is kept.
         """
         counts, shape, dtype = _counts(shard, values), values.shape, values.dtype
-        messages, _ = self.send(values.reshape(-1), counts)
-        sizes, own = [len(message) for message in messages], torch.cat(list(messages))
+        # A message may be a view of the values, which go on changing while a delayed one travels.
+        sent, sizes, _ = self.encode_all(flatten(values).clone(), counts)
 
         def exchange() -> Exchange[tuple[Tensor, Tensor]]:
-            both = torch.stack([own, (yield Collective("swap", own, partner))])
-            there, here = self.receive(both.split_with_sizes(sizes, dim=1), counts).to(dtype)
+            both = torch.stack([sent, (yield Collective("swap", sent, partner))])
+            there, here = self.decode_all(both, counts, sizes).to(dtype)
             return there.view(shape), here.view(shape)
 
-        return shard.awaited(exchange())
+        return shard.expect(exchange())
 
     def message_format(self, replicas: int) -> Hashable:
         """Numbers of replicas with the same format send messages of the same sizes."""
         return None
 
-    def send(self, values: Tensor, counts: Sequence[int]) -> tuple[Sequence[Tensor], Tensor | None]:
-        """A message for each tensor's run of the values, and what they drop if that is kept."""
+    def encode_all(self, values: Tensor, counts: tuple[int, ...]) -> Encoded:
+        """The messages for a vector that has `counts` values of each tensor."""
         messages = [self._encoded(run) for run in values.split_with_sizes(counts)]
-        arrived = self.receive([message[None] for message in messages], counts)[0]
-        return messages, values - arrived if self.keeps_error else None
+        sent, sizes = torch.cat(messages), tuple(map(len, messages))
+        arrived = self.decode_all(sent[None], counts, sizes)[0]
+        return Encoded(sent, sizes, values - arrived if self.keeps_error else None)
 
-    def receive(self, messages: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
-        """The values of gathered messages. Both have a row for each replica."""
-        rows = zip(*messages, strict=True)
-        return torch.stack([torch.cat(list(map(self._decoded, row, counts))) for row in rows])
+    def decode_all(self, rows: Tensor, counts: tuple[int, ...], sizes: tuple[int, ...]) -> Tensor:
+        """The values of each row of such messages."""
+        messages = (row.split_with_sizes(sizes) for row in rows)
+        return torch.stack([torch.cat(list(map(self._decoded, row, counts))) for row in messages])
 
     def _mean(
         self,
@@ -114,7 +124,7 @@ class Wire(Options, ABC):
         values: Tensor,
         error: Tensor | None,
         zero_copy: bool,
-        counts: Sequence[int],
+        counts: tuple[int, ...],
     ) -> Exchange[Tensor]:
         shape, dtype = values.shape, values.dtype
         values = error.add_(values) if self.keeps_error and error is not None else values
@@ -123,23 +133,23 @@ class Wire(Options, ABC):
         mean = (yield from exchange).to(dtype).view(shape)
         return mean if zero_copy else mean.clone()
 
-    def _average(self, shard: Shard, values: Tensor, counts: Sequence[int]) -> Exchange[Tensor]:
+    def _average(self, shard: Shard, values: Tensor, counts: tuple[int, ...]) -> Exchange[Tensor]:
         """Their flat mean. Where the error is kept, `values` is left holding it."""
         count, dtype = values.numel(), values.dtype
-        messages, dropped = self.send(values.reshape(-1), counts)
+        sent, sizes, dropped = self.encode_all(flatten(values), counts)
         if dropped is not None:
             values.copy_(dropped.view(values.shape))
-        sizes, sent = [len(message) for message in messages], torch.cat(list(messages))
-        del values, messages, dropped
+        del values, dropped
         gathered = yield Collective("all_gather", sent, zero_copy=True)
 
         def average() -> Tensor:
             total = torch.zeros(count, dtype=dtype, device=shard.device)
-            for row in gathered:
-                total += self.receive(row[None].split_with_sizes(sizes, dim=1), counts)[0]
+            # Row by row, since all the replicas' values together would be large.
+            for row in () if gathered.is_meta else gathered.split(1):
+                total += self.decode_all(row, counts, sizes)[0]
             return total.div_(shard.replicas)
 
-        return shard.compute(average, like=(count,), dtype=dtype, once="mean")
+        return shard.once("mean", average)
 
     def _encoded(self, values: Tensor) -> Tensor:
         if not len(values):
@@ -165,5 +175,5 @@ class Wire(Options, ABC):
         return values
 
 
-def _counts(shard: Shard, values: Tensor) -> Sequence[int]:
-    return shard.sizes if len(shard.parts) > 1 else [values.numel()]
+def _counts(shard: Shard, values: Tensor) -> tuple[int, ...]:
+    return shard.sizes if len(shard.parts) > 1 else (values.numel(),)

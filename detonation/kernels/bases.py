@@ -1,4 +1,4 @@
-"""The orthogonal transforms between a block's elements and its coefficients."""
+"""The orthogonal transforms between a tile's elements and its coefficients."""
 
 import math
 from functools import lru_cache
@@ -10,43 +10,39 @@ from torch.nn.functional import pad
 
 from detonation.kernels.randomness import gaussian
 from detonation.kernels.runs import upload
-from detonation.kernels.tiling import SIDE
 
 BASES = ("dct", "random", "identity")
+SIDE = 64  # Of the largest tiles that the compiled kernels transform: DeMo's default.
 
 
 class Basis(NamedTuple):
-    """C = B_h X B_w^T for each h x w block X. Only the random basis depends on `step`."""
+    """C = B_h X B_w^T for each h x w tile X. Only the random basis depends on `step`."""
 
     name: str
     step: int = 0
 
-    def matrix(self, size: int, like: Tensor) -> Tensor:
-        return self.matrices((size,), like)[0]
-
-    def matrices(self, sizes: tuple[int, ...], like: Tensor) -> Tensor:
-        """A stack in which each is padded with zeros to the size of the largest."""
-        return _matrices(self, sizes, like.dtype, like.device)
+    def matrix(self, size: int, like: Tensor, transposed: bool = False) -> Tensor:
+        return _matrices(self, size, like.dtype, like.device)[transposed]
 
 
 @lru_cache(maxsize=256)
 def _matrices(
-    basis: Basis, sizes: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    """Built in float64 on the CPU, so that every device holds the same values."""
-    padded = [pad(_matrix(basis, size), (0, max(sizes) - size) * 2) for size in sizes]
-    return upload(torch.stack(padded).to(dtype), device)
+    basis: Basis, size: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    matrix = upload(_matrix(basis, size).to(dtype), device)
+    return matrix, matrix.T
 
 
 @lru_cache(maxsize=32)
 def tile_bases(basis: Basis, device: torch.device) -> Tensor:
     """For the compiled kernels: entry n holds B_n and its transpose, each in a tile's corner."""
-    like = torch.empty(0, dtype=torch.float32, device=device)
-    matrices = basis.matrices((1, *range(1, SIDE + 1)), like)
-    return torch.stack([matrices, matrices.mT], dim=1)
+    sizes = [1, *range(1, SIDE + 1)]
+    matrices = torch.stack([pad(_matrix(basis, size), (0, SIDE - size) * 2) for size in sizes])
+    return upload(torch.stack([matrices, matrices.mT], dim=1).float(), device)
 
 
 def _matrix(basis: Basis, size: int) -> Tensor:
+    """It is built in float64 on the CPU, so that every device holds the same values."""
     if basis.name == "identity" or size == 1:
         return torch.eye(size, dtype=torch.float64, device="cpu")
     if basis.name == "random":

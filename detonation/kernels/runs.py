@@ -1,63 +1,148 @@
-"""Vectors that are made of runs, one for each tensor. No function makes an operation for each."""
+"""Rearranges vectors that are made of runs, such as one for each tensor or each row of a tile.
+
+No function here makes an operation for each run, since starting one costs more than running it.
+"""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+Counts: TypeAlias = tuple[int, ...]  # One for each run. A tuple, so that layouts can be cached.
 
-def packed_bytes(count: int, width: int) -> int:
-    return -(-count * width // 8)
-
-
-def index_bits(size: int) -> int:
-    """The width of a field that can name any of `size` places."""
-    return max(size - 1, 0).bit_length()
+FEW_RUNS = 4  # So many are quicker to slice than to index.
+MOST_STORED_PLACES = 2**17  # A longer index is rebuilt at each use, to hold no memory meanwhile.
 
 
-def starts(lengths: Sequence[int]) -> list[int]:
-    return [0, *accumulate(lengths[:-1])]
+class Runs:
+    """A list of runs along the last axis, which `read` gathers and `write` puts back.
 
-
-def joined(runs: Sequence[Tensor]) -> Tensor:
-    """Along the last axis. One run is not copied."""
-    return runs[0] if len(runs) == 1 else torch.cat(list(runs), dim=-1)
-
-
-def refit(values: Tensor, lengths: Sequence[int], wanted: Sequence[int]) -> Tensor:
-    """Cut each run along the last axis, or pad it with zeros, to its wanted length.
-
-    >>> refit(torch.tensor([1, 2, 3]), [1, 2], [2, 1])
-    tensor([1, 0, 2])
+    >>> Runs([4, 0], [2, 1], torch.device("cpu")).read(torch.arange(10, 16))
+    tensor([14, 15, 10])
     """
-    if list(lengths) == list(wanted):
+
+    def __init__(
+        self,
+        firsts: Sequence[int] | np.ndarray,
+        lengths: Sequence[int] | np.ndarray,
+        device: torch.device,
+    ) -> None:
+        firsts, lengths = _merged(np.asarray(firsts, np.int64), np.asarray(lengths, np.int64))
+        self.size = int(lengths.sum())
+        self.is_view = len(firsts) == 1  # Whether `read` gives a view, and not a copy.
+        self._slices = self._stored = None
+        if len(firsts) <= FEW_RUNS:
+            self._slices = list(zip(firsts.tolist(), lengths.tolist(), strict=True))
+            return
+        # Runs move in units of their common divisor, which shortens the index as many times.
+        self._unit = int(np.gcd.reduce(np.concatenate([firsts, lengths])))
+        firsts, lengths = firsts // self._unit, lengths // self._unit
+        jumps = firsts - np.concatenate([[1], (firsts + lengths)[:-1]])
+        self._jumps = upload(jumps.astype(np.int32), device)
+        self._jump_places = upload((lengths.cumsum() - lengths).astype(np.int32), device)
+        if self.size // self._unit <= MOST_STORED_PLACES:
+            self._stored = self._places()
+
+    def read(self, source: Tensor) -> Tensor:
+        if self._slices is not None:
+            runs = [source.narrow(-1, *run) for run in self._slices]
+            return runs[0] if self.is_view else torch.cat(runs, dim=-1)
+        if self._unit == 1:
+            return source.index_select(-1, self._places())
+        return self._in_units(source).index_select(-2, self._places()).flatten(-2)
+
+    def write(self, target: Tensor, values: Tensor) -> Tensor:
+        if self._slices is not None:
+            runs = values.split_with_sizes([length for _, length in self._slices], dim=-1)
+            for place, run in zip(self._slices, runs, strict=True):
+                target.narrow(-1, *place).copy_(run)
+        elif self._unit == 1:
+            target.index_copy_(-1, self._places(), values)
+        else:
+            self._in_units(target).index_copy_(-2, self._places(), self._in_units(values))
+        return target
+
+    def spread(self, values: Tensor, size: int) -> Tensor:
+        """`size` zeros with the values written in, or the values themselves if they fill it."""
+        if self.is_view and self.size == size:
+            return values
+        return self.write(values.new_zeros(*values.shape[:-1], size), values)
+
+    def _places(self) -> Tensor:
+        """The index of every unit. It rises by one, except where it jumps to the next run."""
+        if self._stored is not None:
+            return self._stored
+        steps = self._jumps.new_ones(self.size // self._unit)
+        return steps.index_add_(0, self._jump_places, self._jumps).cumsum(0)
+
+    def _in_units(self, tensor: Tensor) -> Tensor:
+        return tensor.unfold(-1, self._unit, self._unit)
+
+
+def _merged(firsts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The same runs without the empty ones, and with neighbours joined."""
+    firsts, lengths = firsts[lengths > 0], lengths[lengths > 0]
+    if not len(firsts):
+        return np.zeros(1, np.int64), np.zeros(1, np.int64)
+    begins = np.flatnonzero(np.concatenate([[True], firsts[1:] != (firsts + lengths)[:-1]]))
+    return firsts[begins], np.add.reduceat(lengths, begins)
+
+
+def pad_or_trim(values: Tensor, lengths: Counts, wanted: Counts) -> Tensor:
+    """Pad every run with zeros to its wanted length, or cut every run to it.
+
+    >>> pad_or_trim(torch.tensor([1, 2, 3]), (1, 2), (2, 2))
+    tensor([1, 0, 2, 3])
+    """
+    if lengths == wanted:
         return values
-    missing = max(new - old for old, new in zip(lengths, wanted, strict=True))
-    zeros = values.new_zeros(*values.shape[:-1], max(missing, 0))
-    pieces = []
-    for run, new in zip(values.split_with_sizes(lengths, -1), wanted, strict=True):
-        old = run.shape[-1]
-        pieces += [run, zeros[..., : new - old]] if new > old else [run[..., :new]]
-    return joined(pieces)
+    if sum(wanted) < sum(lengths):
+        return _heads(lengths, wanted, values.device).read(values)
+    return _heads(wanted, lengths, values.device).spread(values, sum(wanted))
 
 
-def for_each_entry(numbers: Sequence[int], lengths: Sequence[int], device: torch.device) -> Any:
-    """Each run's number, as often as the run is long. For one run it stays a number.
+@lru_cache(maxsize=1024)
+def _heads(lengths: Counts, heads: Counts, device: torch.device) -> Runs:
+    return Runs(starts(lengths), heads, device)
 
-    >>> for_each_entry([7, 9], [1, 2], torch.device("cpu"))
+
+def add_in_order(totals: Tensor, places: Tensor, values: Tensor) -> Tensor:
+    """Add the replicas' sparse vectors, which are the rows of `places` and `values`."""
+    if totals.is_cpu:
+        return totals.index_add_(0, places.flatten(), values.flatten())
+    # A GPU adds in any order. One replica's places are distinct, so taking turns fixes the order.
+    for row_places, row_values in zip(places, values, strict=True):
+        totals.index_add_(0, row_places, row_values)
+    return totals
+
+
+def starts(lengths: Sequence[int]) -> Counts:
+    return (0, *accumulate(lengths[:-1]))
+
+
+def for_each_entry(numbers: Counts, lengths: Counts, device: torch.device) -> Tensor:
+    """Each run's number, as often as the run is long. For one run it is left to broadcasting.
+
+    >>> for_each_entry((7, 9), (1, 2), torch.device("cpu"))
     tensor([7, 9, 9])
     """
+    each = on_device(numbers, device)
     if len(numbers) == 1:
-        return numbers[0]
-    each, repeats = upload(np.array([numbers, lengths], np.int64), device)
-    return each.repeat_interleave(repeats, output_size=sum(lengths))
+        return each
+    return each.repeat_interleave(on_device(lengths, device), output_size=sum(lengths))
+
+
+@lru_cache(maxsize=4096)
+def on_device(numbers: Counts, device: torch.device) -> Tensor:
+    return upload(np.array(numbers, np.int64), device)
 
 
 def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """Without making the host wait for the device."""
+    """Copy them to the device without making the host wait for it."""
     tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
     source = tensor.pin_memory() if device.type == "cuda" else tensor
     return torch.empty(source.shape, dtype=source.dtype, device=device).copy_(

@@ -1,143 +1,165 @@
-"""Cuts shards into blocks, and groups equal blocks into slabs."""
+"""The table of DeMo's tiles, which is laid out once and which every kernel walks."""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from detonation.kernels.runs import upload
+from detonation.kernels.bases import Basis
+from detonation.kernels.runs import Counts, upload
 
-SIDE = 64  # Of the tiles that the compiled kernels transform: DeMo's default.
+# The columns of a table of tiles.
+CORNER = 0  # The flat index of the tile's first element.
+STRIDE = 1  # From one of its rows to the next.
+HEIGHT, WIDTH = 2, 3
+HELD = 4  # Where its coefficients start in the momentum.
+SENT = 5  # Where its kept coefficients start, among all that are kept.
+KEEP = 6  # How many it keeps.
+PART = 7  # The position of its tensor in the bundle.
+BAND = 8  # The flat index at which its row of tiles starts.
 
 
-@dataclass(frozen=True)
-class Slab:
-    """A rectangle of `down` x `across` blocks, each `height` x `width`."""
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Some rows of a table of tiles, which together cover a `span` of consecutive elements."""
 
-    down: int
-    across: int
-    height: int
-    width: int
-    corner: int  # The flat index of its first element.
-    columns: int  # Of the matrix that it is in.
-    keep: int  # Coefficients sent from each block.
-    held: slice  # Its coefficients, among all.
-    sent: slice  # Its kept coefficients, among all that are kept.
+    table: np.ndarray
+    span: slice
 
     @property
-    def blocks(self) -> int:
-        return self.down * self.across
-
-    def window(self, tensor: Tensor) -> Tensor:
-        """This slab of a contiguous tensor of elements, as a matrix."""
-        shape = (self.down * self.height, self.across * self.width)
-        return tensor.as_strided(shape, (self.columns, 1), tensor.storage_offset() + self.corner)
-
-    def tiles(self, tensor: Tensor) -> Tensor:
-        """The same, as (down, across, height, width)."""
-        return tensor.as_strided(
-            (self.down, self.across, self.height, self.width),
-            (self.height * self.columns, self.width, self.columns, 1),
-            tensor.storage_offset() + self.corner,
-        )
-
-    def as_matrix(self, blocks: Tensor) -> Tensor:
-        """Blocks that follow one another, in the shape of `window`."""
-        tiles = blocks.view(self.down, self.across, self.height, self.width)
-        return tiles.transpose(1, 2).reshape(self.down * self.height, -1)
-
-    def coefficients(self, held: Tensor) -> Tensor:
-        """This slab's part of the coefficients, with a row for each block."""
-        size = self.height * self.width
-        start = held.storage_offset() + self.held.start
-        return held.as_strided((self.blocks, size), (size, 1), start)
+    def size(self) -> int:
+        return self.span.stop - self.span.start
 
 
 @dataclass(frozen=True, eq=False)
 class Tiling:
-    """Of shards that follow one another in a vector. Coefficients are held block after block."""
+    """The tiles of tensors that follow one another in a vector.
 
-    slabs: tuple[Slab, ...]
-    counts: tuple[int, ...]  # For each shard, the coefficients in its message.
-    largest_blocks: tuple[int, ...]
+    Each shape is (matrices, rows, columns). In each matrix full tiles come first, then those of the
+    right edge, the bottom edge and the corner. Coefficients are held and sent in that order.
+
+    >>> tile(((130, 70),), 64, 32, False, 2**18).table[:, HEIGHT : WIDTH + 1].tolist()
+    [[64, 64], [64, 64], [64, 6], [64, 6], [2, 64], [2, 6]]
+    """
+
+    shapes: tuple[tuple[int, int, int], ...]
     chunk: int
     topk: int
+    batch_size: int  # In elements. It bounds the temporary memory of a large tensor.
+
+    @cached_property
+    def sizes(self) -> Counts:
+        return tuple(map(math.prod, self.shapes))
+
+    @cached_property
+    def counts(self) -> Counts:
+        """The coefficients in each tensor's message. A dry run needs these, and no table."""
+        return tuple(n * self._kept_of(rows, columns) for n, rows, columns in self.shapes)
+
+    @cached_property
+    def largest_tiles(self) -> Counts:
+        """The elements of each tensor's largest tile."""
+        return tuple(min(r, self.chunk) * min(c, self.chunk) for _, r, c in self.shapes)
 
     @cached_property
     def kept(self) -> int:
         return sum(self.counts)
 
     @cached_property
-    def size(self) -> int:
-        return self.slabs[-1].held.stop if self.slabs else 0
+    def table(self) -> np.ndarray:
+        """A row of int32 for each tile."""
+        tables, origin = [np.empty((0, BAND + 1), np.int64)], 0
+        for part, (matrices, rows, columns) in enumerate(self.shapes):
+            for _ in range(matrices):
+                for region in self._regions(rows, columns):
+                    tables.append(_region_table(origin, columns, part, *region))
+                origin += rows * columns
+        table = np.concatenate(tables)
+        sizes = table[:, HEIGHT] * table[:, WIDTH]
+        table[:, KEEP] = keeps = sizes.clip(max=min(self.topk, self.chunk**2))
+        table[:, HELD], table[:, SENT] = sizes.cumsum() - sizes, keeps.cumsum() - keeps
+        return table.astype(np.int32)
 
     @cached_property
-    def blocks(self) -> np.ndarray:
-        """A row for each: corner, columns, height, width, first held, first sent, keep."""
-        rows = [np.empty((0, 7), np.int32)]
-        for s in self.slabs:
-            n = np.arange(s.blocks)
-            corner = s.corner + n // s.across * s.height * s.columns + n % s.across * s.width
-            held, sent = s.held.start + n * s.height * s.width, s.sent.start + n * s.keep
-            fields = np.broadcast_arrays(corner, s.columns, s.height, s.width, held, sent, s.keep)
-            rows.append(np.stack(fields, axis=1).astype(np.int32))
-        return np.concatenate(rows)
-
-    def alone(self, slab: Slab) -> "Tiling":
-        """The tiling of `slab.window`, as a matrix of its own."""
-        shape = (slab.down * slab.height, slab.across * slab.width)
-        return tile((shape,), self.chunk, self.topk, False, math.prod(shape))
+    def batches(self) -> list[Batch]:
+        """The table in pieces of about `batch_size` elements. A bundle is always one piece."""
+        numbers = self.table[:, BAND] // self.batch_size
+        order = numbers.argsort(kind="stable")
+        tables = np.split(self.table[order], np.flatnonzero(np.diff(numbers[order])) + 1)
+        return [Batch(table, _span(table)) for table in tables if len(table)]
 
     def places(self, indices: Tensor) -> Tensor:
-        """Where kept coefficients are held, given their indices inside their blocks."""
-        *_, held, _, keep = blocks_on(self, indices.device).T
-        return held.repeat_interleave(keep, output_size=self.kept) + indices
+        """Where kept coefficients are held, given their indices inside their tiles."""
+        held, keeps = self._held_and_keeps(indices.device)
+        return held.repeat_interleave(keeps, output_size=self.kept).add_(indices)
+
+    @lru_cache(maxsize=1024)  # noqa: B019 (`tile` keeps tilings alive anyway)
+    def _held_and_keeps(self, device: torch.device) -> tuple[Tensor, ...]:
+        return upload(self.table[:, [HELD, KEEP]].T.astype(np.int64, order="C"), device).unbind()
+
+    def _kept_of(self, rows: int, columns: int) -> int:
+        return sum(
+            down.tiles * across.tiles * min(self.topk, down.length * across.length)
+            for down, across in self._regions(rows, columns)
+        )
+
+    def _regions(self, rows: int, columns: int) -> list[tuple["_Extent", "_Extent"]]:
+        """A matrix has up to four rectangles of equal tiles."""
+        return list(product(_extents(rows, self.chunk), _extents(columns, self.chunk)))
 
 
-@lru_cache(maxsize=1024)
-def blocks_on(tiling: Tiling, device: torch.device) -> Tensor:
-    return upload(tiling.blocks, device)
+class SparseCoefficients(NamedTuple):
+    """The replicas' kept coefficients. `indices`, which count inside a tile, and `values` have a
+    row for each replica. A coefficient's average is over its senders, or over all replicas."""
+
+    tiling: Tiling
+    basis: Basis
+    indices: Tensor
+    values: Tensor
+    by_senders: bool
 
 
 @lru_cache(maxsize=4096)
 def tile(
-    shapes: tuple[tuple[int, ...], ...], chunk: int, topk: int, flat: bool, slab_size: int
+    shapes: tuple[tuple[int, ...], ...], chunk: int, topk: int, flat: bool, batch_size: int
 ) -> Tiling:
-    """Each shape is a matrix's or a stack's. In each matrix full tiles come first, then the right
-    edge, the bottom edge and the corner.
-
-    >>> [(s.blocks, s.height, s.width) for s in tile(((130, 70),), 64, 32, False, 2**18).slabs]
-    [(2, 64, 64), (2, 64, 6), (1, 2, 64), (1, 2, 6)]
-    """
-    slabs: list[Slab] = []
-    counts, largest_blocks = [], []
-    held = sent = 0
-    for shape in shapes:
-        count, rows, columns = (1, 1, math.prod(shape)) if flat else (1, *shape)[-3:]
-        origin, sent_before = held, sent
-        bands = product(range(count), _bands(rows, chunk), _bands(columns, chunk))
-        for matrix, (top, all_down, height), (left, all_across, width) in bands:
-            size, keep = height * width, min(topk, height * width)
-            step_across = min(all_across, max(1, slab_size // size))
-            step_down = max(1, slab_size // (size * all_across))
-            corners = product(range(0, all_down, step_down), range(0, all_across, step_across))
-            for row, column in corners:
-                down, across = min(step_down, all_down - row), min(step_across, all_across - column)
-                above = matrix * rows + top + row * height
-                corner = origin + above * columns + left + column * width
-                own = slice(held, held := held + down * across * size)
-                kept = slice(sent, sent := sent + down * across * keep)
-                slabs.append(Slab(down, across, height, width, corner, columns, keep, own, kept))
-        counts.append(sent - sent_before)
-        largest_blocks.append(min(rows, chunk) * min(columns, chunk))
-    return Tiling(tuple(slabs), tuple(counts), tuple(largest_blocks), chunk, topk)
+    """The tiling of matrices, or stacks of them. If it is `flat`, each is viewed as one row."""
+    stacks = [(1, 1, math.prod(shape)) if flat else (1, *shape)[-3:] for shape in shapes]
+    return Tiling(tuple((n, rows, columns) for n, rows, columns in stacks), chunk, topk, batch_size)
 
 
-def _bands(length: int, chunk: int) -> list[tuple[int, int, int]]:
-    """(start, blocks, block length) of the full blocks along an axis, and of the edge."""
+class _Extent(NamedTuple):
+    """Along one axis, `tiles` of one `length` from `start` on."""
+
+    start: int
+    tiles: int
+    length: int
+
+
+def _extents(length: int, chunk: int) -> list[_Extent]:
     full, edge = divmod(length, chunk)
-    return [band for band in ((0, full, chunk), (full * chunk, 1, edge)) if band[1] and band[2]]
+    both = _Extent(0, full, chunk), _Extent(full * chunk, 1, edge)
+    return [extent for extent in both if extent.tiles and extent.length]
+
+
+def _region_table(
+    origin: int, stride: int, part: int, down: _Extent, across: _Extent
+) -> np.ndarray:
+    row, column = np.divmod(np.arange(down.tiles * across.tiles), across.tiles)
+    table = np.zeros((len(row), BAND + 1), np.int64)
+    bands = origin + (down.start + row * down.length) * stride
+    table[:, CORNER] = bands + across.start + column * across.length
+    # A tile of one row is a run of elements by itself, so a long vector can be cut anywhere.
+    table[:, BAND] = bands if down.length > 1 else table[:, CORNER]
+    table[:, [STRIDE, HEIGHT, WIDTH, PART]] = stride, down.length, across.length, part
+    return table
+
+
+def _span(table: np.ndarray) -> slice:
+    start = int(table[:, CORNER].min())
+    return slice(start, start + int((table[:, HEIGHT] * table[:, WIDTH]).sum()))

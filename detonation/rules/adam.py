@@ -8,7 +8,6 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from detonation.core.checks import flag, number, two_decays
 from detonation.core.descent import Rate
@@ -86,9 +85,9 @@ class AdamW(TwoMoments):
     ) -> None:
         # torch's own correction knows one age only, so it is given no work.
         (ms, vs), (gain, eps) = states, self._corrected(ages)
-        adamw(
+        # The functional `adamw` would regroup the lists and add to every count, at twice the cost.
+        torch._fused_adamw_(
             *(xs, gs, ms, vs, [], [_forever(xs[0].device)] * len(xs)),
-            fused=True,
             lr=rate.lr * gain,
             beta1=self.betas[0],
             beta2=self.betas[1],

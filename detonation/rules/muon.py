@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from detonation.core.checks import number, whole_number
@@ -55,15 +56,25 @@ class Muon(Rule):
         return heavy_ball(g, states[0], self.momentum, nesterov=True)
 
     def on_whole_matrix(self, direction: Tensor) -> Tensor:
-        x = direction.flatten(1) if direction.dim() > 1 else direction[None]
-        rows, columns = x.shape
-        x = x / (x.double().norm() + 1e-7).to(x.dtype)  # A float32 sum of squares can overflow.
-        x = x.T if rows > columns else x
+        return self._orthogonalise(direction[None])[0]
+
+    def _on_equal_matrices(self, stack: Tensor) -> Tensor:
+        if type(self).on_whole_matrix is not Muon.on_whole_matrix:  # A subclass has its own.
+            return super()._on_equal_matrices(stack)
+        return self._orthogonalise(stack)
+
+    def _orthogonalise(self, stack: Tensor) -> Tensor:
+        x = stack.flatten(2) if stack.dim() > 2 else stack[:, None]
+        _, rows, columns = x.shape
+        # A float32 sum of squares can overflow.
+        norms = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True, dtype=torch.float64)
+        x = x / (norms + 1e-7).to(x.dtype)
+        x = x.mT if rows > columns else x
         for _ in range(self.steps):
-            gram = x @ x.T
-            x = x.addmm(gram.addmm(gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
-        x = x.T * math.sqrt(rows / columns) if rows > columns else x
-        return x.reshape(direction.shape)
+            gram = x.bmm(x.mT)
+            x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+        x = x.mT * math.sqrt(rows / columns) if rows > columns else x
+        return x.reshape(stack.shape)
 
     def flops(self, shape: tuple[int, ...]) -> float:
         short, long = sorted((shape[0], math.prod(shape[1:])))

@@ -1,30 +1,32 @@
 """Algorithm 1 of DeToNATION (arXiv 2502.06728): send part of the momentum, and keep the rest."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from detonation.core.checks import number
+from detonation.core.descent import Rate
 from detonation.core.exchange import Exchange
+from detonation.core.layout import flatten
 from detonation.core.options import Range
 from detonation.core.rule import Rule, RuleInput
 from detonation.core.scheme import wire_option
 from detonation.core.shard import Shard
-from detonation.core.signals import Signal, Sparse
+from detonation.core.signals import Compressed, Signal, to_dense
 from detonation.core.state import State
 from detonation.core.wire import Wire
-from detonation.kernels.runs import for_each_entry, joined, refit, starts
+from detonation.kernels.runs import Counts, add_in_order, for_each_entry, pad_or_trim, starts
 from detonation.schemes.every_step import EveryStep
 from detonation.wires.sparse import SparseMessage
 
 LARGEST_BOOST = 12.0
 
-Selection = tuple[Tensor, list[int]]  # One tensor's indices after another's, and how many each has.
+Selection = tuple[Tensor, Counts]  # One tensor's indices after another's, and how many each has.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,9 +56,9 @@ class Compressor(EveryStep):
     def tunable(self) -> Mapping[str, Range]:
         return {"beta": Range(0.5, 0.9999, "decay"), "alpha": Range(0.1, 1.0)}
 
-    def _backlog(self, shard: Shard, g: Tensor) -> Tensor:
-        held = [own.declared["momentum"].export(own.state["momentum"]) for own in shard.parts]
-        return g + self.beta * shard.flatten(held)
+    def _backlog(self, shard: Shard, g: Signal) -> Tensor:
+        held = [part.declared["momentum"].export(part.state["momentum"]) for part in shard.parts]
+        return to_dense(g, shard) + self.beta * to_dense(held, shard)
 
     def _rule_input(self) -> RuleInput:
         return RuleInput(boost=boost(getattr(self, "fraction", 1.0)))
@@ -105,52 +107,49 @@ class Selector(Compressor):
         `tensor`.
         """
 
-    def combine(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
+    def combine(self, shard: Shard, g: Signal, step: int) -> Exchange[Signal]:
         momentum, wire = shard.state["momentum"].view(-1), self._wire
-        counts = list(map(self._checked_count, shard.sizes))
-        # A dry run needs only sizes, so `select` is free to look at values.
-        chosen = shard.compute(partial(self._accumulate_and_select, shard, g, step, counts))
-        del g  # A bundle's is a copy, which need not wait with the message.
-        indices, found = chosen or (momentum.new_zeros(sum(counts), dtype=torch.int64), counts)
+        torch.add(flatten(to_dense(g, shard)), momentum, alpha=self.beta, out=momentum)
+        del g  # It may be a copy, which need not wait with the message.
+        counts = self._counts(shard.sizes)
+        if shard.is_traced or not any(counts):  # Only sizes matter, so `select` may read values.
+            indices, found = momentum.new_zeros(sum(counts), dtype=torch.int64), counts
+        else:
+            indices, found = self._select_all(shard, step, counts)
         places = _places(shard, indices, found)
-        values = shard.compute(partial(self._take, momentum, places), like=(sum(counts),))
+        values = momentum.index_select(0, places)
+        momentum.index_copy_(0, places, values * (1 - self.alpha))
         if self.shared:
-            sent = refit(values, found, counts)
+            sent = pad_or_trim(values, found, counts)
             dropped = torch.zeros_like(sent) if wire.keeps_error else None
             exchange = wire.mean(shard, sent, dropped, zero_copy=True, counts=counts)
-            del chosen, indices, values, sent
-            average = yield from exchange
-            signal: Signal = Sparse(places, refit(average, counts, found))
+            del indices, values, sent
+            average = pad_or_trim((yield from exchange), counts, found)
+            signal: Signal = _SparseMean(shard, places, average)
         else:
             message = SparseMessage(indices, values, counts, shard.sizes, wire)
             gathered, dropped = (yield from message.gather()), message.dropped
-            merge = partial(self._merge, shard, message, gathered, counts)
-            signal = shard.compute(merge, like=shard.shape, once="merge")
+            signal = shard.once("merge", partial(_merge, shard, message, gathered, counts))
         if dropped is not None:
-            momentum.index_add_(0, places, refit(dropped, counts, found), alpha=self.alpha)
+            momentum.index_add_(0, places, pad_or_trim(dropped, counts, found), alpha=self.alpha)
         return signal
 
-    def _checked_count(self, size: int) -> int:
-        count = self.count(size) if size else 0
-        if not 0 <= count <= size:
-            raise ValueError(f"{type(self).__name__}.count({size}) gave {count}")
-        return count
+    @cached_property
+    def _known_counts(self) -> dict[Counts, Counts]:
+        return {}
 
-    def _accumulate_and_select(
-        self, shard: Shard, g: Tensor, step: int, counts: list[int]
-    ) -> Selection | None:
-        momentum = shard.state["momentum"]
-        torch.add(g, momentum, alpha=self.beta, out=momentum)
-        return self._select_all(shard, step, counts) if any(counts) else None
+    def _counts(self, sizes: Counts) -> Counts:
+        if sizes not in self._known_counts:
+            counts = tuple(self.count(size) if size else 0 for size in sizes)
+            for size, count in zip(sizes, counts, strict=True):
+                if not 0 <= count <= size:
+                    raise ValueError(f"{type(self).__name__}.count({size}) gave {count}")
+            self._known_counts[sizes] = counts
+        return self._known_counts[sizes]
 
-    def _take(self, momentum: Tensor, places: Tensor) -> Tensor:
-        values = momentum.index_select(0, places)
-        momentum.index_copy_(0, places, values * (1 - self.alpha))
-        return values
-
-    def _select_all(self, shard: Shard, step: int, counts: list[int]) -> Selection:
-        runs = [self._select(own, step, n) for own, n in zip(shard.parts, counts, strict=True)]
-        return joined(runs), [len(run) for run in runs]
+    def _select_all(self, shard: Shard, step: int, counts: Counts) -> Selection:
+        runs = [self._select(part, step, n) for part, n in zip(shard.parts, counts, strict=True)]
+        return torch.cat(runs), tuple(map(len, runs))
 
     def _select(self, shard: Shard, step: int, count: int) -> Tensor:
         momentum = shard.state["momentum"].view(-1)
@@ -165,19 +164,36 @@ class Selector(Compressor):
             )
         return indices.long()
 
-    def _merge(
-        self, shard: Shard, message: SparseMessage, gathered: Tensor, counts: list[int]
-    ) -> Tensor:
-        total = shard.zeros()
-        if any(counts):
-            indices, values = message.read(gathered)
-            places = _places(shard, indices, counts)
-            for own_places, own_values in zip(places, values.to(total.dtype), strict=True):
-                total.view(-1).index_add_(0, own_places, own_values)
-        return total.div_(shard.replicas)
+
+class _SparseMean(Compressed):
+    """A mean that has `values` at distinct `places`, and is zero elsewhere."""
+
+    def __init__(self, shard: Shard, places: Tensor, values: Tensor) -> None:
+        self._size, self._places, self._values = sum(shard.sizes), places, values
+
+    def pieces(self) -> Iterator[Tensor]:
+        yield self._values.new_zeros(self._size).index_copy_(0, self._places, self._values)
+
+    def move(self, rule: Rule, xs: Sequence[Tensor], rates: Sequence[Rate]) -> bool:
+        if len(xs) > 1:  # A bundle's weights lie apart, and each would take its own operation.
+            return False
+        (x,), (rate,) = xs, rates
+        if len(self._values) and (direction := rule.direction(self._values, [], [])) is not None:
+            if rate.weight_decay:
+                x.mul_(rate.fading)
+            x.index_add_(0, self._places, direction.to(x.dtype), alpha=-rate.lr)
+        return bool(len(self._values))
 
 
-def _places(shard: Shard, indices: Tensor, found: list[int]) -> Tensor:
+def _merge(shard: Shard, message: SparseMessage, gathered: Tensor, counts: Counts) -> Tensor:
+    total = shard.zeros()
+    if any(counts) and not shard.is_traced:
+        indices, values = message.read(gathered)
+        add_in_order(total.view(-1), _places(shard, indices, counts), values.to(total.dtype))
+    return total.div_(shard.replicas)
+
+
+def _places(shard: Shard, indices: Tensor, found: Counts) -> Tensor:
     """Indices into the parts of a bundle, as indices into the bundle."""
     if len(found) == 1:
         return indices

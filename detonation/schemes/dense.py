@@ -3,12 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from detonation.core.exchange import Exchange
 from detonation.core.scheme import wire_option
 from detonation.core.shard import Shard
-from detonation.core.signals import Signal
+from detonation.core.signals import Signal, to_dense
 from detonation.core.state import State
 from detonation.core.wire import Wire
 from detonation.schemes.every_step import EveryStep
@@ -39,9 +37,9 @@ class Full(EveryStep):
     def own_states(self, shard: Shard) -> Mapping[str, State]:
         return {"error": State()} if self._wire.keeps_error else {}
 
-    def combine(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
+    def combine(self, shard: Shard, g: Signal, step: int) -> Exchange[Signal]:
         error = shard.state["error"] if self._wire.keeps_error else None
-        return self._wire.mean(shard, g, error, zero_copy=True)
+        return self._wire.mean(shard, to_dense(g, shard), error, zero_copy=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,9 +57,9 @@ class NoSync(EveryStep):
 
     weights_are = "own"
 
-    def combine(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
+    def combine(self, shard: Shard, g: Signal, step: int) -> Exchange[Signal]:
         yield from ()
         return g
 
-    def _backlog(self, shard: Shard, g: Tensor) -> None:
+    def _backlog(self, shard: Shard, g: Signal) -> None:
         return None

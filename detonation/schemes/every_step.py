@@ -34,15 +34,15 @@ class EveryStep(Scheme):
         self._check("update", part, Rule)
 
     @abstractmethod
-    def combine(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
+    def combine(self, shard: Shard, g: Signal, step: int) -> Exchange[Signal]:
         """What the replicas agree on, given this replica's `g`."""
 
-    def _backlog(self, shard: Shard, g: Tensor) -> Tensor | None:
+    def _backlog(self, shard: Shard, g: Signal) -> Tensor | None:
         """All that `combine` would send of `g` and its states if it compressed nothing."""
-        return g + shard.state.get("error", 0)
+        return to_dense(g, shard) + shard.state.get("error", 0)
 
-    def combine_and_note(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
-        """`combine`, with a note of what it dropped if a simulated run asks for one."""
+    def combine_and_note(self, shard: Shard, g: Signal, step: int) -> Exchange[Signal]:
+        """`combine`, with a note of what it dropped if the shard asks for `notes`."""
         if shard.parts[0].notes is None or (backlog := self._backlog(shard, g)) is None:
             return self.combine(shard, g, step)
         return _noted(self.combine(shard, g, step), backlog, shard)
@@ -58,9 +58,8 @@ class EveryStep(Scheme):
         }
 
     def stages(self, sizes: Sequence[int]) -> list[Stage]:
-        whole = self._rule.needs_whole_matrix
-        dense, bundled = whole or not self.compresses, self.takes_bundles and not whole
-        return [Stage(self._step, name="gradient", dense=dense, bundled=bundled)]
+        dense = self._rule.needs_whole_matrix or not self.compresses
+        return [Stage(self._step, name="gradient", dense=dense, bundled=self.takes_bundles)]
 
     @property
     def default_lr(self) -> float:
@@ -81,14 +80,14 @@ class EveryStep(Scheme):
         return resolve(getattr(self, "wire", "fp32"), Wire)
 
     def _step(self, shard: Shard, step: int) -> Exchange[None]:
-        average = yield from self.combine_and_note(shard, shard.gradient, step)
+        average = yield from self.combine_and_note(shard, shard.gradients, step)
         yield from self._rule.descend(shard, average, "update")
 
 
 def _noted(exchange: Exchange[Signal], backlog: Tensor, shard: Shard) -> Exchange[Signal]:
     signal = yield from exchange
-    arrived = to_dense(signal, shard)
-    for own, *pair in zip(shard.parts, shard.split(backlog), shard.split(arrived), strict=True):
-        if own.notes is not None:
-            own.notes.append((pair[0], pair[1]))
+    pairs = zip(shard.unflatten(backlog), shard.unflatten(to_dense(signal, shard)), strict=True)
+    for each, pair in zip(shard.parts, pairs, strict=True):
+        if each.notes is not None:
+            each.notes.append(pair)
     return signal

@@ -8,7 +8,7 @@ from detonation.core.checks import whole_number
 from detonation.core.exchange import Exchange
 from detonation.core.rule import Rule
 from detonation.core.shard import Shard
-from detonation.core.signals import Signal
+from detonation.core.signals import Signal, to_dense
 from detonation.core.text import resolve
 from detonation.core.wire import Wire
 from detonation.kernels.randomness import partners
@@ -60,11 +60,11 @@ class Gossip(DiLoCo):
 
     def _exchange(self, shard: Shard) -> Exchange[Signal]:
         partner = partners(f"gossip,{self.seed},{shard.age}", shard.replicas)[shard.replica]
-        x = shard.flatten(shard.weights)
+        x = to_dense(shard.weights, shard)
         progress = shard.state["anchor"] - x
-        own, theirs = yield from resolve(self.wire, Wire).swap(shard, x, partner)
+        ours, theirs = yield from resolve(self.wire, Wire).swap(shard, x, partner)
         # Both sides move by the same rounded difference, so the pair's sum loses nothing.
-        return progress.add_(own - theirs, alpha=0.5)
+        return progress.add_(ours - theirs, alpha=0.5)
 
     @cached_property
     def _averager(self) -> NoSync:

@@ -88,11 +88,11 @@ class LocalSteps(Scheme):
         }
 
     def stages(self, sizes: Sequence[int]) -> list[Stage]:
-        inner, sync, bundled = [], [], not self._inner_rule.needs_whole_matrix
+        inner, sync = [], []
         for fragment, members in enumerate(deal_fragments(sizes, self.fragments)):
             offset = fragment * self.period // self.fragments
             step = partial(self._inner_step, offset)
-            inner.append(Stage(step, name="inner step", members=members, bundled=bundled))
+            inner.append(Stage(step, name="inner step", members=members, bundled=True))
             for stage in self._sync_stages:
                 first = (
                     (offset % stage.period or stage.period) - self._clock(0) + (stage.first or 0)
@@ -131,12 +131,12 @@ class LocalSteps(Scheme):
             if isinstance(period, int)
         ]
         whole = self._outer_rule.needs_whole_matrix
-        outer = partial(Stage, period=self.period, bundled=not whole)
+        outer = partial(Stage, period=self.period, bundled=True)
         if "reset" in self._state_periods.values():
             stages.append(Stage(self._reset, self.period, name="reset", bundled=True))
         dense = whole or not self._averager.compresses
         delay = self.period if self.eager else self.delay
-        turn = outer(self._take_turn, delay=delay, name="parameters", dense=dense)
+        turn = outer(self._outer_sync, delay=delay, name="parameters", dense=dense)
         if self.eager:
             return [*stages, outer(self._land_eagerly, name="landing"), turn]
         landing = outer(self._land_pending, first=self.delay, name="landing")
@@ -157,30 +157,30 @@ class LocalSteps(Scheme):
             if period == "reset":
                 shard.state[name].zero_()
 
-    def _take_turn(self, shard: Shard, step: int) -> Exchange[None]:
+    def _outer_sync(self, shard: Shard, step: int) -> Exchange[None]:
         average = yield from self._exchange(shard)
         if "pending" in shard.state:
             shard.state["pending"] = to_dense(average, shard)
         else:
-            yield from self._land(shard, average)
+            yield from self._apply_outer_step(shard, average)
 
     def _exchange(self, shard: Shard) -> Exchange[Signal]:
-        progress = shard.state["previous"] if self.eager else _progress(shard)
+        progress = shard.state["previous"] if self.eager else _pseudo_gradient(shard)
         # Selectors count rounds. Counting steps, a stride that divides the period would stick.
         return self._averager.combine_and_note(shard, progress, shard.age)
 
     def _land_eagerly(self, shard: Shard, step: int) -> Exchange[None]:
         """The last round's mean, with this replica's share in it brought up to date."""
-        state, progress = shard.state, _progress(shard)
+        state, progress = shard.state, _pseudo_gradient(shard)
         estimate = (progress - state["previous"]).div_(shard.replicas).add_(state["pending"])
         state["previous"] = progress
-        return self._land(shard, estimate)
+        return self._apply_outer_step(shard, estimate)
 
     def _land_pending(self, shard: Shard, step: int) -> Exchange[None]:
-        yield from self._land(shard, shard.state["pending"])
+        yield from self._apply_outer_step(shard, shard.state["pending"])
         shard.state["pending"].zero_()
 
-    def _land(self, shard: Shard, average: Signal) -> Exchange[None]:
+    def _apply_outer_step(self, shard: Shard, average: Signal) -> Exchange[None]:
         anchor = shard.state["anchor"]
         yield from self._outer_rule.descend(shard, average, "outer", x=anchor, lr=self.outer_lr)
         if self.mix:
@@ -216,8 +216,8 @@ class LocalSteps(Scheme):
         return replace(compressor, wire=self.wire) if compressor.wire == "fp32" else compressor
 
 
-def _progress(shard: Shard) -> Tensor:
-    return shard.state["anchor"] - shard.flatten(shard.weights)
+def _pseudo_gradient(shard: Shard) -> Tensor:
+    return shard.state["anchor"] - to_dense(shard.weights, shard)
 
 
 def _average_state(name: str, wire: Wire, shard: Shard, step: int) -> Exchange[None]:

@@ -13,7 +13,7 @@ from detonation.core.checks import whole_number
 from detonation.core.exchange import Exchange
 from detonation.core.scheme import wire_option
 from detonation.core.shard import Shard
-from detonation.core.signals import Signal
+from detonation.core.signals import Signal, to_dense
 from detonation.core.state import State
 from detonation.core.wire import Wire
 from detonation.kernels.randomness import gaussian
@@ -65,19 +65,20 @@ class PowerSGD(EveryStep):
         )
         return {"error": State(), "factor": factor}
 
-    def combine(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
+    def combine(self, shard: Shard, g: Signal, step: int) -> Exchange[Signal]:
         def mean(values: Tensor) -> Exchange[Tensor]:
             # What the wire drops of a factor stays in M - P Q^T.
             unkept = torch.zeros_like(values) if self._wire.keeps_error else None
             return self._wire.mean(shard, values, unkept, zero_copy=True)
 
+        g = to_dense(g, shard)
         if "factor" not in shard.state:
             return (yield from self._wire.mean(shard, g, shard.state.get("error"), zero_copy=True))
         factor, m = shard.state["factor"], shard.state["error"].add_(g).view(shard.layout.matrices)
         sketch = yield from mean(m @ factor)
-        p = shard.compute(lambda: _orthonormalise(sketch), like=sketch.shape, once="p")
+        p = shard.once("p", lambda: _orthonormalise(sketch))
         q = yield from mean(m.mT @ p)
-        average = shard.compute(lambda: p @ q.mT, like=m.shape, once="average")
+        average = shard.once("average", lambda: p @ q.mT)
         m.sub_(average)
         norms = q.double().norm(dim=-2, keepdim=True)
         factor.copy_(torch.where(norms > 0, q / norms, factor))
@@ -86,8 +87,10 @@ class PowerSGD(EveryStep):
 
 def _orthonormalise(matrix: Tensor) -> Tensor:
     """Gram-Schmidt that zeroes dependent columns, where QR would invent directions for them."""
+    if matrix.is_meta:
+        return matrix
     if matrix.dim() > 2:
-        return torch.stack([_orthonormalise(own) for own in matrix])
+        return torch.stack([_orthonormalise(each) for each in matrix])
     columns = matrix.T.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
     thresholds = DEPENDENT * columns.norm(dim=1)
     for number, column in enumerate(columns):

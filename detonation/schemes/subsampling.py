@@ -16,8 +16,8 @@ from detonation.core.scheme import LARGEST_SETTING, Knob
 from detonation.core.shard import Shard
 from detonation.core.text import is_ours
 from detonation.kernels import kernels_for
-from detonation.kernels.randomness import Draw, draw
-from detonation.kernels.runs import for_each_entry, starts
+from detonation.kernels.randomness import draw
+from detonation.kernels.runs import Counts, for_each_entry, starts
 from detonation.schemes.compressor import Selection, Selector, boost
 
 
@@ -33,13 +33,13 @@ class Subsample(Selector):
         super().__post_init__()
         self._check("fraction", number, "[1e-9, 1]")
 
-    def _select_all(self, shard: Shard, step: int, counts: list[int]) -> Selection:
+    def _select_all(self, shard: Shard, step: int, counts: Counts) -> Selection:
         select = self._select_together if is_ours(type(self)) else super()._select_all
         # Not for every shared selector: it would hide one that wrongly claims to be.
-        return shard.compute(partial(select, shard, step, counts), once="select")
+        return shard.once("select", partial(select, shard, step, counts))
 
     @abstractmethod
-    def _select_together(self, shard: Shard, step: int, counts: list[int]) -> Selection:
+    def _select_together(self, shard: Shard, step: int, counts: Counts) -> Selection:
         """What `select` gives for each part, with operations that do not grow with their number."""
 
 
@@ -71,15 +71,16 @@ class Random(Subsample):
         return -(-size * self._ratio.numerator // self._ratio.denominator)
 
     def select(self, momentum: Tensor, step: int, tensor: int) -> Tensor:
-        draws = [self._draw(len(momentum), step, tensor)]
+        draws = draw([self._key(step, tensor)], (len(momentum),), (self.count(len(momentum)),))
         return kernels_for(momentum).shuffle(draws, momentum.device)
 
-    def _select_together(self, shard: Shard, step: int, counts: list[int]) -> Selection:
-        draws = [self._draw(own.sizes[0], step, own.index) for own in shard.parts if own.sizes[0]]
+    def _select_together(self, shard: Shard, step: int, counts: Counts) -> Selection:
+        keys = [self._key(step, part.index) for part in shard.parts if part.sizes[0]]
+        draws = draw(keys, tuple(filter(None, shard.sizes)), tuple(filter(None, counts)))
         return kernels_for(shard.state["momentum"]).shuffle(draws, shard.device), counts
 
-    def _draw(self, size: int, step: int, tensor: int) -> Draw:
-        return draw(f"random,{self.seed},{step},{tensor}", size, self.count(size))
+    def _key(self, step: int, tensor: int) -> str:
+        return f"random,{self.seed},{step},{tensor}"
 
     def _rule_input(self) -> RuleInput:
         return RuleInput(boost=boost(self.fraction, power=2 / 3))
@@ -111,11 +112,11 @@ class Striding(Subsample):
         start = min(step % self._stride, len(momentum))
         return torch.arange(start, len(momentum), self._stride, device=momentum.device)
 
-    def _select_together(self, shard: Shard, step: int, counts: list[int]) -> Selection:
+    def _select_together(self, shard: Shard, step: int, counts: Counts) -> Selection:
         start, stride = step % self._stride, self._stride
-        found = [len(range(start, size, stride)) for size in shard.sizes]
-        origins = [start - stride * first for first in starts(found)]
-        steps = torch.arange(0, stride * sum(found), stride, device=shard.device)
+        found = tuple(len(range(start, size, stride)) for size in shard.sizes)
+        origins = tuple(-stride * first for first in starts(found))
+        steps = torch.arange(start, start + stride * sum(found), stride, device=shard.device)
         return steps.add_(for_each_entry(origins, found, shard.device)), found
 
     @property

@@ -1,13 +1,11 @@
 """SparseLoCo's wires: even bins around a message's mean, each of which stands for its own mean."""
 
-from collections.abc import Sequence
 from typing import ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from detonation.kernels.runs import for_each_entry, upload
+from detonation.kernels.runs import Counts, for_each_entry, on_device
 from detonation.wires.low_bit import LowBit
 
 SPAN = 6  # Of all the bins, in standard deviations.
@@ -19,9 +17,9 @@ class Codebook(LowBit):
     def table_length(self, count: int) -> int:
         return 2**self.bits if count else 0
 
-    def quantise(self, rows: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def quantise(self, rows: Tensor, counts: Counts) -> tuple[Tensor, Tensor]:
         bins, values = 2**self.bits, rows.double().flatten()  # A float32 square could overflow.
-        lengths = upload(np.tile([count for count in counts if count], len(rows)), rows.device)
+        lengths = on_device(tuple(filter(None, counts)) * len(rows), rows.device)
 
         def totals(terms: Tensor) -> Tensor:
             """One for each message. Unlike `index_add`, this repeats bit for bit on a GPU."""
@@ -39,9 +37,9 @@ class Codebook(LowBit):
         means = [totals(values * has) / totals(has).clamp_(min=1) for has in members]
         return codes.view(rows.shape), torch.stack(means, dim=1).float().view(len(rows), -1)
 
-    def look_up(self, codes: Tensor, tables: Tensor, counts: Sequence[int]) -> Tensor:
-        filled = [count for count in counts if count]
-        firsts = for_each_entry(range(0, tables.shape[1], 2**self.bits), filled, codes.device)
+    def look_up(self, codes: Tensor, tables: Tensor, counts: Counts) -> Tensor:
+        starts = tuple(range(0, tables.shape[1], 2**self.bits))
+        firsts = for_each_entry(starts, tuple(filter(None, counts)), codes.device)
         return tables.gather(1, codes.long().add_(firsts))
 
 

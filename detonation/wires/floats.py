@@ -1,15 +1,17 @@
 """Floating-point wires, whose values are summed as they travel."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from detonation.core.exchange import Collective, Exchange
+from detonation.core.layout import flatten
 from detonation.core.shard import Shard
-from detonation.core.wire import Wire
+from detonation.core.wire import Encoded, Wire
+from detonation.kernels.packing import typed
+from detonation.kernels.runs import Counts
 
 
 class Float(Wire):
@@ -22,31 +24,28 @@ class Float(Wire):
     def dtype(self) -> torch.dtype: ...
 
     def encode(self, values: Tensor) -> Tensor:
-        return self._clamp(values).to(self.dtype).view(torch.uint8)
+        return self._clamp(values).to(self.dtype).contiguous().view(torch.uint8)
 
     def decode(self, message: Tensor, count: int) -> Tensor:
-        return self.receive([message[None]], [count])[0]
+        return message.clone().view(self.dtype)  # The copy aligns the floats.
 
-    def send(self, values: Tensor, counts: Sequence[int]) -> tuple[Sequence[Tensor], None]:
-        return self.encode(values).split_with_sizes([n * self.dtype.itemsize for n in counts]), None
+    def encode_all(self, values: Tensor, counts: Counts) -> Encoded:
+        width = self.dtype.itemsize
+        return Encoded(self.encode(values), tuple(width * count for count in counts), None)
 
-    def receive(self, messages: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
-        # The copy also aligns the floats, which may start at any byte of a bucket.
-        aligned = torch.cat(list(messages), dim=1)
-        return aligned.view(-1).view(self.dtype).view(len(aligned), sum(counts))
+    def decode_all(self, rows: Tensor, counts: Counts, sizes: Counts) -> Tensor:
+        return typed(rows, self.dtype)
 
-    def _average(self, shard: Shard, values: Tensor, counts: Sequence[int]) -> Exchange[Tensor]:
-        def share() -> Tensor:  # Dividing first keeps a 16-bit sum finite.
-            return (self._clamp(values.reshape(-1)) / shard.replicas).to(self.dtype)
-
-        return _summed(shard.compute(share, like=(values.numel(),), dtype=self.dtype))
+    def _average(self, shard: Shard, values: Tensor, counts: Counts) -> Exchange[Tensor]:
+        # Dividing first keeps a 16-bit sum finite.
+        return _summed((self._clamp(flatten(values)) / shard.replicas).to(self.dtype))
 
     def _clamp(self, values: Tensor) -> Tensor:
         return values.clamp(-self.limit, self.limit) if self.limit else values
 
 
-def _summed(own: Tensor) -> Exchange[Tensor]:
-    return (yield Collective("all_reduce", own, zero_copy=True))
+def _summed(share: Tensor) -> Exchange[Tensor]:
+    return (yield Collective("all_reduce", share, zero_copy=True))
 
 
 class Fp32(Float):

@@ -1,12 +1,11 @@
 """The wires int8, int4 and int2: each value is a small multiple of its run's scale."""
 
-from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from detonation.kernels.runs import refit
+from detonation.kernels.runs import Counts, pad_or_trim
 from detonation.wires.low_bit import LowBit
 
 RUN = 64
@@ -19,27 +18,27 @@ class Integers(LowBit):
     def table_length(self, count: int) -> int:
         return -(-count // RUN)
 
-    def quantise(self, rows: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def quantise(self, rows: Tensor, counts: Counts) -> tuple[Tensor, Tensor]:
         padded, most = _in_whole_runs(counts), self._most
-        runs = refit(rows, counts, padded).unflatten(1, (-1, RUN))
+        runs = pad_or_trim(rows, counts, padded).unflatten(1, (-1, RUN))
         scales = runs.abs().amax(2).div_(most).to(self.table_dtype)
         is_nothing = scales < LEAST_SCALE
         multiples = runs.div_(scales.float().masked_fill_(is_nothing, 1)[..., None]).round_()
         codes = multiples.clamp_(-most, most).add_(most).to(torch.uint8).flatten(1)
-        return refit(codes, padded, counts), scales.masked_fill_(is_nothing, 0)
+        return pad_or_trim(codes, padded, counts), scales.masked_fill_(is_nothing, 0)
 
-    def look_up(self, codes: Tensor, tables: Tensor, counts: Sequence[int]) -> Tensor:
+    def look_up(self, codes: Tensor, tables: Tensor, counts: Counts) -> Tensor:
         padded = _in_whole_runs(counts)
-        runs = refit(codes, counts, padded).unflatten(1, (-1, RUN)).float().sub_(self._most)
-        return refit(runs.mul_(tables.float()[..., None]).flatten(1), padded, counts)
+        runs = pad_or_trim(codes, counts, padded).unflatten(1, (-1, RUN)).float().sub_(self._most)
+        return pad_or_trim(runs.mul_(tables.float()[..., None]).flatten(1), padded, counts)
 
     @property
     def _most(self) -> int:
         return 2 ** (self.bits - 1) - 1
 
 
-def _in_whole_runs(counts: Sequence[int]) -> list[int]:
-    return [count + -count % RUN for count in counts]
+def _in_whole_runs(counts: Counts) -> Counts:
+    return tuple(count + -count % RUN for count in counts)
 
 
 class Int8(Integers):

@@ -4,88 +4,83 @@ Each replica owns a slice of every tensor. It is sent the others' codes for that
 them, and sends the mean back to all.
 """
 
-from collections.abc import Sequence
+from functools import lru_cache
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from detonation.core.exchange import Collective, Exchange
 from detonation.core.shard import Shard
-from detonation.kernels.runs import joined, refit
+from detonation.kernels.runs import Counts, Runs, starts
 
 
 class Coder(Protocol):
-    def message_bytes(self, count: int) -> int: ...
+    def encode_rows(self, rows: Tensor, counts: Counts) -> tuple[Tensor, Tensor]: ...
 
-    def send_rows(self, rows: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor]: ...
-
-    def receive_rows(self, sent: Tensor, counts: Sequence[int]) -> Tensor: ...
+    def decode_rows(self, rows: Tensor, counts: Counts) -> Tensor: ...
 
 
-def mean_by_slices(
-    wire: Coder, shard: Shard, values: Tensor, counts: Sequence[int]
-) -> Exchange[Tensor]:
+def mean_by_slices(wire: Coder, shard: Shard, values: Tensor, counts: Counts) -> Exchange[Tensor]:
     """`values` is left holding this replica's share of what both roundings drop."""
-    replica, replicas, slices = shard.replica, shard.replicas, Slices(counts, shard.replicas)
-    widths, size = slices.widths, sum(map(wire.message_bytes, slices.widths))
+    replica, replicas = shard.replica, shard.replicas
+    slices = Slices(counts, replicas, values.device)
 
-    def scatter() -> Tensor:
+    def encode_for_owners() -> Tensor:
         rows = slices.rows(values)
-        sent, dropped = wire.send_rows(rows, widths)
+        sent, dropped = wire.encode_rows(rows, slices.widths)
         dropped[replica] = rows[replica]  # Its own slice does not travel, so it is not rounded.
         values.copy_(slices.flat(dropped))
         return sent
 
-    def reduce() -> Tensor:
-        own = slices.of(replica, values)
-        found = [len(part) for part in own]
-        rows = wire.receive_rows(received, widths).to(values.dtype)
-        rows[replica] = refit(joined(own), found, widths)
-        (sent,), (dropped,) = wire.send_rows(rows.div_(replicas).sum(0, keepdim=True), widths)
+    def encode_mean(received: Tensor) -> Tensor:
+        in_values, in_row = slices.of(replica)
+        rows = wire.decode_rows(received, slices.widths).to(values.dtype)
+        rows[replica] = in_row.spread(in_values.read(values), rows.shape[1])
+        mean = rows.div_(replicas).sum(0, keepdim=True)
+        (sent,), (dropped,) = wire.encode_rows(mean, slices.widths)
         # The next mean divides this by the replicas again.
-        torch._foreach_copy_(own, refit(dropped * replicas, widths, found).split_with_sizes(found))
+        in_values.write(values, in_row.read(dropped * replicas))
         return sent
 
-    def spread() -> Tensor:
-        return slices.flat(wire.receive_rows(gathered, widths))
-
-    codes = shard.compute(scatter, like=(replicas, size), dtype=torch.uint8)
-    received = yield Collective("all_to_all", codes, zero_copy=True)
-    codes = shard.compute(reduce, like=(size,), dtype=torch.uint8)
-    gathered = yield Collective("all_gather", codes, zero_copy=True)
-    return shard.compute(spread, like=(len(values),), once="mean")
+    received = yield Collective("all_to_all", encode_for_owners(), zero_copy=True)
+    gathered = yield Collective("all_gather", encode_mean(received), zero_copy=True)
+    return shard.once("mean", lambda: slices.flat(wire.decode_rows(gathered, slices.widths)))
 
 
+@lru_cache(maxsize=1024)
 class Slices:
     """Tensors of `counts` values, one after another, each padded and cut into `owners` slices."""
 
-    def __init__(self, counts: Sequence[int], owners: int) -> None:
-        self._counts, self._owners = counts, owners
-        self.widths = [-(-count // owners) for count in counts]
-        self._padded = [owners * width for width in self.widths]
+    def __init__(self, counts: Counts, owners: int, device: torch.device) -> None:
+        self._counts, self._owners, self._device = counts, owners, device
+        self.widths = tuple(-(-count // owners) for count in counts)
+        widths, owner = np.array(self.widths)[:, None], np.arange(owners)
+        # These have a row for each tensor, and a column for each owner.
+        self._lengths = (np.array(counts)[:, None] - owner * widths).clip(0, widths)
+        places = np.array(starts(self.widths))[:, None] + owner * widths.sum()
+        self._in_rows = Runs(places.ravel(), self._lengths.ravel(), device)
+        self._of: dict[int, tuple[Runs, Runs]] = {}
 
     def rows(self, values: Tensor) -> Tensor:
         """A row for each owner, with its slice of each tensor.
 
-        >>> Slices([3, 2], owners=2).rows(torch.tensor([1, 2, 3, 8, 9])).tolist()
+        >>> Slices((3, 2), 2, torch.device("cpu")).rows(torch.tensor([1, 2, 3, 8, 9])).tolist()
         [[1, 2, 8], [3, 0, 9]]
         """
-        return joined(self._by_owner(refit(values, self._counts, self._padded)))
+        width = sum(self.widths)
+        return self._in_rows.spread(values, self._owners * width).view(self._owners, width)
 
     def flat(self, rows: Tensor) -> Tensor:
         """Undo `rows`."""
-        padded = rows.flatten()
-        if len(self._counts) > 1:
-            padded = torch.empty_like(padded)
-            torch.split_with_sizes_copy(rows, self.widths, dim=1, out=self._by_owner(padded))
-        return refit(padded, self._padded, self._counts)
+        return self._in_rows.read(rows.flatten())
 
-    def of(self, owner: int, values: Tensor) -> list[Tensor]:
-        """Views of one owner's slices, without their padding."""
-        runs = zip(values.split_with_sizes(self._counts), self.widths, strict=True)
-        return [run[owner * width : (owner + 1) * width] for run, width in runs]
-
-    def _by_owner(self, padded: Tensor) -> list[Tensor]:
-        runs = zip(padded.split_with_sizes(self._padded), self.widths, strict=True)
-        return [run.view(self._owners, width) for run, width in runs]
+    def of(self, owner: int) -> tuple[Runs, Runs]:
+        """Where one owner's slices lie among the values, and in its row."""
+        if owner not in self._of:
+            firsts = np.add(starts(self._counts), owner * np.array(self.widths))
+            in_values = Runs(firsts, self._lengths[:, owner], self._device)
+            in_row = Runs(starts(self.widths), self._lengths[:, owner], self._device)
+            self._of[owner] = in_values, in_row
+        return self._of[owner]

@@ -6,7 +6,7 @@ import torch
 import torch._dynamo  # The first meta operation would import it, and seem to take over a second.
 
 from detonation import Scheme
-from detonation.driver import Layout, Plan, make_plan, role_of_shape, settle
+from detonation.driver import Layout, Plan, assign_schemes, make_plan, role_of_shape
 
 # A method that reads its values is run on made-up ones, with several copies of them in memory.
 MOST_VALUES = 2**27
@@ -35,7 +35,7 @@ def dry_run(
         if len(_plans) >= _CACHE_ENTRIES:
             _plans.clear()
         asked = given * len(shapes) if isinstance(schemes, Scheme) else given
-        each, _ = settle(asked, list(map(role_of_shape, shapes)))
+        each, _ = assign_schemes(asked, list(map(role_of_shape, shapes)))
         layout_of = {shape: Layout.of(shape, shard, shards) for shape in set(shapes)}
         layouts = [layout_of[shape] for shape in shapes]
         _plans[key] = make_plan(

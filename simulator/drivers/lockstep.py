@@ -67,7 +67,7 @@ class _Seat(NamedTuple):
         return self.meeting.results[self.place]
 
 
-class Switchboard:
+class LocalProcessGroup:
     """Matches the n-th collective of a rank on an axis with the n-th of its peers."""
 
     def __init__(self, replicas: int, shards: int) -> None:
@@ -93,13 +93,13 @@ class Switchboard:
 class Port:
     """One rank's transport."""
 
-    def __init__(self, switchboard: Switchboard, rank: int) -> None:
-        self._switchboard, self._rank = switchboard, rank
-        self.replicas, self.shards = switchboard.replicas, switchboard.shards
+    def __init__(self, group: LocalProcessGroup, rank: int) -> None:
+        self._group, self._rank = group, rank
+        self.replicas, self.shards = group.replicas, group.shards
         self.replica = rank // self.shards
 
     def start(self, collective: Collective) -> _Seat:
-        return self._switchboard.start(self._rank, collective)
+        return self._group.start(self._rank, collective)
 
 
 def run_in_lockstep(programs: Iterable[Iterator[Handle]]) -> None:

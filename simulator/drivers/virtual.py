@@ -16,11 +16,11 @@ from detonation.driver import (
     Layout,
     StepInput,
     Traffic,
+    assign_schemes,
     mean_of,
     role_of_shape,
-    settle,
 )
-from simulator.drivers.lockstep import Mismatch, Port, Switchboard, run_in_lockstep
+from simulator.drivers.lockstep import LocalProcessGroup, Mismatch, Port, run_in_lockstep
 
 Value = TypeVar("Value")
 # For each replica after a change, the number that it had before, or None for a newcomer.
@@ -63,7 +63,7 @@ class VirtualRanks:
     ) -> None:
         self.shards, self._redoable = shards, redoable
         roles = [role_of_shape(weight.shape) for weight in weights[0]]
-        self._schemes, _ = settle(_for_each(schemes, len(roles)), roles)
+        self._schemes, _ = assign_schemes(_for_each(schemes, len(roles)), roles)
         self._layouts = [
             [
                 Layout.of(weight.shape, shard, shards, may_stack=index not in convolutions)
@@ -72,7 +72,7 @@ class VirtualRanks:
             for shard in range(shards)
         ]
         self._nonfinite = nonfinite
-        self._memos: list[dict[Hashable, Any] | None] = [
+        self._shared: list[dict[Hashable, Any] | None] = [
             {} if share else None for _ in range(shards)
         ]
         self._build(weights)
@@ -98,13 +98,7 @@ class VirtualRanks:
         for scalar, copy in self._scalar_copies:
             copy.copy_(scalar)
         self._run(
-            engine.step(
-                [
-                    StepInput(weight, None if g is None else layout.cut(g), *rate)
-                    for weight, layout, g, rate in zip(weights, layouts, whole, rates, strict=True)
-                ],
-                port,
-            )
+            engine.step(StepInput(weights, _cut_gradients(layouts, whole), rates), port)
             for engines, ports, parts, whole in zip(
                 self.engines, self._ports, self._parts, gradients, strict=True
             )
@@ -114,13 +108,13 @@ class VirtualRanks:
         )
 
     @torch.no_grad()
-    def settle(self) -> None:
+    def wait_pending(self) -> None:
         """Finish delayed exchanges, so that the engines' states are complete."""
-        self._run([engine.settle() for engines in self.engines for engine in engines])
+        self._run([engine.wait_pending() for engines in self.engines for engine in engines])
 
     def resize(self, weights: Sequence[Sequence[Tensor]]) -> None:
         """Go on with these replicas, as from a checkpoint: the last leave, or new ones join."""
-        self.settle()
+        self.wait_pending()
         self._rebuild(weights, first_of(len(self.engines), len(weights)))
 
     @torch.no_grad()
@@ -162,16 +156,16 @@ class VirtualRanks:
         engine = partial(Engine, nonfinite=self._nonfinite, redoable=self._redoable)
         self.engines = [
             [
-                engine(own, layouts, self._schemes, memo=memo)
-                for own, layouts, memo in zip(parts, self._layouts, self._memos, strict=True)
+                engine(own, layouts, self._schemes, shared=shared)
+                for own, layouts, shared in zip(parts, self._layouts, self._shared, strict=True)
             ]
             for parts in self._parts
         ]
 
     def _connect(self, replicas: int) -> list[list[Port]]:
-        switchboard = Switchboard(replicas, self.shards)
+        group = LocalProcessGroup(replicas, self.shards)
         return [
-            [Port(switchboard, replica * self.shards + shard) for shard in range(self.shards)]
+            [Port(group, replica * self.shards + shard) for shard in range(self.shards)]
             for replica in range(replicas)
         ]
 
@@ -191,9 +185,16 @@ class VirtualRanks:
         except Mismatch as error:
             owners = " or ".join(dict.fromkeys(type(scheme).__name__ for scheme in self._schemes))
             raise Mismatch(f"{owners}: {error}") from None
-        for memo in self._memos:
-            if memo:
-                memo.clear()
+        for shared in self._shared:
+            if shared:
+                shared.clear()
+
+
+def _cut_gradients(
+    layouts: Sequence[Layout], gradients: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    pairs = zip(layouts, gradients, strict=True)
+    return [None if gradient is None else layout.cut(gradient) for layout, gradient in pairs]
 
 
 def _for_each(value: Value | Sequence[Value], count: int) -> list[Value]:

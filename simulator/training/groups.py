@@ -7,12 +7,12 @@ from torch import nn
 import detonation as dt
 from detonation.driver import (
     ParamGroups,
+    assign_schemes,
     number,
     parameter_names,
     read_groups,
     roles_in,
     say,
-    settle,
 )
 
 
@@ -58,6 +58,6 @@ def assign_settings(
             group["params"], make_settings(scheme, group.get("lr", lr), decay)
         )
     roles = [role for p, role in roles_in(model).items() if p.requires_grad]
-    schemes, notes = settle([assigned[role.name].scheme for role in roles], roles)
+    schemes, notes = assign_schemes([assigned[role.name].scheme for role in roles], roles)
     say(notes)
     return [assigned[r.name]._replace(scheme=own) for r, own in zip(roles, schemes, strict=True)]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from detonation.driver import mean_of, slab_size
+from detonation.driver import bundle_size, mean_of
 from simulator.drivers.virtual import Origins, first_of
 
 Gradients = list[Tensor | None]
@@ -103,7 +103,7 @@ def _cloned(buffers: list[Tensor | None]) -> list[Tensor | None]:
 def _squared_deviations(stack: Tensor) -> float:
     """Offsets from replica 0 keep the sum accurate, and exactly zero where all agree."""
     rows, squares = stack.view(len(stack), stack[0].numel()), []
-    for columns in rows.split(slab_size(rows.device) // (2 * len(rows)) + 1, dim=1):
+    for columns in rows.split(bundle_size(rows.device) // (2 * len(rows)) + 1, dim=1):
         offsets = columns[1:] - columns[0].to(torch.promote_types(rows.dtype, torch.float32))
         flat, total = offsets.view(-1), offsets.sum(dim=0)
         squares += [flat.dot(flat), total.dot(total)]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import detonation as dt
-from detonation.driver import Engine, local_part, role_of_shape, settle
+from detonation.driver import Engine, assign_schemes, local_part, role_of_shape
 from reference import Setup
 from reference.options import Dtype
 from reference.wire import Array
@@ -71,7 +71,9 @@ class Rank:
             os.environ.update({} if value is None else {name: value})
         self.setup = setup
         # A case has only shapes, whereas `prepare` would take the last matrix for a head.
-        schemes, _ = settle(schemes, [role_of_shape(tensor.shape) for tensor in setup.tensors])
+        schemes, _ = assign_schemes(
+            schemes, [role_of_shape(tensor.shape) for tensor in setup.tensors]
+        )
         self.groups: dict[tuple[dt.Scheme, float, float], list[int]] = {}
         for i, (tensor, scheme) in enumerate(zip(setup.tensors, schemes, strict=True)):
             self.groups.setdefault((scheme, tensor.lr, tensor.weight_decay), []).append(i)

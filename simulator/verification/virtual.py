@@ -60,7 +60,7 @@ class OnVirtualRanks(OurAdapter):
             self.ranks.step(means, lrs, [tensor.weight_decay for tensor in self.setup.tensors])
 
     def state(self) -> Shards:
-        self.ranks.settle()
+        self.ranks.wait_pending()
         return [
             export(engine, [s.layout.cut(w) for s, w in zip(engine.shards, weights, strict=True)])
             for engines, weights in zip(self.ranks.engines, self.weights, strict=True)

@@ -72,9 +72,7 @@ def measure(shapes, scheme, shards=8, replicas=4, dtype=torch.float32):
         [torch.empty(layout.shape, dtype=dtype, device=DEVICE) for layout in layouts] for _ in "wg"
     )
     engine = Engine(weights, layouts, [dt.parse_scheme(scheme)] * len(shapes))
-    inputs = [
-        StepInput(w, g, 1e-3, 0.1 * (w.dim() > 1)) for w, g in zip(weights, gradients, strict=True)
-    ]
+    inputs = StepInput(weights, gradients, [(1e-3, 0.1 * (w.dim() > 1)) for w in weights])
     steps = []
     for _ in range(4):
         with Counting() as seen:

@@ -50,7 +50,7 @@ def exchange_peak(shapes, scheme, shards, replicas):
     layouts = [Layout.of(shape, 0, shards) for shape in shapes]
     weights, gradients = ([torch.empty(own.shape, device=DEVICE) for own in layouts] for _ in "wg")
     engine = Engine(weights, layouts, [dt.parse_scheme(scheme)] * len(shapes))
-    inputs = [StepInput(w, g, 1e-3, 0.0) for w, g in zip(weights, gradients, strict=True)]
+    inputs = StepInput(weights, gradients, [(1e-3, 0.0)] * len(shapes))
     cycle = max(stage.timing.period for stage in engine.plan(replicas).stages)
     with Counting() as seen:
         for _ in range(2 * cycle):

@@ -75,7 +75,7 @@ def our_result(vector, arrays):
         for r in range(R)
     ]
     ranks.step(means, *([tensor[key] for tensor in tensors] for key in ("lr", "weight_decay")))
-    ranks.settle()
+    ranks.wait_pending()
     for state, held, values in states:
         values.copy_(state.export(held))
     sent = [engine.traffic.payload_bytes for engines in ranks.engines for engine in engines]

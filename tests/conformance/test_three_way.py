@@ -109,8 +109,9 @@ def test_a_grid_of_full_size_tiles_at_extreme_scales(virtual, values, exponent, 
 
 def test_many_slabs_and_buckets(virtual, kernel, monkeypatch, effort):
     """What only a large model would reach, with the limits scaled down to these tensors."""
-    monkeypatch.setitem(layout.SLAB_SIZES, "cpu", 16)
-    monkeypatch.setattr(plan, "SMALLEST_BUCKET", 1)
+    monkeypatch.setitem(layout.BUNDLE_SIZES, "cpu", 16)
+    monkeypatch.setattr(plan, "DENSE_BUCKETS", (1, 2**26))
+    monkeypatch.setattr(plan, "COMPRESSED_BUCKETS", (1, 2**30))
     check(virtual, "oracle", st.one_of(strategies.demo(), ANY_SCHEME), **effort(40))
 
 

@@ -75,7 +75,7 @@ def test_virtual_ranks_follow_the_oracle_through_changes(scheme):
 
 class KeepsTheLostInItsMean(OnVirtualRanks):
     def regroup(self, origins):
-        self.ranks.settle()
+        self.ranks.wait_pending()
         for engines in self.ranks.engines:
             for engine in engines:
                 engine.launches = []

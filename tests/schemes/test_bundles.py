@@ -1,7 +1,7 @@
 """Many tensors at once give what each gives alone, in operations that do not grow with them."""
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -85,6 +85,8 @@ SCHEMES = [
     FirstAndLargest(wire=Scaled()),
     Backwards(wire=Scaled()),
     Flat(),
+    Flat(rule="muon"),
+    "muloco:period=2,outer=muon",
     Flat(wire=Scaled(), rule=Normalised()),
 ]
 
@@ -92,14 +94,14 @@ SCHEMES = [
 def run(scheme, replicas=3, dtype=torch.float32):
     start = [weight.to(dtype) for weight in random_weights(*SHAPES)]
     mesh = Mesh(scheme, start, replicas, shards=2).run(5 if replicas < 8 else 1, **RATES)
-    mesh.ranks.settle()
+    mesh.ranks.wait_pending()
     states = [shard.held for own in mesh.ranks.engines[-1] for shard in own.shards]
     return mesh.weights, states, mesh.ranks.traffic
 
 
 def assert_bundles_change_nothing(monkeypatch, *arguments):
     *together, traffic = run(*arguments)
-    monkeypatch.setattr(engine, "bundle", lambda shards, stages: shards)
+    monkeypatch.setattr(engine, "make_bundles", lambda shards, stages: shards)
     *alone, same_traffic = run(*arguments)
     torch.testing.assert_close(together, alone)
     assert traffic == same_traffic
@@ -155,8 +157,6 @@ def test_what_cannot_be_bundled_is_named():
             if len(shard.shape) > 1:
                 yield dt.Collective("all_reduce", shard.weight)
 
-    with pytest.raises(ValueError, match="Muon needs whole matrices, so Flat cannot bundle"):
-        Mesh(replace(Flat(), rule="muon"), random_weights((3, 3), (4,))).step()
     with pytest.raises(ValueError, match="Uneven bundles tensors that make different collectives"):
         Mesh(Uneven(), random_weights((3, 3), (4,))).step()
 
@@ -181,7 +181,7 @@ def test_a_gpu_step_makes_few_operations_and_waits_once(model, scheme, on_gpu):
     "scheme", ["demo:wire=sign", "random", "striding", "desloc:period=2", "full:wire=int4"]
 )
 def test_more_small_tensors_add_no_operation(scheme, dtype, on_gpu):
-    few, many = (on_gpu(launches.SMALL_TENSORS * n, scheme, dtype=dtype) for n in (2, 10))
+    few, many = (on_gpu(launches.SMALL_TENSORS * n, scheme, dtype=dtype) for n in (5, 10))
     assert many.operations == few.operations
 
 

@@ -1,4 +1,6 @@
-"""Buckets, packing, slabs and the two drivers that need no network."""
+"""Buckets, packing, batches and the two drivers that need no network."""
+
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,8 +14,10 @@ from detonation.core import layout, plan
 from detonation.driver import StepInput
 from detonation.kernels import kernels_for
 from detonation.kernels.compiled.fast_dct import dct_programs
+from detonation.kernels.packing import packing
+from detonation.kernels.runs import Runs
 from simulator.drivers.dry_run import dry_run
-from simulator.drivers.lockstep import Mismatch, Port, Switchboard, run_in_lockstep
+from simulator.drivers.lockstep import LocalProcessGroup, Mismatch, Port, run_in_lockstep
 from tests.schemes.harness import Mesh, identical, random_weights
 
 SCHEMES = [
@@ -33,19 +37,45 @@ START = random_weights((37, 29), (5, 30), (), (300,), (16, 16))
 def test_each_packed_run_is_the_bits_of_one_little_endian_integer(kernel, widths, data):
     widths += widths[: data.draw(st.integers(0, 2))]
     runs = [data.draw(st.lists(st.integers(0, 2**width - 1), max_size=20)) for width in widths]
-    fields, counts = torch.tensor([f for run in runs for f in run]).int(), list(map(len, runs))
-    packed = kernels_for(fields).pack(fields, counts, widths)
-    for own, run, width in zip(packed, runs, widths, strict=True):
+    tails = [data.draw(st.binary(max_size=3)) for _ in widths]
+    layout = packing(tuple(map(len, runs)), tuple(widths), tuple(map(len, tails)))
+    fields = torch.tensor([field for run in runs for field in run]).int()
+    tail_bytes = torch.tensor(list(b"".join(tails))).byte()
+    expected = b""
+    for run, width, tail in zip(runs, widths, tails, strict=True):
         whole = sum(field << width * place for place, field in enumerate(run))
-        assert bytes(own.tolist()) == whole.to_bytes(-(-len(run) * width // 8), "little")
-    unpacked = kernels_for(fields).unpack([own.expand(2, -1) for own in packed], counts, widths)
-    assert unpacked.tolist() == [fields.tolist()] * 2
+        expected += whole.to_bytes(-(-len(run) * width // 8), "little") + tail
+    kernels = kernels_for(fields)
+    message = kernels.pack(layout, fields, tail_bytes)
+    assert bytes(message.tolist()) == expected
+    rows = kernels.pack(layout, fields.expand(2, -1), tail_bytes.expand(2, -1))
+    assert rows.tolist() == [message.tolist()] * 2
+    unpacked = [part.tolist() for part in kernels.unpack(layout, rows)]
+    assert unpacked == [[fields.tolist()] * 2, [tail_bytes.tolist()] * 2]
+
+
+@given(data=st.data(), unit=st.sampled_from([1, 4]), stored=st.sampled_from([0, 2**17]))
+def test_runs_are_gathered_and_put_back(data, unit, stored):
+    ends = sorted(data.draw(st.lists(st.integers(0, 40), max_size=24)))
+    spans = data.draw(st.permutations(list(zip(ends[::2], ends[1::2], strict=False))))
+    firsts, lengths = [unit * a for a, _ in spans], [unit * (b - a) for a, b in spans]
+    with patch("detonation.kernels.runs.MOST_STORED_PLACES", stored):
+        runs = Runs(firsts, lengths, torch.device("cpu"))
+    places = [place for a, b in spans for place in range(unit * a, unit * b)]
+    source = torch.arange(1, 2 * 163 + 1).view(2, 163)
+    assert torch.equal(runs.read(source), source[:, places])
+    expected = torch.zeros_like(source)
+    expected[:, places] = source[:, places]
+    assert torch.equal(runs.spread(source[:, places], 163), expected)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_buckets_change_the_collectives_and_nothing_else(scheme, monkeypatch):
+    # Buckets also bound the bundles, and a matrix product's last bit depends on its size.
+    monkeypatch.setattr("detonation.core.engine.make_bundles", lambda shards, stages: shards)
     whole = Mesh(scheme, START, shards=4).run(7)
-    monkeypatch.setattr(plan, "SMALLEST_BUCKET", 1)
+    monkeypatch.setattr(plan, "DENSE_BUCKETS", (1, 2**26))
+    monkeypatch.setattr(plan, "COMPRESSED_BUCKETS", (1, 2**30))
     split = Mesh(scheme, START, shards=4).run(7)
     assert identical(whole.weights[1], split.weights[1])
     assert whole.ranks.traffic.payload_bytes == split.ranks.traffic.payload_bytes
@@ -54,19 +84,19 @@ def test_buckets_change_the_collectives_and_nothing_else(scheme, monkeypatch):
 
 @pytest.mark.parametrize("size", [20, 200])
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_slabs_do_not_change_the_result(scheme, size, monkeypatch):
+def test_batches_do_not_change_the_result(scheme, size, monkeypatch):
     start = [weight.double() for weight in START]
     whole = Mesh(scheme, start).run(7)
-    monkeypatch.setitem(layout.SLAB_SIZES, "cpu", size)
+    monkeypatch.setitem(layout.BUNDLE_SIZES, "cpu", size)
     torch.testing.assert_close(Mesh(scheme, start).run(7).weights, whole.weights)
 
 
 @pytest.mark.parametrize("size", [1, 2 * 64 * 64])
-def test_slabs_do_not_change_a_bit_in_the_compiled_kernels(size, monkeypatch):
+def test_batches_do_not_change_a_bit_in_the_compiled_kernels(size, monkeypatch):
     monkeypatch.setenv("DETONATION_KERNEL", "compiled")
     scheme, start = "demo:update=sgd", random_weights((200, 330))
     whole = Mesh(scheme, start).run(3)
-    monkeypatch.setitem(layout.SLAB_SIZES, "cpu", size)
+    monkeypatch.setitem(layout.BUNDLE_SIZES, "cpu", size)
     assert identical(Mesh(scheme, start, share=False).run(3).weights[0], whole.weights[0])
 
 
@@ -109,24 +139,25 @@ def test_dry_run_lists_the_collectives_that_are_made(scheme):
 
 
 def test_a_bucket_is_encoded_while_the_one_before_travels(monkeypatch):
-    monkeypatch.setattr(plan, "SMALLEST_BUCKET", 1)
+    monkeypatch.setattr(plan, "DENSE_BUCKETS", (1, 2**26))
+    monkeypatch.setattr(plan, "COMPRESSED_BUCKETS", (1, 2**30))
     mesh = Mesh("demo", random_weights((8, 8), (8, 8), (8, 8)))
     engine = mesh.ranks.engines[0][0]
-    inputs = [StepInput(w, w, 0.1, 0.0) for w in mesh.weights[0]]
-    step = engine.step(inputs, Port(Switchboard(replicas=2, shards=1), rank=0))
+    inputs = StepInput(mesh.weights[0], mesh.weights[0], [(0.1, 0.0)] * len(mesh.shapes))
+    step = engine.step(inputs, Port(LocalProcessGroup(replicas=2, shards=1), rank=0))
     next(step)  # Runs to the first wait.
     assert engine.traffic.collectives == 2
 
 
 def test_ranks_that_ask_for_different_collectives_are_named():
-    switchboard = Switchboard(replicas=2, shards=1)
-    switchboard.start(0, dt.Collective("all_reduce", torch.zeros(3)))
+    group = LocalProcessGroup(replicas=2, shards=1)
+    group.start(0, dt.Collective("all_reduce", torch.zeros(3)))
     with pytest.raises(Mismatch, match=r"rank 0 for an all_reduce of 3 .* rank 1 for .* of 4"):
-        switchboard.start(1, dt.Collective("all_reduce", torch.zeros(4)))
+        group.start(1, dt.Collective("all_reduce", torch.zeros(4)))
 
 
 def test_a_rank_that_never_arrives_is_named():
-    meeting = Switchboard(replicas=2, shards=1).start(
+    meeting = LocalProcessGroup(replicas=2, shards=1).start(
         0, dt.Collective("all_gather", torch.zeros(3))
     )
     with pytest.raises(Mismatch, match=r"ranks \[0\] wait for .* ranks \[1\] never"):

@@ -20,7 +20,8 @@ def payload(shape, scheme, replicas=2):
 
 
 def drawn(*draws):
-    return kernels_for(torch.zeros(1)).shuffle([draw(*own) for own in draws], torch.device("cpu"))
+    keys, sizes, counts = zip(*draws, strict=True)
+    return kernels_for(torch.zeros(1)).shuffle(draw(keys, sizes, counts), torch.device("cpu"))
 
 
 @pytest.mark.parametrize("scheme", ["demo", "random", "striding", "powersgd"])

@@ -122,12 +122,11 @@ class ElasticOptimizer(Optimizer):
     def _follows_a_live_run(self) -> bool:
         return self._membership.has_begun
 
-    def _advance(self, inputs: list[StepInput]) -> None:
+    def _advance(self, inputs: StepInput) -> None:
         membership, own = self._membership, _Holdings(self)
         if membership.has_left:
             raise RuntimeError("this node has left the run; call prepare to join it again")
-        weights = [given.weight for given in inputs]
-        rates = hash((self.steps_taken, *(given[2:] for given in inputs)))
+        rates = hash((self.steps_taken, *inputs.rates))
 
         def work() -> None:
             self._drive(self._engine.step(inputs, membership.link))
@@ -139,7 +138,7 @@ class ElasticOptimizer(Optimizer):
                 if not self._has_roll_call():
                     work()
                     return
-                undo = self._undo.mark(weights) if self.replica_count > 1 else None
+                undo = self._undo.mark(inputs.weights) if self.replica_count > 1 else None
                 if membership.attempt(own, work, undo, rates):
                     return
 
@@ -178,7 +177,7 @@ class ElasticOptimizer(Optimizer):
         now = named_tensors(self._model)
         return [now.get(name, torch.empty(0)) for name in self._names]
 
-    def _settle(self) -> None:
+    def _wait_pending(self) -> None:
         pass
 
     def _rebuild(self, trained: list[tuple[Tensor, Scheme]]) -> None:

@@ -17,7 +17,7 @@ class Undo:
 
     def mark(self, weights: Sequence[Tensor]) -> Callable[[], None]:
         """A function that returns the engine and these weights to the present."""
-        go_back = self._engine.bookmark()
+        go_back = self._engine.snapshot()
 
         def live() -> list[Tensor]:  # A first step replaces the states by views of its bundles'.
             return [*weights, *states_of(self._engine)]

@@ -7,8 +7,17 @@ from detonation.kernels.compiled.jit import kernel
 
 
 @kernel
-def shuffle(tables: ndarray, low_bits: int, bits: int, size: int, shift: int, out: ndarray) -> None:
-    """The integers of one `randomness.Draw`."""
+def shuffle(draws: ndarray, tables: ndarray, out: ndarray) -> None:
+    """The integers of `randomness.Draws`. Each draw is a row: size, count, shift and its halves."""
+    first = origin = 0
+    for size, count, shift, low_bits, high_bits in draws:
+        table = tables[..., origin : origin + 2**high_bits].copy()
+        _draw(table, low_bits, low_bits + high_bits, size, shift, out[first : first + count])
+        first, origin = first + count, origin + 2**high_bits
+
+
+@kernel
+def _draw(tables: ndarray, low_bits: int, bits: int, size: int, shift: int, out: ndarray) -> None:
     count = len(out)
     spacing, spare = divmod(size, count)
     point = owed = 0

@@ -1,11 +1,12 @@
-"""DeMo's encoding and decoding in the DCT basis, one block at a time while it is in cache.
+"""DeMo's encoding and decoding in the DCT basis, one tile at a time while it is in cache.
 
-`blocks` is `Tiling.blocks`, and `bases` comes from `tile_bases`.
+`table` is a table of tiles, and `bases` comes from `tile_bases`.
 """
 
 import numpy as np
 from numpy import ndarray
 
+from detonation.kernels.bases import SIDE
 from detonation.kernels.compiled.jit import inlined, kernel
 from detonation.kernels.compiled.selection import extract_from_block, workspace
 from detonation.kernels.compiled.vectors import (
@@ -16,14 +17,14 @@ from detonation.kernels.compiled.vectors import (
     inverse_dct_strip,
     prefetch,
 )
-from detonation.kernels.tiling import SIDE
+from detonation.kernels.tiling import CORNER, KEEP
 
 FEW_TERMS = 256  # So many coefficients are quicker to add as rows of the basis than to transform.
 
 
 @kernel
 def encode(
-    blocks: ndarray,
+    table: ndarray,
     bases: ndarray,
     elements: ndarray,
     coefficients: ndarray,
@@ -32,12 +33,12 @@ def encode(
     kept: int,
 ) -> tuple[ndarray, ndarray]:
     indices, values = np.empty(kept, np.int32), np.empty(kept, np.float32)
-    tile, spare, room = _tile(), _tile(), workspace(SIDE * SIDE, blocks[:, 6].max())
-    for number in range(len(blocks)):
-        corner, columns, height, width, held, sent, keep = blocks[number]
+    tile, spare, room = _tile(), _tile(), workspace(SIDE * SIDE, table[:, KEEP].max())
+    for number in range(len(table)):
+        corner, columns, height, width, held, sent, keep, _, _ = table[number]
         block, own = coefficients[held : held + height * width], slice(sent, sent + keep)
         if height == width == SIDE:
-            ahead = blocks[min(number + 1, len(blocks) - 1), 0] - corner
+            ahead = table[min(number + 1, len(table) - 1), CORNER] - corner
             _add_full_tile(elements[corner:], columns, ahead, beta, block, tile, spare)
         else:
             _gather(elements[corner:], columns, height, width, tile)
@@ -86,31 +87,33 @@ def _fade_and_add(block: ndarray, beta: float, height: int, width: int, tile: nd
 
 @kernel
 def decode(
-    blocks: ndarray,
+    table: ndarray,
     bases: ndarray,
     indices: ndarray,
     values: ndarray,
     by_senders: bool,
+    origin: int,
     out: ndarray,
     rate: tuple[float, float] | None,
 ) -> None:
-    """Fill `out` with the elements q. Given a `rate` of (a, b), set it to a * out - b * sign(q)."""
+    """Fill `out` with the elements q from `origin` on. Given a `rate` of (a, b), set it to
+    a * out - b * sign(q)."""
     tile, spare, totals, senders = _tile(), _tile(), _tile(), _tile()
-    room = np.empty(len(indices) * blocks[:, 6].max(), np.uint32)
-    for corner, columns, height, width, _, sent, keep in blocks:
+    room = np.empty(len(indices) * table[:, KEEP].max(), np.uint32)
+    for corner, columns, height, width, _, sent, keep, _, _ in table:
         own, places = slice(sent, sent + keep), room[: len(indices) * keep]
         _average(indices[:, own], values[:, own], by_senders, width, totals, senders, places)
         if height * width == SIDE * SIDE:
             _invert_columns(totals, places, bases[SIDE, 0], spare)
             for strip in range(0, SIDE, LANES):
-                prefetch(out, corner + strip * columns, columns, LANES)
+                prefetch(out, corner - origin + strip * columns, columns, LANES)
                 inverse_dct_strip(spare, strip, tile, strip)
         else:
             _multiply(bases[height, 1], totals, bases[width, 0], height, width, spare, tile)
         for place in places:
             totals[place // np.uint32(SIDE), place % np.uint32(SIDE)] = 0
         for row in range(height):
-            first = np.uint64(corner + row * columns)
+            first = np.uint64(corner - origin + row * columns)
             if width == SIDE:  # A constant length is faster.
                 _put_row(tile, row, SIDE, out, first, rate)
             else:

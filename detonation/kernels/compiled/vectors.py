@@ -12,8 +12,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from detonation.kernels.bases import SIDE
 from detonation.kernels.compiled.fast_dct import Program, dct_programs
-from detonation.kernels.tiling import SIDE
 
 LANES = 8
 

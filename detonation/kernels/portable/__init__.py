@@ -1,19 +1,19 @@
 """The kernels' protocol, implemented in plain torch for any device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from detonation.core.descent import Rate
-from detonation.core.layout import slab_size
-from detonation.core.signals import Patch
+from detonation.core.layout import flatten
 from detonation.kernels.bases import Basis
-from detonation.kernels.kept import Kept
-from detonation.kernels.portable import bits, padded, selection, shuffle, slabs
-from detonation.kernels.randomness import Draw
-from detonation.kernels.tiling import Tiling
+from detonation.kernels.packing import Packing
+from detonation.kernels.portable import bits, selection, shuffle
+from detonation.kernels.portable.tiles import sorted_tiles
+from detonation.kernels.randomness import Draws
+from detonation.kernels.tiling import Batch, SparseCoefficients, Tiling
 
 
 class Kernels:
@@ -21,82 +21,81 @@ class Kernels:
 
     name: ClassVar[str] = "torch"
 
-    def pack(self, fields: Tensor, counts: Sequence[int], widths: Sequence[int]) -> list[Tensor]:
-        """The bytes of each run of integers below 2**width, least significant bit first.
+    def pack(self, packing: Packing, fields: Tensor, tails: Tensor) -> Tensor:
+        """The message for integer `fields` and the bytes of its `tails`, or one for each row.
 
-        >>> (packed,) = Kernels().pack(torch.tensor([0xABC, 0x123, 0x456]), [3], [12])
-        >>> packed.numpy().tobytes().hex(" ")
-        'bc 3a 12 56 04'
+        >>> fields, tails = torch.tensor([0xABC, 0x123, 0x456]), torch.tensor([7]).byte()
+        >>> Kernels().pack(Packing((3,), (12,), (1,)), fields, tails).numpy().tobytes().hex(" ")
+        'bc 3a 12 56 04 07'
         """
-        return bits.pack(fields, counts, widths)
+        return bits.pack(packing, fields, tails)
 
-    def unpack(
-        self, packed: Sequence[Tensor], counts: Sequence[int], widths: Sequence[int]
-    ) -> Tensor:
-        """Undo `pack` on runs with a row for each replica, giving int32."""
-        return bits.unpack(packed, counts, widths)
+    def unpack(self, packing: Packing, messages: Tensor) -> tuple[Tensor, Tensor]:
+        """Undo `pack` on a row for each replica. Fields are int32. The tails are a new tensor,
+        so they are aligned for any type, wherever the messages began."""
+        return bits.unpack(packing, messages)
 
-    def shuffle(self, draws: Sequence[Draw], device: torch.device) -> Tensor:
+    def shuffle(self, draws: Draws, device: torch.device) -> Tensor:
         """The integers of one draw after another."""
         return shuffle.shuffle(draws, device)
 
-    def largest(self, blocks: Tensor, keep: int) -> Tensor:
+    def largest(self, tiles: Tensor, keep: int) -> Tensor:
         """The indices of each row's `keep` largest magnitudes, in any order. Ties go to the lowest.
 
         >>> Kernels().largest(torch.tensor([[2.0, -2.0, 2.0, 0.0]]), 2).sort().values
         tensor([[0, 1]])
         """
-        return selection.largest(blocks, keep)
+        return selection.largest(tiles, keep)
 
     def encode(
-        self, tiling: Tiling, basis: Basis, g: Tensor, held: Tensor, beta: float, alpha: float
+        self,
+        tiling: Tiling,
+        basis: Basis,
+        g: Tensor | list[Tensor],
+        momentum: Tensor,
+        beta: float,
+        alpha: float,
+        in_order: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """held = beta * held + the transform of `g`. The largest coefficients of each block then
-        lose `alpha`. Returns their indices inside their blocks, as int32, and their values."""
-        if _is_crumbled(tiling, g.device):
-            return padded.encode(tiling, basis, g, held, beta, alpha, self.largest)
-        indices, values = g.new_empty(tiling.kept, dtype=torch.int32), g.new_empty(tiling.kept)
-        for slab in tiling.slabs:  # Each is searched while it is in cache.
-            coefficients = slab.coefficients(held)
-            slabs.accumulate(slab, basis, g, coefficients, beta)
-            chosen = self.largest(coefficients, slab.keep)
-            kept = torch.gather(coefficients, 1, chosen, out=values[slab.sent].view(chosen.shape))
-            coefficients.scatter_(1, chosen, kept * (1 - alpha))
-            indices[slab.sent] = chosen.flatten()
+        """momentum = beta * momentum + the transform of `g`, and each tile's largest coefficients
+        then lose `alpha`. `g` is one contiguous tensor, or a list with one for each part.
+
+        Returns those coefficients' indices inside their tiles, as int32, and their values. They
+        come tile by tile, and inside a tile in any order unless they must be `in_order`.
+        """
+
+        def largest(tiles: Tensor, keep: int) -> Tensor:
+            chosen = self.largest(tiles, keep)
+            return chosen.sort().values if in_order else chosen
+
+        elements, momentum = flatten(g), momentum.view(-1)
+        indices = momentum.new_empty(tiling.kept, dtype=torch.int32)
+        values = momentum.new_empty(tiling.kept)
+        for batch in tiling.batches:
+            tiles = sorted_tiles(batch, momentum.device)
+            coefficients = tiles.held.read(momentum)
+            tiles.transform(basis, elements[batch.span], coefficients, beta)
+            chosen = tiles.choose(coefficients, largest)
+            places = tiles.places(chosen)
+            kept = coefficients.index_select(0, places)
+            coefficients.index_copy_(0, places, kept * (1 - alpha))
+            if not tiles.held.is_view:
+                tiles.held.write(momentum, coefficients)
+            tiles.sent.write(indices, chosen.int())
+            tiles.sent.write(values, kept)
         return indices, values
 
-    def decode(self, kept: Kept) -> Tensor:
-        """The elements of the replicas' average, as a vector.
+    def decode(self, kept: SparseCoefficients, batch: Batch) -> Tensor:
+        """The elements of the replicas' average, in one batch's span.
 
         Coefficients are summed before the transform, so that what cancels is exactly zero.
         """
-        if len(kept.tiling.slabs) == 1:
-            return self._decode_slab(kept).flatten()
-        if _is_crumbled(kept.tiling, kept.values.device):
-            return padded.decode(kept)
-        elements = kept.values.new_empty(kept.tiling.size)
-        for slab in kept.tiling.slabs:
-            slab.window(elements).copy_(self._decode_slab(kept.of(slab)))
-        return elements
+        tiles = sorted_tiles(batch, kept.values.device)
+        return tiles.inverse(kept.basis, tiles.average(kept))
 
-    def patches(self, kept: Kept) -> Iterator[Patch]:
-        """The same elements, in pieces that are no larger than a slab."""
-        if kept.tiling.size <= slab_size(kept.values.device):
-            yield Patch(Tensor.flatten, self.decode(kept))
-            return
-        for slab in kept.tiling.slabs:
-            yield Patch(slab.window, self.decode(kept.of(slab)).view(slab.down * slab.height, -1))
-
-    def move_by_sign(self, kept: Kept, x: Tensor, rate: Rate) -> None:
-        """Move a contiguous `x` along their signs."""
-        for window, elements in self.patches(kept):
-            rate.move([window(x)], [elements.sign_()])
-
-    def _decode_slab(self, kept: Kept) -> Tensor:
-        return slabs.decode(kept)
-
-
-def _is_crumbled(tiling: Tiling, device: torch.device) -> bool:
-    """Whether the slabs are so small that starting their operations costs more than gathering."""
-    most, count = slab_size(device), len(tiling.slabs)
-    return count > 1 and tiling.size <= min(most, count * most // 16)
+    def decode_and_update(
+        self, kept: SparseCoefficients, xs: Sequence[Tensor], rates: Sequence[Rate], by_sign: bool
+    ) -> bool:
+        """Move each part's contiguous x along the average's elements, or along their signs,
+        without storing them. Returns False, and does nothing, if it has no such pass."""
+        return False

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from detonation.core.state import State
 from detonation.kernels.bases import Basis
-from detonation.kernels.portable import slabs
+from detonation.kernels.portable.tiles import sorted_tiles
 from detonation.kernels.tiling import Tiling
 
 
 @dataclass(frozen=True, kw_only=True)
 class Coefficients(State):
-    """A momentum that is held transformed, block after block.
+    """A momentum that is held transformed, tile after tile.
 
     A fixed transform is linear, so a step then takes only one forward transform and one inverse.
     """
@@ -22,16 +22,17 @@ class Coefficients(State):
     basis: Basis
 
     def export(self, held: Tensor) -> Tensor:
-        held = held.double()
-        elements = torch.empty_like(held)
-        for slab in self.tiling.slabs:
-            blocks = slabs.inverse(slab, self.basis, slab.coefficients(held))
-            slab.window(elements).copy_(slab.as_matrix(blocks))
-        return elements
+        coefficients = held.flatten().to(torch.float64, copy=True)
+        elements = torch.empty_like(coefficients)
+        for batch in self.tiling.batches:
+            tiles = sorted_tiles(batch, held.device)
+            elements[batch.span] = tiles.inverse(self.basis, tiles.held.read(coefficients))
+        return elements.view(held.shape)
 
     def restore(self, held: Tensor, values: Tensor) -> None:
-        elements = values.to(held.device, torch.float64).contiguous()
-        for slab in self.tiling.slabs:
-            coefficients = elements.new_zeros(slab.blocks, slab.height * slab.width)
-            slabs.accumulate(slab, self.basis, elements, coefficients, 0.0)
-            slab.coefficients(held).copy_(coefficients)
+        elements = values.to(held.device, torch.float64).flatten()
+        for batch in self.tiling.batches:
+            tiles, span = sorted_tiles(batch, held.device), elements[batch.span]
+            coefficients = torch.zeros_like(span)
+            tiles.transform(self.basis, span, coefficients, 0.0)
+            tiles.held.write(held.view(-1), coefficients.to(held.dtype))

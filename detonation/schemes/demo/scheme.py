@@ -1,6 +1,6 @@
 """The DeMo scheme: what is encoded, and how the replicas' messages become one update."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,19 +8,18 @@ import torch
 from torch import Tensor
 
 from detonation.core.checks import flag, one_of, whole_number
-from detonation.core.descent import Rate
 from detonation.core.exchange import Exchange
+from detonation.core.layout import bundle_size
 from detonation.core.rule import RuleInput
 from detonation.core.scheme import Knob
 from detonation.core.shard import Shard
-from detonation.core.signals import Signal, decoded
+from detonation.core.signals import Signal, to_dense
 from detonation.core.state import State
 from detonation.kernels import kernels_for
 from detonation.kernels.bases import BASES, Basis
-from detonation.kernels.kept import Kept
-from detonation.kernels.tiling import Tiling, tile
-from detonation.rules import Sign
+from detonation.kernels.tiling import SparseCoefficients, Tiling, tile
 from detonation.schemes.compressor import Compressor, boost
+from detonation.schemes.demo.mean import TileMean
 from detonation.schemes.demo.momentum import Coefficients
 from detonation.wires.sparse import SparseMessage
 
@@ -81,11 +80,22 @@ class DeMo(Compressor):
             return super().own_states(shard)
         return {"momentum": Coefficients(tiling=self._tiling(shard), basis=Basis(self.basis))}
 
-    def combine(self, shard: Shard, g: Tensor, step: int) -> Exchange[Signal]:
-        message, read = self._encode(shard, g, step)
-        del g  # A bundle's is a copy, which need not wait with the message.
+    def combine(self, shard: Shard, g: Signal, step: int) -> Exchange[Signal]:
+        tiling = self._tiling(shard)
+        basis = Basis(self.basis, 0 if self._holds_coefficients else step)
+        indices, values = self._extract(shard, tiling, basis, g)
+        del g  # It may be a copy, which need not wait with the message.
+        message = SparseMessage(indices, values, tiling.counts, tiling.largest_tiles, self._wire)
+        if message.dropped is not None:
+            self._add(shard, tiling, basis, indices, self.alpha * message.dropped)
         gathered = yield from message.gather()
-        return decoded(lambda: _elements(shard, read(gathered)), shard)
+
+        def read() -> SparseCoefficients:
+            indices, values = message.read(gathered)
+            by_senders = self.average == "senders"
+            return SparseCoefficients(tiling, basis, indices, values.to(shard.dtype), by_senders)
+
+        return TileMean(shard, read)
 
     @property
     def knob(self) -> Knob:
@@ -109,70 +119,33 @@ class DeMo(Compressor):
         return self.basis != "random"
 
     def _tiling(self, shard: Shard) -> Tiling:
-        shapes = tuple(own.layout.matrices for own in shard.parts)
-        return tile(shapes, self.chunk, self.topk, self.flat, shard.slab)
-
-    def _step(self, shard: Shard, step: int) -> Exchange[None]:
-        """Under the default rule, a lone shard's weights move while its tiles are in cache."""
-        is_watched = shard.memo is not None or shard.notes is not None
-        if type(self._rule) is not Sign or len(shard.parts) > 1 or is_watched:
-            yield from super()._step(shard, step)
-            return
-        message, read = self._encode(shard, shard.gradient, step)
-        gathered = yield from message.gather()
-        x, rate = shard.weight, Rate(shard.lr, shard.weight_decay)
-        if x.numel():
-            shard.compute(lambda: kernels_for(x).move_by_sign(read(gathered), x, rate))
-
-    def _encode(
-        self, shard: Shard, g: Tensor, step: int
-    ) -> tuple[SparseMessage, Callable[[Tensor], Kept]]:
-        """This replica's message, and a function that reads everybody's."""
-        tiling = self._tiling(shard)
-        basis = Basis(self.basis, 0 if self._holds_coefficients else step)
-        extract = partial(self._extract, shard, tiling, basis, g)
-        chosen = shard.compute(extract) if tiling.kept else None
-        indices, values = chosen or (g.new_zeros(tiling.kept).int(), g.new_zeros(tiling.kept))
-        message = SparseMessage(indices, values, tiling.counts, tiling.largest_blocks, self._wire)
-        if chosen and message.dropped is not None:
-            self._add(shard, tiling, basis, indices, self.alpha * message.dropped)
-
-        def read(gathered: Tensor) -> Kept:
-            indices, values = message.read(gathered)
-            return Kept(tiling, basis, indices, values.to(shard.dtype), self.average == "senders")
-
-        return message, read
+        shapes = tuple(part.layout.matrices for part in shard.parts)
+        return tile(shapes, self.chunk, self.topk, self.flat, bundle_size(shard.device))
 
     def _extract(
-        self, shard: Shard, tiling: Tiling, basis: Basis, g: Tensor
+        self, shard: Shard, tiling: Tiling, basis: Basis, g: Signal
     ) -> tuple[Tensor, Tensor]:
         """Steps 1 to 3 of Algorithm 1."""
-        momentum, encode = shard.state["momentum"], partial(kernels_for(g).encode, tiling, basis)
+        momentum, in_order = shard.state["momentum"], not self._wire.in_any_order
+        encode = partial(kernels_for(momentum).encode, tiling, basis, in_order=in_order)
         if self._holds_coefficients:
-            indices, values = encode(g, momentum, self.beta, self.alpha)
-        else:
-            indices, values = encode(momentum.mul_(self.beta).add_(g), shard.zeros(), 0.0, 0.0)
-            self._add(shard, tiling, basis, indices, -self.alpha * values)
-        if self._wire.in_any_order:
-            return indices, values
-        order = tiling.places(indices).argsort()
-        return indices[order], values[order]
+            g = g if isinstance(g, list) else to_dense(g, shard)
+            return encode(g, momentum, self.beta, self.alpha)
+        momentum.mul_(self.beta).add_(to_dense(g, shard))
+        indices, values = encode(momentum, shard.zeros(), 0.0, 0.0)
+        self._add(shard, tiling, basis, indices, -self.alpha * values)
+        return indices, values
 
     def _add(
         self, shard: Shard, tiling: Tiling, basis: Basis, indices: Tensor, values: Tensor
     ) -> None:
         """Add these coefficients to the momentum."""
-        momentum = shard.state["momentum"]
-        if self._holds_coefficients:
-            momentum.view(-1).index_add_(0, tiling.places(indices), values)
+        momentum = shard.state["momentum"].view(-1)
+        if shard.is_traced:  # The table of a large model's tiles would be slow to lay out.
             return
-        kept = Kept(tiling, basis, indices[None], values[None], by_senders=True)
-        for window, elements in kernels_for(values).patches(kept):
-            window(momentum).add_(elements)
-
-
-def _elements(shard: Shard, kept: Kept) -> Signal:
-    kernels, size = kernels_for(kept.values), kept.tiling.size
-    if size > shard.slab:
-        return kernels.patches(kept)
-    return kernels.decode(kept).view(shard.shape) if size else shard.zeros()
+        if self._holds_coefficients:
+            momentum.index_add_(0, tiling.places(indices), values)
+            return
+        kept = SparseCoefficients(tiling, basis, indices[None], values[None], by_senders=True)
+        for batch in tiling.batches:
+            momentum[batch.span].add_(kernels_for(momentum).decode(kept, batch))

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 import detonation as dt
-from detonation.driver import ParamGroups, Plan, read_groups, settle
+from detonation import driver
+from detonation.driver import ParamGroups, Plan, read_groups
 from simulator.costs.hardware.cluster import Cluster
 from simulator.costs.models.architecture import Architecture
 from simulator.costs.step.job import Job, Options, checked_job
@@ -53,7 +54,7 @@ def find_demand(job: Job, assignment: Assignment) -> Plan:
 def settled(architecture: Architecture, assignment: Assignment) -> tuple[Assignment, list[str]]:
     """With the choices that schemes make by a tensor's role, and what they say about them."""
     asked = assignment if isinstance(assignment, tuple) else [assignment] * len(architecture.roles)
-    schemes, notes = settle(asked, architecture.roles)
+    schemes, notes = driver.assign_schemes(asked, architecture.roles)
     return assignment if schemes == list(asked) else tuple(schemes), notes
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from detonation.driver import Plan, PlannedStage
 from simulator.costs.hardware.collectives import Numbers
 from simulator.costs.step.job import VALUE_BYTES, Job
-from simulator.costs.step.sample import GPU_SLAB, sample
+from simulator.costs.step.sample import GPU_BUNDLE, sample
 
 # The share of a device's memory that is left after its runtime and fragmentation.
 USABLE_SHARE = 0.9
@@ -68,7 +68,7 @@ def _working_bytes(stage: PlannedStage, job: Job) -> float:
     largest = job.architecture.largest_tensor / job.shards
     if not stage.stage.bundled:
         return sample(stage).peak_bytes * largest
-    bundle = min(GPU_SLAB, stage.elements / max(len(stage.buckets), 1))
+    bundle = min(GPU_BUNDLE, stage.elements / max(len(stage.buckets), 1))
     return (sample(stage).peak_bytes + 2 * 4) * max(bundle, largest)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from detonation.driver import Plan, PlannedStage
 from simulator.costs.hardware.collectives import Numbers
 from simulator.costs.step.job import Job
-from simulator.costs.step.sample import GPU_SLAB, sample
+from simulator.costs.step.sample import GPU_BUNDLE, sample
 
 # Unfused kernels go over their tensors several times. A round figure: measure where it matters.
 OPTIMIZER_PASSES = 3
@@ -43,4 +43,4 @@ def operations(plan: Plan) -> float:
 def _runs(stage: PlannedStage) -> float:
     if not stage.stage.bundled:
         return sum(len(bucket.tensors) for bucket in stage.buckets)
-    return max(len(stage.buckets), stage.elements / GPU_SLAB)
+    return max(len(stage.buckets), stage.elements / GPU_BUNDLE)

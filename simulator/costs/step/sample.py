@@ -2,8 +2,6 @@
 
 import os
 import weakref
-from collections.abc import Generator
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -13,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import detonation as dt
-from detonation.driver import Layout, PlannedStage, StandIn, slab_size
+from detonation.driver import Layout, MetaShard, PlannedStage, StageRun, bundle_size
 
-GPU_SLAB = slab_size(torch.device("cuda"))
+GPU_BUNDLE = bundle_size(torch.device("cuda"))
 MATRIX = Layout((128, 128))
 
 
@@ -34,34 +32,21 @@ def _sample(scheme: dt.Scheme, name: str) -> Sample:
     stage = next((own for own in scheme.stages([MATRIX.largest_size]) if own.name == name), None)
     if stage is None:
         return Sample()
-    watch = _Watch()
-
-    def watched(shard: dt.Shard, step: int) -> Generator[dt.Collective, Any, None]:
-        with watch:
-            exchange = stage.run(shard, step)
-        reply: Any = None
-        while exchange is not None:
-            try:
-                with watch:
-                    collective = exchange.send(reply)
-            except StopIteration:
-                return
-            watch.waiting = max(watch.waiting, watch.alive)
-            reply = yield collective
-
     # These are the kernels that a GPU runs.
     with patch.dict(os.environ, DETONATION_KERNEL="torch"), torch.random.fork_rng(devices=[]):
         shard = _Working(scheme, MATRIX, torch.float32, "cpu")
         for _ in range(2):  # The first fills caches.
-            watch = _Watch()
-            shard.play(replace(stage, run=watched), stage.timing.first + stage.period, 0, 2)
+            shard.reset(0, 2, is_first=False)
+            with _Watch() as watch:
+                for _ in shard.play(StageRun(stage, shard, stage.timing.first + stage.period)):
+                    watch.waiting = max(watch.waiting, watch.alive)
     size = MATRIX.largest_size
     return Sample(watch.operations, watch.peak / size, watch.waiting / size)
 
 
-class _Working(StandIn):
+class _Working(MetaShard):
     __slots__ = ()
-    compute = dt.Shard.compute
+    is_traced = False
 
 
 class _Watch(TorchDispatchMode):

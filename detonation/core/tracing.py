@@ -1,0 +1,106 @@
+"""The dry run of one stage: a scheme's own code on a shard without values, to list its messages."""
+
+import inspect
+import math
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from detonation.core.exchange import Collective, Message, Stage
+from detonation.core.layout import Layout
+from detonation.core.matrices import WholeMatrices
+from detonation.core.rule import Rule
+from detonation.core.scheme import Scheme
+from detonation.core.shard import Shard
+from detonation.core.supervision import StageRun, coalesce
+
+
+class Trace(NamedTuple):
+    """What a stage asks for on one shard, in order."""
+
+    messages: list[Message]
+    rules: dict[int, Rule]  # By a message's position, for those that stand for a whole matrix.
+
+
+class MetaShard(Shard):
+    """A shard on the meta device, or with made-up values, on which no rule is run."""
+
+    __slots__ = ("_exchanges", "_noise", "_spread")
+    is_traced: ClassVar[bool] = True
+
+    def __init__(self, scheme: Scheme, layout: Layout, dtype: torch.dtype, device: str) -> None:
+        self.device, self._noise = torch.device(device), torch.Generator().manual_seed(0)
+        self.shape, self._spread, self.lr, self.weight_decay = layout.shape, (0.0, 1.0), 1e-3, 0.0
+        self._exchanges: list[Any] = []
+        super().__init__(0, layout, self._made_up(dtype), scheme)
+
+    def expect(self, exchange: Any) -> Any:
+        self._exchanges.append(exchange)
+        return exchange
+
+    def reset(self, replica: int, replicas: int, is_first: bool) -> None:
+        """Later values have another sign and size, so that a count that follows either changes."""
+        self.replica, self.replicas, self._exchanges = replica, replicas, []
+        self._spread = (0.0, 1.0) if is_first else (1e-4, 1e-4)
+        if self.device.type != "meta":
+            self.held |= {name: self._started(state) for name, state in self.declared.items()}
+        self.exact_weight, self.given_gradient = (self._made_up(self.dtype) for _ in range(2))
+
+    def play(self, run: StageRun) -> Iterator[Collective | WholeMatrices]:
+        """Yield each request of the run, and then answer as if all ranks had made the same."""
+        while (asked := run.asked) is not None:
+            yield asked
+            if isinstance(asked, Collective):
+                reply = asked.echo(self.replicas if asked.axis == "replica" else self.layout.shards)
+                run.answer(reply if asked.zero_copy else reply.clone())
+            elif self.is_traced:
+                run.answer([])
+            else:
+                yield from coalesce([run])
+        if inspect.GEN_CREATED in map(inspect.getgeneratorstate, self._exchanges):
+            run.refuse("calls descend or mean without `yield from`, so nothing happens")
+
+    def _made_up(self, dtype: torch.dtype) -> Tensor:
+        if self.device.type == "meta":
+            return torch.empty(self.shape, dtype=dtype, device=self.device)
+        values = torch.empty(self.shape, dtype=dtype, device="cpu")
+        return values.normal_(*self._spread, generator=self._noise).to(self.device)
+
+
+def trace(stage: Stage, shard: MetaShard, replicas: int) -> Trace:
+    """Play the stage twice, at different steps and as different replicas, and compare."""
+
+    def play(step: int, replica: int) -> tuple[StageRun, list[Any]]:
+        shard.reset(replica, replicas, step == stage.timing.first)
+        run = StageRun(stage, shard, step)
+        return run, list(shard.play(run))
+
+    step = stage.timing.first
+    run, asked = play(step, 0)
+    partners = [getattr(request, "partner", None) for request in asked]
+    for partner in {partner for partner in partners if partner is not None}:
+        pairs = zip(partners, play(step, partner)[1], strict=False)
+        if any(named == partner and getattr(back, "partner", None) != 0 for named, back in pairs):
+            run.refuse(f"has replica 0 swap with {partner}, which names another partner")
+    later, _ = play(step + stage.period, replicas - 1)
+    if later.messages != run.messages:
+        later.refuse_sizes(run.messages, f"at step {step} on replica 0")
+    rules = {n: each.rule for n, each in enumerate(asked) if isinstance(each, WholeMatrices)}
+    return Trace(run.messages, rules)
+
+
+def needing_values(
+    scheme: Scheme, on_meta: MetaShard, device: str, most: float, cause: Exception
+) -> MetaShard:
+    """For code that reads its values, or hands them to NumPy, and so failed on the meta device."""
+    if on_meta.device.type != "meta":
+        raise cause
+    if math.prod(on_meta.shape) > most:
+        raise ValueError(
+            f"{scheme} does not run on shapes alone ({cause}), and a shard of shape"
+            f" {on_meta.shape} is over the limit of {most:,} made-up values; use more shards, or"
+            " only torch operations whose shapes do not depend on values"
+        ) from cause
+    return MetaShard(scheme, on_meta.layout, on_meta.dtype, device)
