@@ -3,7 +3,6 @@
 import atexit
 import os
 import socket
-import sys
 from datetime import timedelta
 from functools import lru_cache
 
@@ -14,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from detonation.backend.agreement import gather, require_agreement
 from detonation.backend.hazards import ORDERED_LAUNCHES
 from detonation.backend.rendezvous import meet
+from detonation.backend.shutdown import shut_down
 from detonation.core.checks import number, whole_number
 
 
@@ -106,10 +106,4 @@ def _claim_gpu() -> torch.device:
 
 def _leave() -> None:
     _mesh.cache_clear()
-    if not dist.is_initialized():
-        return
-    # NCCL's orderly end waits for collectives and ranks that will never come after an error.
-    if hasattr(sys, "last_value") and dist.get_backend() == "nccl":
-        dist.distributed_c10d._abort_process_group()
-    else:
-        dist.destroy_process_group()
+    shut_down()

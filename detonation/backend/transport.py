@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,6 +28,7 @@ class Pending:
     sent: Tensor
     received: Tensor
     device: torch.device  # Where the result is wanted.
+    is_awaited_at_exit: bool = False  # An elastic run's is not, since its peers may be gone.
 
     def __post_init__(self) -> None:
         _UNFINISHED.add(self)
@@ -59,7 +60,17 @@ class GroupTransport:
         group = self._groups[collective.axis]
         assert group is not None, "the engine answers collectives of one rank itself"
         with naming_lost_peers(collective.axis):
-            return begin(collective, group, travels_on(collective.tensor.device, group))
+            pending = begin(collective, group, travels_on(collective.tensor.device, group))
+        pending.is_awaited_at_exit = True
+        return pending
+
+
+def wait_for_pending() -> None:
+    """Finish the delayed exchanges that this rank has begun, since a peer may still want them."""
+    for pending in list(_UNFINISHED):
+        if pending.is_awaited_at_exit:
+            with suppress(dist.DistError):  # A peer that has gone wants nothing.
+                pending.wait()
 
 
 def begin(collective: Collective, group: Any, home: torch.device) -> Pending:
