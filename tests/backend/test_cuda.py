@@ -1,21 +1,16 @@
-"""NCCL between ranks. Where GPUs are too few, NCCL is told that each rank has a host of its own,
-and ranks that share a card then talk through loopback."""
+"""NCCL between ranks, which share a card where GPUs are too few."""
 
 import os
-import pickle
-import socket
-import subprocess
 import sys
 import time
 import warnings
-from contextlib import contextmanager
 
-import cloudpickle
 import pytest
 import torch
 import torch.distributed as dist
 
 import detonation as dt
+from tests.backend.processes import launch, started
 from tests.backend.ranks import run_on
 from tests.backend.toys import assert_same, prepared, train, weights
 from tests.benchmarks.gpu.checks import RESUMED, resumed
@@ -24,38 +19,8 @@ from tests.schemes.harness import Mesh, random_weights
 GPUS = torch.cuda.device_count()
 MESHES = [(2, 1), (1, 2), (2, 2)]
 SMOOTH = "full:update=sgd(momentum=0.9)"
-RANK = """import pickle, sys, pathlib
-function, arguments = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
-pathlib.Path(sys.argv[2]).write_bytes(pickle.dumps(function(*arguments)))"""
 
 pytestmark = pytest.mark.skipif(not GPUS, reason="needs a GPU")
-
-
-@contextmanager
-def started(folder, count, function, *arguments):
-    """Processes as torchrun would start them."""
-    (folder / "call").write_bytes(cloudpickle.dumps((function, arguments)))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1]}
-    shared |= {"WORLD_SIZE": count, "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = []
-    try:
-        for rank in range(count):
-            own = shared | {"RANK": rank, "LOCAL_RANK": rank % GPUS}
-            own |= {"NCCL_HOSTID": f"host{rank}", "NCCL_IB_DISABLE": 1} if count > GPUS else {}
-            command = [sys.executable, "-c", RANK, folder / "call", folder / f"result{rank}"]
-            ranks.append(subprocess.Popen(command, env=os.environ | {k: str(own[k]) for k in own}))
-        yield ranks
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.wait()
-
-
-def launch(folder, count, function, *arguments):
-    with started(folder, count, function, *arguments) as ranks:
-        assert [rank.wait(240) for rank in ranks] == [0] * count
-    return [pickle.loads((folder / f"result{rank}").read_bytes()) for rank in range(count)]
 
 
 def smooth_run(shards):
@@ -65,8 +30,8 @@ def smooth_run(shards):
 
 
 @pytest.mark.parametrize(("replicas", "shards"), MESHES)
-def test_gpus_give_the_weights_that_cpus_give(replicas, shards, tmp_path):
-    device, actual = launch(tmp_path, replicas * shards, smooth_run, shards)[0]
+def test_gpus_give_the_weights_that_cpus_give(replicas, shards):
+    device, actual = launch(replicas * shards, smooth_run, shards)[0]
     assert device == "cuda"
     assert_same(actual, run_on(replicas * shards, smooth_run, shards)[0][1], tolerance=1e-4)
 
@@ -75,17 +40,17 @@ def resume_every_scheme(shards, folder, backend):
     warnings.filterwarnings("error", ".*NCCL can deadlock")
     disk = folder / f"node{int(os.environ['RANK']) // shards}"
     return [
-        resumed(scheme, shards, disk / str(number), "cpu", replica_backend=backend)
+        resumed(scheme, shards, disk / str(number), replica_backend=backend)
         for number, scheme in enumerate(RESUMED)
     ]
 
 
 @pytest.mark.parametrize(("shards", "backend"), [(1, None), (2, None), (2, "gloo")])
 def test_replicas_agree_and_resume_bit_for_bit(shards, backend, tmp_path):
-    for rows in launch(tmp_path, 2 * shards, resume_every_scheme, shards, tmp_path, backend):
+    for rows in launch(2 * shards, resume_every_scheme, shards, tmp_path, backend):
         assert [(r["on"], r["same bits"]) for r in rows] == [
             (f"cuda, {backend or 'nccl'}", True)
-        ] * 4
+        ] * len(RESUMED)
 
 
 def wait_for_a_late_replica():
@@ -97,8 +62,8 @@ def wait_for_a_late_replica():
     return opt.traffic.wait_seconds - before
 
 
-def test_waiting_on_the_stream_is_counted(tmp_path):
-    early, late = launch(tmp_path, 2, wait_for_a_late_replica)
+def test_waiting_on_the_stream_is_counted():
+    early, late = launch(2, wait_for_a_late_replica)
     assert early > late + 2
 
 
@@ -114,6 +79,20 @@ def fail_beside_a_delayed_exchange():
 def test_a_rank_that_fails_ends_without_the_others(tmp_path):
     with started(tmp_path, 2, fail_beside_a_delayed_exchange) as ranks:
         assert ranks[1].wait(120) == 1
+        assert ranks[0].poll() is None
+
+
+def exit_while_the_peer_sleeps():
+    model, opt = prepared("demo", shards=1)
+    train(model, opt, 3)
+    if dist.get_rank():
+        sys.exit(3)
+    time.sleep(600)
+
+
+def test_a_rank_that_calls_exit_ends_without_the_others(tmp_path):
+    with started(tmp_path, 2, exit_while_the_peer_sleeps) as ranks:
+        assert ranks[1].wait(120) == 3
         assert ranks[0].poll() is None
 
 

@@ -1,58 +1,50 @@
-"""Checks and times the backend on this machine's GPU, or on its CPU, and writes a report."""
+"""This command checks and times the backend on a GPU, and writes a report as it goes."""
 
 import argparse
+import signal
 import sys
 import time
-import traceback
 from pathlib import Path
 
-import torch
+from tests.benchmarks.gpu.parts import PARTS
+from tests.benchmarks.gpu.report import Report
+from tests.benchmarks.gpu.runner import run_part
 
-from detonation.backend.facts import platform_facts
-from detonation.kernels import kernels_for
-from tests.benchmarks.gpu import checks, timings
+RESERVED_SHARE = 0.02  # Of the time, for starting this command and ending its last part.
 
-# Timings come first, while nothing else runs. Each part gives its text, and whether it passed.
-PARTS = {
-    "step": timings.steps,
-    "predict": timings.predictions,
-    "resume": checks.resume,
-    "kit": checks.kit,
-}
+
+def parse(arguments):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--minutes", type=float, default=8, help="for all parts together")
+    parser.add_argument("--report", type=Path, default=Path("results/gpu.md"))
+    parser.add_argument("--peer", type=Path, default=Path(".peer"), help="the paper's own code")
+    parser.add_argument("--small", action="store_true", help="rehearse at the smallest sizes")
+    options = parser.parse_args(arguments)
+    if not options.minutes > 0:
+        parser.error("--minutes must be above 0")
+    return options
 
 
 def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--report", type=Path, default=Path("results/gpu.md"))
-    parser.add_argument("--peer", type=Path, default=Path(".peer"), help="the paper's own code")
-    parser.add_argument("--small", action="store_true", help="only try the command itself")
-    options = parser.parse_args(arguments)
-    options.device = "cuda" if torch.cuda.is_available() else "cpu"
-    options.report.parent.mkdir(parents=True, exist_ok=True)
-    failed = []
-    with options.report.open("w") as report:
-
-        def say(text):
-            for file in (report, sys.stdout):
-                print(text, file=file, flush=True)
-
-        processor, version = platform_facts(torch.device(options.device)).values()
-        kernels = kernels_for(torch.empty(0, device=options.device)).name
-        say(f"# On {processor}, with torch {version} and the {kernels} kernels")
-        if options.device == "cpu":
-            say("\nThere is no GPU here, so this report says nothing about CUDA.")
-        for name in options.only:
-            started = time.perf_counter()
-            try:
-                text, passed = PARTS[name](options)
-            except Exception:  # The other parts are still worth having.
-                text, passed = f"```text\n{traceback.format_exc()}```", False
-            failed += [] if passed else [name]
-            say(f"\n## {name} ({time.perf_counter() - started:.0f} s)\n\n{text}")
-        say(f"\nFailed: {', '.join(failed)}." if failed else "\nEvery check passed.")
-    return bool(failed)
+    """Run the parts, and return 1 if any failed or ran out of time, or else 0."""
+    options = parse(arguments)
+    deadline = time.monotonic() + 60 * options.minutes * (1 - RESERVED_SHARE)
+    settings = {"small": options.small, "peer": str(options.peer.absolute())}
+    waiting = [name for name in PARTS if name in options.only or PARTS[name].always_runs]
+    report = Report(options.report, waiting)
+    while waiting:
+        # A part that hangs uses up only its own share, and what one leaves goes to all the rest.
+        share = PARTS[waiting[0]].seconds / sum(PARTS[name].seconds for name in waiting)
+        limit = share * (deadline - time.monotonic())
+        name = waiting.pop(0)
+        run_part(name, PARTS[name], settings, limit, report.update)
+    report.finish()
+    return 1 if report.failed else 0
 
 
 if __name__ == "__main__":
+    # A part is in a session of its own, so these signals reach it only through our clean-up.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, frame: sys.exit(128 + number))
     sys.exit(main())

@@ -1,98 +1,80 @@
-"""The conformance kit, and a run that is saved and resumed, on the device."""
+"""These parts train small models on the device: on real ranks, and in the simulator."""
 
-import os
+import math
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
-from multiprocessing import get_context
+import time
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from tabulate import tabulate
 
 import detonation as dt
-from reference.conformance import strategies, verify
-from reference.conformance.report import Report
-from simulator.launch.team import Team
-from simulator.verification import OnRealRanks, OnVirtualRanks
-from tests.backend.ranks import Runner, run_on
-from tests.backend.toys import Toy, snapshot, tokens, train
+import simulator as sim
+from tests.backend.processes import launch, started
+from tests.backend.ranks import of_every_rank
+from tests.backend.toys import Toy, prepared, snapshot, tokens, train
+from tests.benchmarks.gpu.machine import device_type
+from tests.benchmarks.gpu.records import add_row
 
-RANKS = {
-    "Virtual ranks": (OnVirtualRanks, None),
-    "One real rank (NCCL, on a GPU)": (OnRealRanks, [(1, 1)]),
-    "Two real ranks (gloo, if they share a card)": (OnRealRanks, [(2, 1), (1, 2)]),
-}
-RESUMED = ["demo:wire=sign", "random", "powersgd:rank=1", "diloco:period=4,delay=3,compress=demo"]
-
-
-def kit(options):
-    """The default profile, in three processes for every four cores."""
-    schemes = ["demo"] if options.small else list(strategies.ALL_SCHEMES)
-    settings = {"checks": ["oracle"], "examples": 2} if options.small else {}
-    workers = min(max(1, 3 * os.cpu_count() // 4), 12)
-    with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
-        rows = {title: [] for title in RANKS}
-        for scheme in schemes:
-            for title, own in rows.items():
-                own.append(pool.submit(_row, title, scheme, options.device, settings))
-        reports = {title: _joined([row.result() for row in own]) for title, own in rows.items()}
-    text = "\n\n".join(f"{title}\n\n```text\n{report}\n```" for title, report in reports.items())
-    return text, all(report.passed for report in reports.values())
-
-
-def _row(title, scheme, device, settings):
-    torch.set_num_threads(1)
-    kind, meshes = RANKS[title]
-    with kind(scheme, meshes=meshes, device=device) as adapter:
-        report = verify(adapter, **settings)
-    verdict = f"{report.examples} examples passed" if report.passed else str(report)
-    print(f"{title}, {scheme}: {verdict}", file=sys.stderr, flush=True)
-    return report
-
-
-def _joined(reports):
-    return Report({s: row for r in reports for s, row in r.results.items()}, reports[0].limits)
+DELAYED = "diloco:period=4,delay=3,compress=demo"
+SPARSELOCO, MULOCO = "sparseloco:period=4", "muloco:period=4"
+RESUMED = ["demo:wire=sign", SPARSELOCO, MULOCO, DELAYED, "random", "powersgd:rank=1"]
+# Few steps, since ranks that share a card wait out each other's time slices at every collective.
+SAVED_AT, LAST_STEP = 6, 18
+SIMULATED = [("demo", False), (SPARSELOCO, False), (MULOCO, False), ("diloco:period=4", True)]
+# Signs and top-k turn rounding into other steps, so a GPU's loss is only near the CPU's.
+LOSS_TOLERANCE = 0.02
 
 
 def resume(options):
-    rows, schemes = [], RESUMED[:1] if options.small else RESUMED
-    for ranks, meshes in ((1, [1]), (2, [1, 2])):
-        with closing(Team(ranks, Runner, 300, gpus=True)) as team:
-            for shards, scheme in ((shards, scheme) for shards in meshes for scheme in schemes):
-                with tempfile.TemporaryDirectory() as folder:
-                    own = run_on(team, resumed, scheme, shards, Path(folder), options.device)
-                rows.append(own[0] | {"same bits": all(row["same bits"] for row in own)})
-    passed = all(r["same bits"] and r["last loss"] < r["first loss"] / 2 for r in rows)
-    return tabulate(rows, "keys", "github", floatfmt=".3f"), passed
+    """Two ranks resume as two replicas, and as two shards. On one card too, they use NCCL."""
+    schemes = [MULOCO] if options.small else RESUMED
+    with tempfile.TemporaryDirectory() as folder:
+        launch(2, report_resumed, schemes, [1, 2], Path(folder), None)
 
 
-def resumed(scheme, shards, folder, device, **options):
-    """A run with dropout, in bf16, that goes on from a save; beside one that never stopped."""
+def gloo_between_replicas(options):
+    """Two replicas of two shards resume with gloo between them, and on a GPU NCCL inside each."""
+    schemes, shards = ([SPARSELOCO], 1) if options.small else (["demo", SPARSELOCO, DELAYED], 2)
+    with tempfile.TemporaryDirectory() as folder:
+        launch(2 * shards, report_resumed, schemes, [shards], Path(folder), "gloo")
 
-    def prepared(seed):
+
+def report_resumed(schemes, shard_counts, folder, replica_backend):
+    expected = {"cuda": f"cuda, {replica_backend or 'nccl'}", "cpu": "cpu, gloo"}[device_type()]
+    for number, scheme in enumerate(schemes):
+        for shards in shard_counts:
+            checkpoint = folder / f"{number}-{shards}"
+            row = resumed(scheme, shards, checkpoint, replica_backend=replica_backend)
+            row["same bits"] = all(of_every_rank(row["same bits"]))
+            has_learnt = row["last loss"] < row["first loss"] / 2
+            if dist.get_rank() == 0:
+                add_row(row | {"passed": row["same bits"] and has_learnt and row["on"] == expected})
+
+
+def resumed(scheme, shards, folder, **options):
+    """Compare a run that goes on from a save with one that never stopped, with dropout in bf16."""
+
+    def prepare(seed):
         torch.manual_seed(seed)
-        return dt.prepare(
-            Toy(0.2).to(device), scheme, 0.05, shards=shards, precision="bf16", **options
-        )
+        return dt.prepare(Toy(0.2), scheme, 0.05, shards=shards, precision="bf16", **options)
 
     @torch.no_grad()
     def loss():
         with torch.random.fork_rng([opt.device] if opt.device.type == "cuda" else []):
             return model(tokens(0, count=256).to(opt.device)).item()
 
-    model, opt = prepared(seed=0)
+    model, opt = prepare(seed=0)
     first = loss()
-    train(model, opt, 6)
+    train(model, opt, SAVED_AT)
     dt.save(folder, model, opt)
-    train(model, opt, 60)
+    train(model, opt, LAST_STEP)
     unbroken = snapshot(model, opt)
-    model, opt = prepared(seed=1)
+    model, opt = prepare(seed=1)
     dt.load(folder, model, opt)
-    train(model, opt, 60)
+    train(model, opt, LAST_STEP)
     same = [np.array_equal(values, unbroken[name]) for name, values in snapshot(model, opt).items()]
     return {
         "scheme": scheme,
@@ -102,3 +84,47 @@ def resumed(scheme, shards, folder, device, **options):
         "last loss": loss(),
         "same bits": opt.replicas_agree() and all(same),
     }
+
+
+def simulate(options):
+    """`sim.train` reaches the same loss on the device as on the CPU."""
+    device, cluster = device_type(), sim.Cluster(nodes=2, gpus_per_node=2)
+    for scheme, vmap in SIMULATED[:1] if options.small else SIMULATED:
+        settings = {"steps": 2 if options.small else 8, "batch_size": 8, "vmap": vmap}
+        on_cpu = sim.train("vit", scheme, cluster, device="cpu", **settings)
+        on_device = sim.train("vit", scheme, cluster, device=device, **settings)
+        trained_on = next(on_device.model.parameters()).device.type
+        is_near = math.isclose(on_device.val_loss, on_cpu.val_loss, rel_tol=LOSS_TOLERANCE)
+        add_row(
+            {
+                "scheme": scheme,
+                "vmap": vmap,
+                "on": trained_on,
+                "loss": on_device.val_loss,
+                "loss on the CPU": on_cpu.val_loss,
+                "passed": is_near and trained_on == device and not on_device.diverged,
+            }
+        )
+
+
+def exit_on_one_rank(options):
+    """A rank that calls `sys.exit(1)` ends while its peer trains on, so torchrun would see it."""
+    with tempfile.TemporaryDirectory() as folder:
+        marker = Path(folder, "exiting")
+        with started(Path(folder), 2, train_until_rank_1_exits, marker) as ranks:
+            status = ranks[1].wait()
+        if not marker.exists():
+            raise ChildProcessError("rank 1 ended before it called sys.exit")
+        seconds = time.time() - marker.stat().st_mtime
+    add_row(
+        {"status": status, "seconds from sys.exit(1) to its end": seconds, "passed": status == 1}
+    )
+
+
+def train_until_rank_1_exits(marker):
+    model, opt = prepared(DELAYED, shards=1)
+    train(model, opt, 5)  # An exchange is under way.
+    if dist.get_rank() == 1:
+        marker.touch()
+        sys.exit(1)
+    train(model, opt, 20)

@@ -1,0 +1,36 @@
+"""This table lists the parts of `make gpu`, the most valuable first."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Part:
+    """A part is a function of the options that sends its results through `records`.
+
+    Args:
+        function: Its name, as "module:function".
+        seconds: Its share of the time. The shares are about the limits in a run of eight minutes.
+        kernel: Its value of DETONATION_KERNEL, whatever the environment says.
+        always_runs: Whether it runs even if `--only` leaves it out.
+    """
+
+    function: str
+    seconds: float
+    kernel: str | None = None
+    always_runs: bool = False
+
+
+PARTS = {
+    "machine": Part(f"{__package__}.machine:describe", 20, always_runs=True),
+    "triton-kit": Part(f"{__package__}.kit:with_triton", 60, kernel="triton"),
+    "triton-step": Part(f"{__package__}.timings:with_triton", 30, kernel="triton"),
+    "kit": Part(f"{__package__}.kit:on_virtual_ranks", 65),
+    "resume": Part(f"{__package__}.checks:resume", 45),
+    "predict": Part(f"{__package__}.predictions:beside_measurements", 25),
+    "paper": Part(f"{__package__}.timings:beside_the_papers_code", 45),
+    "gloo": Part(f"{__package__}.checks:gloo_between_replicas", 40),
+    "simulate": Part(f"{__package__}.checks:simulate", 20),
+    "exit": Part(f"{__package__}.checks:exit_on_one_rank", 45),
+    "real-kit": Part(f"{__package__}.kit:on_real_ranks", 50),
+    "step": Part(f"{__package__}.timings:steps", 25),
+}
