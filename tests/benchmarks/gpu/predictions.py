@@ -18,7 +18,7 @@ WARM_UP_STEPS, TIMED_STEPS = 2, 10
 
 
 class LanguageModel(nn.Module):
-    """GPT-2's shapes by default, in torch's own layers."""
+    """This decoder has GPT-2's shapes by default, in torch's own layers."""
 
     def __init__(self, width=768, layers=12, vocabulary=50304):
         super().__init__()
@@ -34,7 +34,9 @@ class LanguageModel(nn.Module):
             for _ in range(layers)
         )
 
-    def forward(self, tokens, mask):
+    def forward(self, tokens):
+        # It takes tokens alone, so that `predict` can trace it and need not guess its work.
+        mask = nn.Transformer.generate_square_subsequent_mask(tokens.shape[1], tokens.device)
         hidden = self.tokens(tokens)
         for block in self.blocks:
             hidden = block(hidden, mask, is_causal=True)
@@ -83,7 +85,6 @@ def measure(scheme, size, batch, on_gpu):
     with torch.device(device_type()):  # One core would take seconds to draw the weights.
         model = LanguageModel(*size)
     model, opt = dt.prepare(model, scheme, 1e-4, precision="bf16" if on_gpu else None)
-    mask = nn.Transformer.generate_square_subsequent_mask(batch[1], opt.device)
     tokens = torch.randint(model.tokens.num_embeddings, batch, device=opt.device)
 
     def milliseconds():
@@ -93,7 +94,7 @@ def measure(scheme, size, batch, on_gpu):
     whole, optimizer = [], []
     for _ in range(WARM_UP_STEPS + TIMED_STEPS):
         started = milliseconds()
-        model(tokens, mask).backward()
+        model(tokens).backward()
         stepping = milliseconds()
         opt.step()
         ended = milliseconds()
