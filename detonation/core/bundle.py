@@ -67,12 +67,15 @@ class Bundle(Shard):
 
     @property
     def gradient(self) -> Tensor:
-        return flatten(self._gradients()).to(self.dtype)
+        # A copy is handed out only once, since a collective may overwrite it.
+        joined = self.join_gradients() if self.given_gradient is None else self.given_gradient
+        self.given_gradient = None
+        return self._lent(joined)
 
     @property
     def gradients(self) -> Tensor | list[Tensor]:
-        gradients = self._gradients()
-        return gradients if all(g.dtype == self.dtype for g in gradients) else self.gradient
+        gradients = self._gradients() if self.given_gradient is None else []
+        return gradients if {g.dtype for g in gradients} == {self.dtype} else self.gradient
 
     @property
     def lr(self) -> float | Tensor:  # type: ignore[override]
@@ -81,6 +84,11 @@ class Bundle(Shard):
     @property
     def weight_decay(self) -> float | Tensor:  # type: ignore[override]
         return self._for_each_element([part.weight_decay for part in self._parts])
+
+    def join_gradients(self) -> Tensor:
+        """A flat copy of the parts' gradients, which is kept for the next to ask for it."""
+        self.given_gradient = flatten(self._gradients()).to(self.dtype)
+        return self.given_gradient
 
     def split(self, values: Tensor) -> list[Tensor]:
         return list(values.contiguous().split_with_sizes(self.sizes))
@@ -97,7 +105,7 @@ class Bundle(Shard):
     def refresh(self) -> None:
         """Take in the states that are not views of its buffers: at first, and after a program has
         replaced some in the optimizer's `state`, as it does to offload them."""
-        self.exact_weight = None  # A step that raised may have left its copy.
+        self.exact_weight = self.given_gradient = None  # A step that raised may have left copies.
         for name, flat in self.held.items():
             storage = flat.untyped_storage()
             if any(part.held[name].untyped_storage() is not storage for part in self._parts):
@@ -105,7 +113,8 @@ class Bundle(Shard):
                     part.held[name] = view.copy_(part.held[name])
 
     def _gradients(self) -> list[Tensor]:
-        return [g.contiguous() for g in self._all_lent([p.given_gradient for p in self._parts])]
+        given = self._all_lent([part.given_gradient for part in self._parts])
+        return list(map(Tensor.contiguous, given))
 
     def _all_lent(self, tensors: list[Any]) -> list[Tensor]:
         self._lent(tensors[0])  # The engine lends them all together.

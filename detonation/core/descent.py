@@ -1,6 +1,7 @@
 """Carries out one step of a rule, in the cheapest way that the rule and its input allow."""
 
 from collections.abc import Generator, Iterator, Sequence
+from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch.autograd.graph import increment_version
 from detonation.core.layout import bundle_size, flatten
 from detonation.core.matrices import WholeMatrices
 from detonation.core.shard import Shard
-from detonation.core.signals import Compressed, Signal, to_dense
+from detonation.core.signals import Compressed, Rates, Signal, to_dense
 from detonation.core.state import assign
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class Descent:
         names: list[str],
         ages: Sequence[int],
         x: Tensor | None,
-        rates: list[tuple[float, float]],
+        rates: Rates,
     ) -> None:
         self.rule, self.shard, self.names, self.ages = rule, shard, names, ages
         self.x, self.rates = x, rates
@@ -74,7 +75,7 @@ class Descent:
             self._move(xs, (yield WholeMatrices(rule, shard, rows)))
         elif not rule.elementwise:
             self._move(xs, self._directions(g))
-        elif self.states or not isinstance(g, Compressed) or not g.move(rule, xs, self._rates()):
+        elif self.states or not isinstance(g, Compressed) or not g.move(rule, xs, self.rates):
             self._move_elementwise(xs, g)
         if x is not None and self.x is not None and x is not self.x:
             self.x.copy_(x)
@@ -97,7 +98,7 @@ class Descent:
 
     def _move_in_pieces(self, x: Tensor, g: Signal) -> None:
         """For one tensor of any size: pieces stay in a CPU's cache, and cap temporary memory."""
-        (rate,), start = self._rates(), 0
+        rate, start = Rate(*self.rates[0]), 0
         whole = [x, *map(flatten, self.states)]
         if isinstance(g, Compressed):
             pieces = g.pieces()
@@ -113,16 +114,18 @@ class Descent:
                 rate.move([moved], [direction])
 
     def _move(self, xs: list[Tensor], directions: Sequence[Tensor | None]) -> None:
-        for rate, lists in self._by_rate(xs, directions):
-            if pairs := [pair for pair in zip(*lists, strict=True) if pair[1] is not None]:
-                rate.move(*map(list, zip(*pairs, strict=True)))
-
-    def _rates(self) -> list[Rate]:
-        return list(map(Rate._make, self.rates))
+        for rate, (moved, along) in self._by_rate(xs, directions):
+            goes = [direction is not None for direction in along]
+            if any(goes):
+                rate.move(list(compress(moved, goes)), list(compress(along, goes)))
 
     def _by_rate(self, *lists: Sequence[Any]) -> Iterator[tuple[Rate, Sequence[Any]]]:
         """The parts that share a rate go through one kernel."""
-        for rate in dict.fromkeys(self.rates):
+        distinct = dict.fromkeys(self.rates)
+        if len(distinct) == 1:
+            yield Rate(*self.rates[0]), lists
+            return
+        for rate in distinct:
             members = [n for n, other in enumerate(self.rates) if other == rate]
             yield Rate(*rate), [[tensors[n] for n in members] for tensors in lists]
 

@@ -20,6 +20,7 @@ from detonation.core.layout import Layout, flatten
 from detonation.core.plan import Bucket, Plan, bucketed_stages, make_plan
 from detonation.core.scheme import Scheme
 from detonation.core.shard import Shard
+from detonation.core.signals import Rates
 from detonation.core.supervision import StageRun, coalesce
 
 NONFINITE_POLICIES = ("zero", "raise")
@@ -61,7 +62,7 @@ class StepInput(NamedTuple):
 
     weights: Sequence[Tensor]
     gradients: Sequence[Tensor | None]
-    rates: Sequence[tuple[float, float]]  # The learning rate and the weight decay.
+    rates: Rates
 
 
 class _Flight(NamedTuple):
@@ -250,21 +251,16 @@ class Engine:
 
     def _bind(self, inputs: StepInput) -> list[Tensor]:
         """Lend the shards their inputs. Returns the weights, or copies if not contiguous."""
-        gradients = self._finite_gradients(inputs.gradients)
-        stored = [weight.contiguous() for weight in inputs.weights]
+        self._lend_gradients(inputs.gradients)
+        stored = list(map(Tensor.contiguous, inputs.weights))
         # During a step, the residual of a 16-bit weight holds the whole exact weight.
         for bundle in self._bundles.values():
             if bundle.residual:
                 rounded = flatten([stored[part.index] for part in bundle.parts])
                 flatten(bundle.held[bundle.residual]).add_(rounded)
-        zero = cache(partial(torch.zeros, ()))  # One serves all the gradients that are missing.
-        for shard, weight, g, rate in zip(
-            self.shards, stored, gradients, inputs.rates, strict=True
-        ):
-            if g is None:
-                g = zero(dtype=shard.weight_dtype, device=shard.device).expand(shard.shape)
+        for shard, weight, rate in zip(self.shards, stored, inputs.rates, strict=True):
             shard.exact_weight = shard.held[shard.residual] if shard.residual else weight
-            shard.given_gradient, (shard.lr, shard.weight_decay) = g, rate
+            shard.lr, shard.weight_decay = rate
         for shard in self.shards if self.steps_taken == 0 else ():
             for name, state in shard.declared.items():
                 if state.start == "weights":  # By now the user may have loaded other weights.
@@ -273,6 +269,7 @@ class Engine:
 
     def _release(self, weights: Sequence[Tensor], stored: list[Tensor]) -> None:
         for bundle in self._bundles.values():
+            bundle.given_gradient = None
             if bundle.residual:
                 rounded = bundle.held[bundle.residual].to(bundle.weight_dtype)
                 bundle.held[bundle.residual].sub_(rounded)
@@ -285,14 +282,27 @@ class Engine:
             if contiguous is not weight:
                 weight.copy_(contiguous)
 
-    def _finite_gradients(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        """The gradients, less those with a NaN or an infinity."""
-        if not (faulty := not_finite(gradients)):
-            return gradients
+    def _lend_gradients(self, gradients: Sequence[Tensor | None]) -> None:
+        """A gradient that is missing, or holds a NaN or an infinity, counts as zero."""
+        zero = cache(partial(torch.zeros, ()))  # One serves all the gradients that are missing.
+        for shard, g in zip(self.shards, gradients, strict=True):
+            if g is None:
+                g = zero(dtype=shard.weight_dtype, device=shard.device).expand(shard.shape)
+            shard.given_gradient = g
+        checked: list[Tensor | None] = []
+        for bundle in self._bundles.values():
+            if isinstance(bundle, Bundle) and bundle.device.type == "cpu":
+                # A CPU checks one flat copy sooner than its parts, and the stage can then use it.
+                checked.append(bundle.join_gradients())
+            else:
+                checked += [gradients[part.index] for part in bundle.parts]
+        if not not_finite(checked):
+            return
+        faulty = not_finite(gradients)
         shape = self.shards[faulty[0]].layout.whole
         fault = f"the gradient of tensor {faulty[0]}, {shape}, is not finite"
         if self._nonfinite == "raise":
             raise FloatingPointError(f"{fault} at step {self.steps_taken}")
         warnings.warn(f"{fault}; it counts as zero on this rank", RuntimeWarning, stacklevel=2)
         self.nonfinite_gradients += len(faulty)
-        return [None if index in faulty else g for index, g in enumerate(gradients)]
+        self._lend_gradients([None if index in faulty else g for index, g in enumerate(gradients)])

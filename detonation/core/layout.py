@@ -99,6 +99,7 @@ def flatten(parts: Tensor | Sequence[Tensor]) -> Tensor:
     """A vector of the elements of contiguous tensors, one after another. One is not copied."""
     if isinstance(parts, Tensor):
         return parts if parts.dim() == 1 else parts.reshape(-1)
-    filled = [part for part in parts if part.numel()] or parts[:1]
+    if not all(map(Tensor.numel, parts)):
+        parts = [part for part in parts if part.numel()] or parts[:1]
     # FSDP's own operation. Unlike `cat`, it needs no flat view of each tensor.
-    return flatten(filled[0] if len(filled) == 1 else torch._chunk_cat(list(filled), 0, 1))
+    return flatten(parts[0] if len(parts) == 1 else torch._chunk_cat(list(parts), 0, 1))

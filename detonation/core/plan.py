@@ -19,7 +19,7 @@ from detonation.core.tracing import MetaShard, Trace, needing_values, trace
 # Buckets, in elements of the model. A few let encoding overlap sending; more only add latency.
 # A compressed message is so much shorter that its bucket must be larger to be worth a round trip.
 BUCKETS_WANTED = 4
-DENSE_BUCKETS = (2**22, 2**26)  # The smallest and the largest.
+DENSE_BUCKETS = (2**23, 2**26)  # The smallest and the largest.
 COMPRESSED_BUCKETS = (2**26, 2**30)
 
 # A scheme's settings suggest what it sends for such a matrix. One as large should not be far off.

@@ -10,8 +10,9 @@ from detonation.core.layout import flatten
 from detonation.core.shard import Shard
 
 if TYPE_CHECKING:
-    from detonation.core.descent import Rate
     from detonation.core.rule import Rule
+
+Rates: TypeAlias = Sequence[tuple[float, float]]  # Each part's learning rate and weight decay.
 
 
 class Compressed(ABC):
@@ -21,7 +22,7 @@ class Compressed(ABC):
     def pieces(self) -> Iterator[Tensor]:
         """Its elements, as vectors that follow one another. They are only to be read."""
 
-    def move(self, rule: "Rule", xs: Sequence[Tensor], rates: Sequence["Rate"]) -> bool:
+    def move(self, rule: "Rule", xs: Sequence[Tensor], rates: Rates) -> bool:
         """Take the step of an elementwise rule without state on each part's flat x, if there is a
         quicker way than through the `pieces`. Returns whether it did."""
         return False

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detonation.kernels.runs import Counts
+from detonation.kernels.runs import Counts, starts
 
 
 def gaussian(key: str, rows: int, columns: int) -> Tensor:
@@ -34,18 +34,18 @@ class Draws(NamedTuple):
 
     sizes: Counts
     counts: Counts
-    shifts: list[int]
+    shifts: np.ndarray
     # For each end and round, a function of the high half and one of the low. The last axis has
     # one draw's table after another's.
     tables: np.ndarray
 
 
 def draw(keys: Sequence[str], sizes: Counts, counts: Counts) -> Draws:
-    lengths, masks = _table_layout(sizes)
-    streams = [_stream(key, 8 + 16 * length) for key, length in zip(keys, lengths, strict=True)]
-    shifts = [int.from_bytes(s[:8], "little") % n for s, n in zip(streams, sizes, strict=True)]
-    tables = [np.ndarray((2, 2, 2, n), "<u2", s, 8) for s, n in zip(streams, lengths, strict=True)]
-    return Draws(sizes, counts, shifts, np.concatenate(tables, axis=-1) & masks)
+    layout = _stream_layout(sizes)
+    streams = b"".join(map(_stream, keys, layout.lengths))
+    shifts = np.frombuffer(streams, "<u8")[layout.shifts] % layout.sizes
+    tables = np.frombuffer(streams, "<u2").take(layout.tables) & layout.masks
+    return Draws(sizes, counts, shifts.astype(np.int64), tables)
 
 
 def halves(size: int) -> tuple[int, int]:
@@ -54,11 +54,22 @@ def halves(size: int) -> tuple[int, int]:
     return bits // 2, bits - bits // 2
 
 
-@lru_cache(maxsize=1024)
-def _table_layout(sizes: Counts) -> tuple[list[int], np.ndarray]:
-    """Each draw's table length, and the masks that cut its entries to the half that they change."""
-    ranges = 2 ** np.array([halves(size) for size in sizes], np.int32).T
-    return ranges[1].tolist(), (ranges - 1).repeat(ranges[1], axis=1)
+class _StreamLayout:
+    """Where the numbers lie in the draws' joined streams: for each, a shift and eight tables."""
+
+    def __init__(self, sizes: Counts) -> None:
+        ranges = 2 ** np.array([halves(size) for size in sizes], np.int32).T
+        entries = ranges[1]
+        self.sizes, self.lengths = np.array(sizes, np.uint64), (8 + 16 * entries).tolist()
+        origins = np.array(starts(self.lengths))
+        self.shifts = origins // 8
+        tables = [at // 2 + 4 + np.arange(8 * n) for at, n in zip(origins, entries, strict=True)]
+        self.tables = np.concatenate([table.reshape(2, 2, 2, -1) for table in tables], axis=-1)
+        # A table's entries are cut to the width of the half that they change.
+        self.masks = (ranges - 1).repeat(entries, axis=1)
+
+
+_stream_layout = lru_cache(maxsize=1024)(_StreamLayout)
 
 
 def _stream(key: str, length: int) -> bytes:

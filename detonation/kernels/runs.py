@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 Counts: TypeAlias = tuple[int, ...]  # One for each run. A tuple, so that layouts can be cached.
+Integers: TypeAlias = Sequence[int] | np.ndarray
 
 FEW_RUNS = 4  # So many are quicker to slice than to index.
 MOST_STORED_PLACES = 2**17  # A longer index is rebuilt at each use, to hold no memory meanwhile.
@@ -25,12 +26,7 @@ class Runs:
     tensor([14, 15, 10])
     """
 
-    def __init__(
-        self,
-        firsts: Sequence[int] | np.ndarray,
-        lengths: Sequence[int] | np.ndarray,
-        device: torch.device,
-    ) -> None:
+    def __init__(self, firsts: Integers, lengths: Integers, device: torch.device) -> None:
         firsts, lengths = _merged(np.asarray(firsts, np.int64), np.asarray(lengths, np.int64))
         self.size = int(lengths.sum())
         self.is_view = len(firsts) == 1  # Whether `read` gives a view, and not a copy.
@@ -124,16 +120,32 @@ def starts(lengths: Sequence[int]) -> Counts:
     return (0, *accumulate(lengths[:-1]))
 
 
-def for_each_entry(numbers: Counts, lengths: Counts, device: torch.device) -> Tensor:
-    """Each run's number, as often as the run is long. For one run it is left to broadcasting.
+class Repeated:
+    """Each run's number, as often as the run is long. For one run that is left to broadcasting.
 
-    >>> for_each_entry((7, 9), (1, 2), torch.device("cpu"))
+    >>> Repeated([7, 9], [1, 2], torch.device("cpu")).entries()
     tensor([7, 9, 9])
     """
-    each = on_device(numbers, device)
-    if len(numbers) == 1:
-        return each
-    return each.repeat_interleave(on_device(lengths, device), output_size=sum(lengths))
+
+    def __init__(self, numbers: Integers, lengths: Integers, device: torch.device) -> None:
+        self._numbers, self._lengths = upload(np.array([numbers, lengths], np.int64), device)
+        self._size = int(np.sum(lengths))
+        self._stored = self._numbers if len(numbers) == 1 else None
+        if self._size <= MOST_STORED_PLACES:
+            self._stored = self.entries()
+
+    def entries(self) -> Tensor:
+        """They are only to be read."""
+        if self._stored is not None:
+            return self._stored
+        return self._numbers.repeat_interleave(self._lengths, output_size=self._size)
+
+
+_repeated = lru_cache(maxsize=1024)(Repeated)
+
+
+def for_each_entry(numbers: Counts, lengths: Counts, device: torch.device) -> Tensor:
+    return _repeated(numbers, lengths, device).entries()
 
 
 @lru_cache(maxsize=4096)

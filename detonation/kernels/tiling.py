@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from detonation.kernels.bases import Basis
-from detonation.kernels.runs import Counts, upload
+from detonation.kernels.runs import Counts, Repeated
 
 # The columns of a table of tiles.
 CORNER = 0  # The flat index of the tile's first element.
@@ -95,12 +95,7 @@ class Tiling:
 
     def places(self, indices: Tensor) -> Tensor:
         """Where kept coefficients are held, given their indices inside their tiles."""
-        held, keeps = self._held_and_keeps(indices.device)
-        return held.repeat_interleave(keeps, output_size=self.kept).add_(indices)
-
-    @lru_cache(maxsize=1024)  # noqa: B019 (`tile` keeps tilings alive anyway)
-    def _held_and_keeps(self, device: torch.device) -> tuple[Tensor, ...]:
-        return upload(self.table[:, [HELD, KEEP]].T.astype(np.int64, order="C"), device).unbind()
+        return indices + _tile_starts(self, indices.device).entries()
 
     def _kept_of(self, rows: int, columns: int) -> int:
         return sum(
@@ -131,6 +126,11 @@ def tile(
     """The tiling of matrices, or stacks of them. If it is `flat`, each is viewed as one row."""
     stacks = [(1, 1, math.prod(shape)) if flat else (1, *shape)[-3:] for shape in shapes]
     return Tiling(tuple((n, rows, columns) for n, rows, columns in stacks), chunk, topk, batch_size)
+
+
+@lru_cache(maxsize=1024)
+def _tile_starts(tiling: Tiling, device: torch.device) -> Repeated:
+    return Repeated(tiling.table[:, HELD], tiling.table[:, KEEP], device)
 
 
 class _Extent(NamedTuple):

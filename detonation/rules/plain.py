@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from detonation.core.checks import flag, number
@@ -82,5 +83,5 @@ class SGD(Rule):
 
 
 def heavy_ball(g: Tensor, m: Tensor, momentum: float, nesterov: bool) -> Tensor:
-    m.mul_(momentum).add_(g)
+    torch.add(g, m, alpha=momentum, out=m)
     return g.add(m, alpha=momentum) if nesterov else m

@@ -17,7 +17,7 @@ from detonation.core.options import Range
 from detonation.core.rule import Rule, RuleInput
 from detonation.core.scheme import wire_option
 from detonation.core.shard import Shard
-from detonation.core.signals import Compressed, Signal, to_dense
+from detonation.core.signals import Compressed, Rates, Signal, to_dense
 from detonation.core.state import State
 from detonation.core.wire import Wire
 from detonation.kernels.runs import Counts, add_in_order, for_each_entry, pad_or_trim, starts
@@ -174,15 +174,16 @@ class _SparseMean(Compressed):
     def pieces(self) -> Iterator[Tensor]:
         yield self._values.new_zeros(self._size).index_copy_(0, self._places, self._values)
 
-    def move(self, rule: Rule, xs: Sequence[Tensor], rates: Sequence[Rate]) -> bool:
-        if len(xs) > 1:  # A bundle's weights lie apart, and each would take its own operation.
+    def move(self, rule: Rule, xs: Sequence[Tensor], rates: Rates) -> bool:
+        # A bundle's weights lie apart, and each would take an operation.
+        if len(xs) > 1 or not len(self._values):
             return False
-        (x,), (rate,) = xs, rates
-        if len(self._values) and (direction := rule.direction(self._values, [], [])) is not None:
+        (x,), rate = xs, Rate(*rates[0])
+        if (direction := rule.direction(self._values, [], [])) is not None:
             if rate.weight_decay:
                 x.mul_(rate.fading)
             x.index_add_(0, self._places, direction.to(x.dtype), alpha=-rate.lr)
-        return bool(len(self._values))
+        return True
 
 
 def _merge(shard: Shard, message: SparseMessage, gathered: Tensor, counts: Counts) -> Tensor:

@@ -71,16 +71,17 @@ class Random(Subsample):
         return -(-size * self._ratio.numerator // self._ratio.denominator)
 
     def select(self, momentum: Tensor, step: int, tensor: int) -> Tensor:
-        draws = draw([self._key(step, tensor)], (len(momentum),), (self.count(len(momentum)),))
+        draws = draw(self._keys(step, [tensor]), (len(momentum),), (self.count(len(momentum)),))
         return kernels_for(momentum).shuffle(draws, momentum.device)
 
     def _select_together(self, shard: Shard, step: int, counts: Counts) -> Selection:
-        keys = [self._key(step, part.index) for part in shard.parts if part.sizes[0]]
+        keys = self._keys(step, [part.index for part in shard.parts if part.sizes[0]])
         draws = draw(keys, tuple(filter(None, shard.sizes)), tuple(filter(None, counts)))
         return kernels_for(shard.state["momentum"]).shuffle(draws, shard.device), counts
 
-    def _key(self, step: int, tensor: int) -> str:
-        return f"random,{self.seed},{step},{tensor}"
+    def _keys(self, step: int, tensors: list[int]) -> list[str]:
+        prefix = f"random,{self.seed},{step},"
+        return [f"{prefix}{tensor}" for tensor in tensors]
 
     def _rule_input(self) -> RuleInput:
         return RuleInput(boost=boost(self.fraction, power=2 / 3))

@@ -2,12 +2,13 @@
 
 The device is registered for the whole process, so `measure` runs in one of its own.
 
-The tensors have shapes but no values. Views are left out, since they start no kernel, and one call
-may start several. The rows are for one of 8 shards and 4 replicas, and DiLoCo's is a step with an
-exchange. The stand-in has no fused AdamW, which on CUDA replaces several operations.
+The tensors have shapes but no values. A call is all that reaches torch's dispatcher, views too.
+Operations leave the views out, since they start no kernel. DiLoCo's row is a step with an exchange.
+The stand-in has no fused AdamW or SGD, each of which on CUDA replaces several operations.
 """
 
 from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 from multiprocessing import get_context
 from typing import NamedTuple
 
@@ -30,6 +31,10 @@ class Step(NamedTuple):
     views: int
     waits: int
     temporary_bytes: int
+
+    @property
+    def calls(self):
+        return self.operations + self.views + self.waits
 
 
 class Counting(_Watch):
@@ -95,13 +100,17 @@ def _enter_stand_in():
 def rows():
     models = {name: describe(name).shapes for name in ("gpt2", "olmo2-1b", "llama-8b")}
     models |= {f"{3 * n} small tensors": SMALL_TENSORS * n for n in (5, 50)}
+    meshes = [("gpt2", 8, 32), ("gpt2", 1, 4), ("gpt2", 1, 32), *((name, 8, 4) for name in models)]
     with stand_in_gpu() as gpu:
-        for name, shapes in models.items():
-            for scheme in SCHEMES:
-                step = gpu.submit(measure, shapes, scheme).result()
-                yield {
-                    "model": name,
-                    "scheme": scheme,
-                    **dict(zip(step._fields[:3], step, strict=False)),
-                    "temporary, MB": step.temporary_bytes / 1e6,
-                }
+        for (name, shards, replicas), scheme in product(meshes, SCHEMES):
+            step = gpu.submit(measure, models[name], scheme, shards, replicas).result()
+            yield {
+                "model": name,
+                "shards": shards,
+                "replicas": replicas,
+                "scheme": scheme,
+                "calls": step.calls,
+                "operations": step.operations,
+                "waits": step.waits,
+                "temporary, MiB": step.temporary_bytes / 2**20,
+            }

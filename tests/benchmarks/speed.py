@@ -5,7 +5,7 @@ import os
 
 from tabulate import tabulate
 
-from tests.benchmarks import launches, link_use, step_cost, time_to_loss, virtual_speed
+from tests.benchmarks import launches, link_use, small_steps, step_cost, time_to_loss, virtual_speed
 
 ON_LINKS = {
     "exchange": link_use.exchange_rows,
@@ -20,6 +20,7 @@ def main():
     parts = {
         "step": lambda: step_cost.rows(arguments.peer),
         "launches": launches.rows,
+        "small": small_steps.rows,
         "simulator": virtual_speed.rows,
         **ON_LINKS,
     }

@@ -15,6 +15,7 @@ from detonation.driver import StepInput
 from detonation.kernels import kernels_for
 from detonation.kernels.compiled.fast_dct import dct_programs
 from detonation.kernels.packing import packing
+from detonation.kernels.portable import bits
 from detonation.kernels.runs import Runs
 from simulator.drivers.dry_run import dry_run
 from simulator.drivers.lockstep import LocalProcessGroup, Mismatch, Port, run_in_lockstep
@@ -33,8 +34,13 @@ START = random_weights((37, 29), (5, 30), (), (300,), (16, 16))
 
 
 @settings(suppress_health_check=list(HealthCheck))
+@pytest.mark.parametrize("stored", [0, 2**17])
 @given(widths=st.lists(st.integers(0, 31), min_size=1, max_size=4), data=st.data())
-def test_each_packed_run_is_the_bits_of_one_little_endian_integer(kernel, widths, data):
+def test_each_packed_run_is_the_bits_of_one_little_endian_integer(
+    kernel, stored, monkeypatch, widths, data
+):
+    monkeypatch.setattr(bits, "MOST_STORED_PLACES", stored)
+    bits.packer.cache_clear()
     widths += widths[: data.draw(st.integers(0, 2))]
     runs = [data.draw(st.lists(st.integers(0, 2**width - 1), max_size=20)) for width in widths]
     tails = [data.draw(st.binary(max_size=3)) for _ in widths]

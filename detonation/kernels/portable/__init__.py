@@ -28,12 +28,13 @@ class Kernels:
         >>> Kernels().pack(Packing((3,), (12,), (1,)), fields, tails).numpy().tobytes().hex(" ")
         'bc 3a 12 56 04 07'
         """
-        return bits.pack(packing, fields, tails)
+        return bits.packer(packing, fields.device).pack(fields, tails)
 
     def unpack(self, packing: Packing, messages: Tensor) -> tuple[Tensor, Tensor]:
         """Undo `pack` on a row for each replica. Fields are int32. The tails are a new tensor,
         so they are aligned for any type, wherever the messages began."""
-        return bits.unpack(packing, messages)
+        fields, tails = bits.packer(packing, messages.device).unpack(messages)
+        return fields, tails.clone(memory_format=torch.contiguous_format)
 
     def shuffle(self, draws: Draws, device: torch.device) -> Tensor:
         """The integers of one draw after another."""

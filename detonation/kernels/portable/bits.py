@@ -1,7 +1,7 @@
 """Fields of a few bits each, to and from the bytes of a message.
 
-Fields of one width are regrouped together. A *group* is the fewest of them that fill whole bytes,
-so each tensor's fields are first padded to whole groups.
+A short message stores where each field lies, which takes the fewest operations. That would take
+many times the memory of a long one, whose fields are regrouped a width at a time.
 """
 
 import math
@@ -12,32 +12,43 @@ import torch
 from torch import Tensor
 
 from detonation.kernels.packing import Packing
-from detonation.kernels.runs import Runs, starts, upload
-
-
-def pack(packing: Packing, fields: Tensor, tails: Tensor) -> Tensor:
-    layout = _Layout(packing, fields.device)
-    padded = layout.fields.spread(fields, sum(layout.field_counts))
-    runs = zip(padded.split_with_sizes(layout.field_counts, -1), layout.widths, strict=True)
-    heads = [_regroup(run, width, 8, torch.uint8) for run, width in runs if width]
-    return layout.message.read(torch.cat([*heads, tails], dim=-1))
-
-
-def unpack(packing: Packing, messages: Tensor) -> tuple[Tensor, Tensor]:
-    layout = _Layout(packing, messages.device)
-    padded = layout.message.spread(messages, sum(layout.byte_counts))
-    *heads, tails = padded.split_with_sizes(layout.byte_counts, -1)
-    runs = [
-        _regroup(head, 8, width, torch.int32) if width else head.new_zeros(len(head), n).int()
-        for head, width, n in zip(heads, layout.widths, layout.field_counts, strict=True)
-    ]
-    fields = layout.fields.read(runs[0] if len(runs) == 1 else torch.cat(runs, dim=-1))
-    return fields, tails.clone(memory_format=torch.contiguous_format)
+from detonation.kernels.runs import MOST_STORED_PLACES, Runs, starts, upload
 
 
 @lru_cache(maxsize=1024)
-class _Layout:
-    """Where each tensor's fields and bytes lie once they are padded and sorted by width."""
+def packer(packing: Packing, device: torch.device) -> "_ByField | _ByWidth":
+    is_short = 0 < sum(packing.counts) <= MOST_STORED_PLACES // 4 and any(packing.heads)
+    return (_ByField if is_short and max(packing.widths) <= 24 else _ByWidth)(packing, device)
+
+
+class _ByField:
+    """Each field lies within the four bytes from its first on, which are read as one int32."""
+
+    def __init__(self, packing: Packing, device: torch.device) -> None:
+        (counts, widths, tails), firsts = packing.table.T, np.array(starts(packing.sizes))
+        bits = (8 * firsts - widths * starts(counts)).repeat(counts)
+        bits += np.arange(len(bits)) * widths.repeat(counts)
+        self._size = sum(packing.sizes)
+        places = (bits[:, None] // 8 + np.arange(4)).clip(max=self._size - 1)
+        self._places = upload(places.ravel(), device)
+        self._shifts = upload((bits % 8).astype(np.int32), device)
+        self._masks = upload((2**widths - 1).astype(np.int32).repeat(counts), device)
+        self._tails = Runs(firsts + packing.heads, tails, device)
+
+    def pack(self, fields: Tensor, tails: Tensor) -> Tensor:
+        spanned = (fields.int() << self._shifts).contiguous().view(torch.uint8)
+        message = self._tails.write(tails.new_zeros(*fields.shape[:-1], self._size), tails)
+        # No two fields share a bit, so adding joins them, in any order.
+        return message.scatter_add_(-1, self._places.expand_as(spanned), spanned)
+
+    def unpack(self, messages: Tensor) -> tuple[Tensor, Tensor]:
+        words = messages.gather(1, self._places.expand(len(messages), -1)).view(torch.int32)
+        return (words >> self._shifts).bitwise_and_(self._masks), self._tails.read(messages)
+
+
+class _ByWidth:
+    """Fields are sorted by width, and each tensor's are padded to whole *groups*: the fewest
+    fields that fill whole bytes."""
 
     def __init__(self, packing: Packing, device: torch.device) -> None:
         counts, widths, tails = packing.table.T
@@ -46,23 +57,41 @@ class _Layout:
         field_starts, byte_starts = np.empty_like(counts), np.empty_like(counts)
         field_starts[order] = starts(padded[order])
         byte_starts[order] = starts((padded * widths // 8)[order])
-        self.widths = sorted(set(packing.widths))
-        self.field_counts = [int(padded[widths == width].sum()) for width in self.widths]
-        heads = [n * width // 8 for n, width in zip(self.field_counts, self.widths, strict=True)]
-        self.byte_counts = [*heads, sum(packing.tails)]
-        self.fields = Runs(field_starts, counts, device)
-        firsts = np.column_stack([byte_starts, sum(heads) + np.array(starts(tails))])
-        self.message = Runs(firsts.ravel(), np.column_stack([packing.heads, tails]).ravel(), device)
+        self._widths = sorted(set(packing.widths))
+        self._counts = [int(padded[widths == width].sum()) for width in self._widths]
+        heads = [n * width // 8 for n, width in zip(self._counts, self._widths, strict=True)]
+        self._bytes = [*heads, sum(packing.tails)]
+        self._fields = Runs(field_starts, counts, device)
+        firsts = np.column_stack([byte_starts, sum(heads) + np.array(starts(tails))]).ravel()
+        self._message = Runs(firsts, np.column_stack([packing.heads, tails]).ravel(), device)
+
+    def pack(self, fields: Tensor, tails: Tensor) -> Tensor:
+        runs = self._fields.spread(fields, sum(self._counts)).split_with_sizes(self._counts, -1)
+        pairs = zip(runs, self._widths, strict=True)
+        heads = [_regroup(run, width, 8, torch.uint8) for run, width in pairs if width]
+        return self._message.read(torch.cat([*heads, tails], dim=-1))
+
+    def unpack(self, messages: Tensor) -> tuple[Tensor, Tensor]:
+        padded = self._message.spread(messages, sum(self._bytes))
+        *heads, tails = padded.split_with_sizes(self._bytes, -1)
+        runs = [
+            _regroup(head, 8, width, torch.int32) if width else head.new_zeros(len(head), n).int()
+            for head, width, n in zip(heads, self._widths, self._counts, strict=True)
+        ]
+        return self._fields.read(runs[0] if len(runs) == 1 else torch.cat(runs, dim=-1)), tails
 
 
 def _regroup(fields: Tensor, old: int, new: int, dtype: torch.dtype) -> Tensor:
     """Read whole groups of `old`-bit fields as fields of `new` bits."""
     sources, up, down = _recipe(old, new, fields.device)
     group = new // math.gcd(old, new)
-    groups = fields.unflatten(-1, (fields.shape[-1] // group, group))
-    words = (groups[..., sources] << up).sum(-1, dtype=up.dtype)
+    # With the groups along the last axis, every operation runs over long rows.
+    groups = fields.unflatten(-1, (fields.shape[-1] // group, group)).mT.contiguous()
+    spanned = groups.index_select(-2, sources).unflatten(-2, up.shape[:2])
+    words = (spanned << up).sum(-2, dtype=up.dtype)
     words >>= down
-    return (words if dtype == torch.uint8 else words.bitwise_and_(2**new - 1)).to(dtype).flatten(-2)
+    words = words if dtype == torch.uint8 else words.bitwise_and_(2**new - 1)
+    return words.mT.to(dtype, memory_format=torch.contiguous_format, copy=True).flatten(-2)
 
 
 @cache
@@ -74,4 +103,5 @@ def _recipe(old: int, new: int, device: torch.device) -> tuple[Tensor, ...]:
     spanned = np.arange(-(-(down.max() + new) // old))
     kind = np.int32 if len(spanned) * old < 32 else np.int64
     sources = np.minimum(first[:, None] + spanned, bits // old - 1)
-    return tuple(upload(part.astype(kind), device) for part in (sources, spanned * old, down))
+    up = np.broadcast_to(spanned * old, sources.shape)[..., None]
+    return tuple(upload(part.astype(kind), device) for part in (sources.ravel(), up, down[:, None]))

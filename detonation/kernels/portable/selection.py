@@ -5,62 +5,47 @@ from functools import cache
 import torch
 from torch import Tensor
 
+GROUPS = {"cpu": 8, "cuda": 16}  # Entries that are first judged by their maximum.
 
-def largest(blocks: Tensor, keep: int) -> Tensor:
-    count, size = blocks.shape
+
+def largest(tiles: Tensor, keep: int) -> Tensor:
+    (count, size), device = tiles.shape, tiles.device
     if keep == size:
-        return _counting(size, blocks.device).expand(count, size)
-    magnitudes = blocks.abs()
-    if not blocks.is_cpu or size % 32 or size < 64 * keep:
-        return _minding_ties(magnitudes, keep)
-    # A CPU can afford to look first whether there is a tie to break, which is rare.
-    values, chosen = _ignoring_ties(magnitudes, keep + 1)
-    chosen, tied = chosen[:, :keep], ~(values[:, -2] > values[:, -1])
-    if tied.any():
-        chosen[tied] = _minding_ties(magnitudes[tied], keep)
-    return chosen
-
-
-def _ignoring_ties(magnitudes: Tensor, keep: int) -> tuple[Tensor, Tensor]:
-    """As `topk`. Entries are dealt round into groups, twice, and only the best are searched."""
-    middle = magnitudes.unflatten(1, (8, -1)).amax(1)
-    coarse = middle.unflatten(1, (4, -1)).amax(1)
-    chosen = coarse.topk(keep, sorted=False).indices
-    for level, groups in ((middle, coarse), (magnitudes, middle)):
-        members = torch.arange(0, level.shape[1], groups.shape[1], device=level.device)
-        candidates = (chosen[:, None] + members[:, None]).flatten(1)
-        values, best = level.gather(1, candidates).topk(keep, sorted=level is magnitudes)
-        chosen = candidates.gather(1, best)
-    return values, chosen
-
-
-def _minding_ties(magnitudes: Tensor, keep: int) -> Tensor:
-    (count, size), device = magnitudes.shape, magnitudes.device
+        return _counting(size, device).expand(count, size)
+    magnitudes = tiles.abs()
     if magnitudes.dtype != torch.float32:
         return magnitudes.argsort(dim=1, descending=True, stable=True)[:, :keep]
 
     bits = magnitudes.view(torch.int32)  # Non-negative floats are ordered as their bits are.
-    group = _group_size(size, keep)
-    if group == 1:
+    group = GROUPS.get(device.type, GROUPS["cuda"])
+    if size % group or size < 2 * keep * group:
         return _top(bits, _counting(size, device), keep)
-    # The `keep` groups with the largest maxima hold every winner. Groups are runs of neighbours,
-    # so a tie between groups also goes to the lowest index.
-    maxima = magnitudes.view(count, -1, group).amax(2).view(torch.int32)
-    groups = _top(maxima, _counting(size // group, device), keep)
-    candidates = _counting(group, device).add(groups[:, :, None], alpha=group).flatten(1)
-    return candidates.gather(1, _top(bits.gather(1, candidates), candidates, keep))
+    # The `keep` groups with the largest maxima hold every winner, and only they are searched.
+    if not tiles.is_cpu:
+        # Groups are runs of neighbours, so a tie between groups also goes to the lowest index.
+        best = _top(bits.view(count, -1, group).amax(2), _counting(size // group, device), keep)
+        candidates = _counting(group, device).add(best[:, :, None], alpha=group).flatten(1)
+        return _top(bits.gather(1, candidates), candidates, keep)
+    # A CPU takes maxima far faster across runs. Ties then need a second look, but are rare.
+    maxima = magnitudes.view(count, group, -1).amax(1).view(torch.int32)
+    best = _top(maxima, _counting(size // group, device), keep)
+    candidates = (
+        best[:, None].add(_counting(group, device)[:, None], alpha=size // group).flatten(1)
+    )
+    chosen = _top(bits.gather(1, candidates), candidates, keep)
+    tied = (maxima >= maxima.gather(1, best).amin(1, keepdim=True)).sum(1, dtype=torch.int32) > keep
+    if tied.any():
+        chosen[tied] = _top(bits[tied], _counting(size, device), keep)
+    return chosen
 
 
 def _top(bits: Tensor, indices: Tensor, keep: int) -> Tensor:
     """`torch.topk` breaks ties as it likes, so each key carries its index and none are equal."""
-    return indices.sub(bits, alpha=2**32).topk(keep, largest=False, sorted=False).indices
-
-
-def _group_size(size: int, keep: int) -> int:
-    """The size that leaves the least to search over both levels; 1 for a single level."""
-    # A CPU takes the maximum of fewer than 32 neighbours several times more slowly.
-    sizes = [1, *(group for group in (32, 64) if size % group == 0)]
-    return min(sizes, key=lambda group: size if group == 1 else size // group + keep * group)
+    keys = indices.sub(bits, alpha=2**32)
+    if keys.is_cpu:  # NumPy selects with vector instructions, several times faster than torch.
+        keys.numpy().partition(keep - 1)
+        return keys[:, :keep] & (2**32 - 1)
+    return keys.topk(keep, largest=False, sorted=False).values & (2**32 - 1)
 
 
 @cache

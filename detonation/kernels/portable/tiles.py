@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from detonation.kernels.bases import Basis
-from detonation.kernels.runs import Runs, add_in_order, upload
+from detonation.kernels.runs import Repeated, Runs, add_in_order
 from detonation.kernels.tiling import (
     CORNER,
     HEIGHT,
@@ -35,15 +35,17 @@ class SortedTiles:
         heights, sizes = table[:, HEIGHT], table[:, HEIGHT] * table[:, WIDTH]
         rows = np.arange(heights.sum()) - (heights.cumsum() - heights).repeat(heights)
         corners, strides, widths = table[:, [CORNER, STRIDE, WIDTH]].repeat(heights, axis=0).T
-        self.elements = Runs(corners + rows * strides - batch.span.start, widths, device)
+        firsts = corners + rows * strides - batch.span.start
+        self.elements, order = Runs(firsts, widths, device), firsts.argsort()
+        # Gathering rows is faster than scattering them, so the way back is a gather too.
+        self._unsorted = Runs((widths.cumsum() - widths)[order], widths[order], device)
         self.held = Runs(table[:, HELD], sizes, device)
         self.sent = Runs(table[:, SENT], table[:, KEEP], device)
 
         kinds, counts = np.unique(table[:, [HEIGHT, WIDTH, KEEP]], axis=0, return_counts=True)
         self._shapes = np.column_stack([counts, kinds[:, :2]]).tolist()
         self._keeps, self._sizes = kinds[:, 2].tolist(), np.prod(self._shapes, axis=1).tolist()
-        self._tile_starts = upload(sizes.cumsum() - sizes, device)
-        self._tile_keeps = upload(table[:, KEEP].copy(), device)
+        self._tile_starts = Repeated(sizes.cumsum() - sizes, table[:, KEEP], device)
 
     def transform(self, basis: Basis, elements: Tensor, onto: Tensor, beta: float) -> None:
         """onto = beta * onto + the coefficients of the span's `elements`, in sorted order."""
@@ -69,7 +71,7 @@ class SortedTiles:
                 torch.bmm(left, rows.view(count, height, width), out=x.view(count, height, width))
             else:
                 x.view(-1, width).copy_(rows)
-        return self.elements.write(torch.empty_like(coefficients), coefficients)
+        return self._unsorted.read(coefficients)
 
     def choose(self, coefficients: Tensor, largest: Callable[[Tensor, int], Tensor]) -> Tensor:
         """The indices, inside their tiles, that `largest` keeps of each."""
@@ -78,18 +80,19 @@ class SortedTiles:
 
     def places(self, indices: Tensor) -> Tensor:
         """Where such indices point among the sorted coefficients."""
-        starts = self._tile_starts.repeat_interleave(self._tile_keeps, output_size=self.sent.size)
-        return indices + starts
+        return indices + self._tile_starts.entries()
 
     def average(self, kept: SparseCoefficients) -> Tensor:
         """The replicas' average of each coefficient, in sorted order."""
         places, values = self.places(self.sent.read(kept.indices)), self.sent.read(kept.values)
-        totals = add_in_order(values.new_zeros(self.held.size), places, values)
-        if not kept.by_senders or len(places) == 1:
-            return totals.div_(len(places))
-        ones = values.new_ones(1).expand(places.numel())
-        senders = torch.zeros_like(totals).index_add_(0, places.view(-1), ones)
-        return totals.div_(senders.clamp_(min=1))
+        totals, everybody = values.new_zeros(self.held.size), places.view(-1)
+        divisors: Tensor | int = len(places)
+        if kept.by_senders and len(places) > 1:  # The zeros first serve to count the senders.
+            ones = values.new_ones(1).expand(len(everybody))
+            divisors = totals.index_add_(0, everybody, ones).index_select(0, everybody)
+            totals.index_fill_(0, everybody, 0)
+        means = add_in_order(totals, places, values).index_select(0, everybody).div_(divisors)
+        return totals.index_copy_(0, everybody, means)  # Where places repeat, so do the means.
 
     def _by_shape(self, tiles: Tensor) -> list[Tensor]:
         return list(tiles.split_with_sizes(self._sizes))

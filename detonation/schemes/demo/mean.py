@@ -8,7 +8,7 @@ from torch import Tensor
 from detonation.core.descent import Rate
 from detonation.core.rule import Rule
 from detonation.core.shard import Shard
-from detonation.core.signals import Compressed
+from detonation.core.signals import Compressed, Rates
 from detonation.kernels import kernels_for
 from detonation.kernels.tiling import SparseCoefficients
 from detonation.rules import SGD, Sign
@@ -29,8 +29,9 @@ class TileMean(Compressed):
         for number, batch in enumerate(kept.tiling.batches):
             yield self._shard.once(number, partial(kernels_for(kept.values).decode, kept, batch))
 
-    def move(self, rule: Rule, xs: Sequence[Tensor], rates: Sequence[Rate]) -> bool:
+    def move(self, rule: Rule, xs: Sequence[Tensor], rates: Rates) -> bool:
         if type(rule) not in (Sign, SGD):
             return False
-        kept = self._kept
-        return kernels_for(kept.values).decode_and_update(kept, xs, rates, type(rule) is Sign)
+        kept, distinct = self._kept, {rate: Rate(*rate) for rate in set(rates)}
+        each = [distinct[rate] for rate in rates]
+        return kernels_for(kept.values).decode_and_update(kept, xs, each, type(rule) is Sign)
