@@ -38,8 +38,8 @@ class Rule(Options, ABC):
 
     - `elementwise = True`: it is run on many tensors at once, which is faster. `direction` must be
       a pure function of each element alone, leave `g` unchanged, and without state map 0 to 0.
-    - `needs_whole_matrix = True`: the direction is gathered from all shards, and finished by
-      `on_whole_matrix`.
+    - `needs_whole_matrix = True`: the rows of the direction are joined across shards, and finished
+      by `on_whole_matrix`.
     - `default_lr`, `tunable`: where a study searches.
 
     >>> @dataclass(frozen=True, kw_only=True)
