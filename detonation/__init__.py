@@ -16,13 +16,14 @@ from detonation.core.shard import Shard
 from detonation.core.state import State
 from detonation.core.wire import Wire
 from detonation.rules import SGD, AdamW, Adopt, Lion, Muon, Sign
-from detonation.schemes.compressor import Selector
+from detonation.schemes.averager import Averager
 from detonation.schemes.demo import DeMo
 from detonation.schemes.dense import Full, NoSync
-from detonation.schemes.gossip import Gossip
+from detonation.schemes.gossip import Gossip, Pair
 from detonation.schemes.local_recipes import DesLoc, DiLoCo, LocalAdam, LocalSGD
-from detonation.schemes.muloco import MuLoCo
+from detonation.schemes.muloco import MuLoCo, SparseMuLoCo
 from detonation.schemes.powersgd import PowerSGD
+from detonation.schemes.selector import Selector
 from detonation.schemes.sparseloco import SparseLoCo
 from detonation.schemes.subsampling import Random, Striding
 from detonation.schemes.theory import drift_bounds, half_life, psi
@@ -36,6 +37,7 @@ __all__ = [
     "SGD",
     "AdamW",
     "Adopt",
+    "Averager",
     "Collective",
     "DeMo",
     "DesLoc",
@@ -51,6 +53,7 @@ __all__ = [
     "Muon",
     "NoSync",
     "Optimizer",
+    "Pair",
     "PowerSGD",
     "Random",
     "Range",
@@ -60,6 +63,7 @@ __all__ = [
     "Shard",
     "Sign",
     "SparseLoCo",
+    "SparseMuLoCo",
     "Stage",
     "State",
     "Striding",

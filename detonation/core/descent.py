@@ -11,7 +11,7 @@ from torch.autograd.graph import increment_version
 from detonation.core.layout import bundle_size, flatten
 from detonation.core.matrices import WholeMatrices
 from detonation.core.shard import Shard
-from detonation.core.signals import Compressed, Rates, Signal, to_dense
+from detonation.core.signals import Compressed, Rates, Signal
 from detonation.core.state import assign
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class Descent:
             if isinstance(g, list) and self.x is None:
                 xs, gs = self.weights, g  # All have the parts' shapes, so nothing is copied.
             else:
-                gs = shard.split(to_dense(g, shard))
+                gs = shard.split(shard.dense(g))
                 states = list(map(shard.as_vectors, self.names, states))
             for rate, (moved, given, *held) in self._by_rate(xs, gs, *states):
                 self.rule.move_fused(moved, given, held, self.ages, rate)
@@ -133,9 +133,9 @@ class Descent:
         """Each part's as a vector, or None for a part that stays put."""
         shard = self.shard
         if self.rule.elementwise:
-            direction = self._direction(to_dense(g, shard), self.states)
+            direction = self._direction(shard.dense(g), self.states)
             return [None] * len(shard.parts) if direction is None else shard.split(direction)
-        gs = g if isinstance(g, list) else shard.unflatten(to_dense(g, shard))
+        gs = g if isinstance(g, list) else shard.unflatten(shard.dense(g))
         states = [[part.held[name] for name in self.names] for part in shard.parts]
         return [d if d is None else flatten(d) for d in map(self._direction, gs, states)]
 

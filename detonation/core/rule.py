@@ -18,6 +18,7 @@ from detonation.core.state import State, describe
 # For rules that move a weight by about the rate, whatever the gradient's scale. Like the other
 # default rates it comes from short searches on small models, and larger ones want less.
 UNIT_STEP_LR = 4e-3
+LARGEST_BOOST = 12.0
 
 
 class RuleInput(NamedTuple):
@@ -26,6 +27,11 @@ class RuleInput(NamedTuple):
     signs: bool = False  # Whether the values have lost their sizes.
     boost: float = 1.0  # How much longer a step must be on the share of them that is sent.
     sparse: bool = True  # Whether that share is still one of the weights, and not transformed.
+
+    @classmethod
+    def of_share(cls, share: float, power: float = 1 / 2, sparse: bool = True) -> "RuleInput":
+        """Steps of unit size on a share of the coordinates must be larger to go as far."""
+        return cls(boost=min(min(share, 1) ** -power, LARGEST_BOOST), sparse=sparse)
 
 
 @dataclass(frozen=True, kw_only=True)

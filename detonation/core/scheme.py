@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
 import torch
@@ -21,6 +22,8 @@ from detonation.core.text import is_ours, resolve
 from detonation.core.wire import Wire
 
 LARGEST_SETTING = 2**20
+# Marks an option that came after results were stored under keys that spell out all options.
+ADDED = {"added": True}
 _SAID: set[str] = set()
 Likeness = Literal["equal", "close", "own"]
 
@@ -99,6 +102,11 @@ class Scheme(Options, ABC):
             raise ValueError(
                 f"{type(self).__name__}: an option is an {error}; declare what changes as a state"
             ) from None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """What another release worked out and pickled with the options may no longer hold."""
+        cached = (n for n in state if isinstance(getattr(type(self), n, None), cached_property))
+        vars(self).update({name: state[name] for name in state.keys() - set(cached)})
 
     def states(self, shard: Shard) -> Mapping[str, State]:
         """All that the scheme keeps for this shard between steps, by name."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from detonation.core.layout import Layout, flatten, working_dtype
+from detonation.core.signals import Compressed, Signal
 from detonation.core.state import State, States, assign
 from detonation.core.text import title
 
@@ -30,12 +31,15 @@ class Shard:
         gradient: Its mean gradient over this replica's ranks, which is finite. Only read it.
         state: The declared states, by name. Change them in place, or assign.
         shape: Of `weight`. It may have no rows.
+        whole_shape, shards: The whole tensor's shape, and over how many ranks its rows are split.
         index: The tensor's number in the model.
         lr, weight_decay: The tensor's, at this step.
         replica, replicas: This replica's number, and how many take part in this step.
         age: How many times the running stage was due before this step.
         notes: None, unless a simulated run measures compression. A stage may then append a pair of
             tensors: what this replica would have sent in full, and the mean that arrived.
+
+    Its public methods are `dense` and `once`.
 
     >>> def descend(shard, step):
     ...     shard.weight -= shard.lr * shard.gradient
@@ -99,6 +103,14 @@ class Shard:
         return self._lent(self.given_gradient).to(self.dtype).contiguous()
 
     @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.layout.whole
+
+    @property
+    def shards(self) -> int:
+        return self.parts[0].layout.shards
+
+    @property
     def parts(self) -> Sequence["Shard"]:
         """The tensors' own shards. Only a bundle has several, and `sizes` has their elements."""
         return (self,)
@@ -133,6 +145,14 @@ class Shard:
 
     def zeros(self) -> Tensor:
         return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+
+    def dense(self, mean: Signal) -> Tensor:
+        """A mean that may be compressed, as a tensor of this shape which is only to be read."""
+        if isinstance(mean, Compressed):
+            mean = [] if self.is_traced else list(mean.pieces())
+        if isinstance(mean, Tensor):
+            return mean
+        return flatten(mean).view(self.shape) if mean else self.zeros()
 
     def once(self, name: Hashable, work: Callable[[], Result]) -> Result:
         """`work()`, which must be the same on every replica, such as decoding what they gathered.

@@ -6,9 +6,6 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from torch import Tensor
 
-from detonation.core.layout import flatten
-from detonation.core.shard import Shard
-
 if TYPE_CHECKING:
     from detonation.core.rule import Rule
 
@@ -30,12 +27,3 @@ class Compressed(ABC):
 
 # The list has a tensor for each part of a bundle, which spares copying them into one.
 Signal: TypeAlias = Tensor | list[Tensor] | Compressed
-
-
-def to_dense(signal: Signal, shard: Shard) -> Tensor:
-    """One tensor in the shard's shape, which is only to be read."""
-    if isinstance(signal, Tensor):
-        return signal
-    if isinstance(signal, Compressed):
-        signal = [] if shard.is_traced else list(signal.pieces())
-    return flatten(signal).view(shard.shape) if signal else shard.zeros()

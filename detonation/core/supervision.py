@@ -85,8 +85,9 @@ class StageRun:
             self.refuse(fault, TypeError if self.shard.device.type == "meta" else ValueError)
         if kind == "all_reduce" and tensor.dtype not in _SUMMABLE:
             self.refuse(f"sums {tensor.dtype}; choose from {', '.join(map(str, _SUMMABLE))}")
-        if kind == "all_to_all" and tensor.shape[:1] != (replicas,):
-            self.refuse(f"gives all_to_all {describe(tensor)}, not a row for each of {replicas}")
+        ranks = replicas if asked.axis == "replica" else self.shard.shards
+        if kind == "all_to_all" and tensor.shape[:1] != (ranks,):
+            self.refuse(f"gives all_to_all {describe(tensor)}, not a row for each of {ranks}")
         if kind != "swap":
             return asked if asked.partner is None else self.refuse(f"gives {kind} a partner")
         if asked.partner not in range(replicas):

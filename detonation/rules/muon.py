@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from detonation.core.checks import number, whole_number
+from detonation.core.checks import flag, number, whole_number
 from detonation.core.options import Range
 from detonation.core.rule import Rule
+from detonation.core.scheme import ADDED
 from detonation.rules.plain import heavy_ball
 
 
@@ -28,6 +29,8 @@ class Muon(Rule):
     Args:
         momentum: The decay of m. Make it 0 under `DeMo`, `Random` or `Striding`, which have one.
         steps: The number of Newton-Schulz iterations.
+        nesterov: If False, m itself is orthogonalised, as in the code of MuLoCo's authors.
+        scale_wide: Whether wide matrices are scaled by sqrt(rows / columns) too, as they are there.
 
     >>> from detonation import DeMo
     >>> print(DeMo(update=Muon(momentum=0)))
@@ -39,10 +42,14 @@ class Muon(Rule):
 
     momentum: float = 0.95
     steps: int = 5
+    nesterov: bool = field(default=True, metadata=ADDED)
+    scale_wide: bool = field(default=False, metadata=ADDED)
 
     def __post_init__(self) -> None:
         self._check("momentum", number, "[0, 1)")
         self._check("steps", whole_number, 1, 100)
+        self._check("nesterov", flag)
+        self._check("scale_wide", flag)
 
     @property
     def decays(self) -> dict[str, float]:
@@ -53,7 +60,7 @@ class Muon(Rule):
         return {"momentum": Range(0.0, 0.98, "decay")}
 
     def direction(self, g: Tensor, states: Sequence[Tensor], ages: Sequence[int]) -> Tensor:
-        return heavy_ball(g, states[0], self.momentum, nesterov=True)
+        return heavy_ball(g, states[0], self.momentum, self.nesterov)
 
     def on_whole_matrix(self, direction: Tensor) -> Tensor:
         return self._orthogonalise(direction[None])[0]
@@ -73,7 +80,8 @@ class Muon(Rule):
         for _ in range(self.steps):
             gram = x.bmm(x.mT)
             x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
-        x = x.mT * math.sqrt(rows / columns) if rows > columns else x
+        x = x.mT if rows > columns else x
+        x = x * math.sqrt(rows / columns) if rows > columns or self.scale_wide else x
         return x.reshape(stack.shape)
 
     def flops(self, shape: tuple[int, ...]) -> float:

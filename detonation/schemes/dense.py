@@ -3,23 +3,25 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from detonation.core.exchange import Exchange
 from detonation.core.scheme import wire_option
 from detonation.core.shard import Shard
-from detonation.core.signals import Signal, to_dense
+from detonation.core.signals import Signal
 from detonation.core.state import State
 from detonation.core.wire import Wire
-from detonation.schemes.every_step import EveryStep
+from detonation.schemes.averager import Averager
 
 
 @dataclass(frozen=True, kw_only=True)
-class Full(EveryStep):
+class Full(Averager):
     """Average the whole gradient at every step, like hybrid FSDP (Zhao et al., arXiv 2304.11277).
 
         x -= lr * update(mean(g))
 
     Args:
-        update: The rule that turns the mean into a direction, or its text, such as "lion".
+        update, delay: As for `Averager`.
         wire: The form in which values travel. "fp32", "bf16", "fp16" and "sign" lose what they
             round away. "int8", "int4", "int2", "codebook2", "codebook3" and "codebook4" add it to
             the next message, and so does a `Wire` of your own.
@@ -28,38 +30,36 @@ class Full(EveryStep):
     full:wire=bf16
     """
 
+    bundled = True
+
     wire: Wire | str = "fp32"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check("wire", wire_option)
 
-    def own_states(self, shard: Shard) -> Mapping[str, State]:
+    def mean_states(self, shard: Shard) -> Mapping[str, State]:
         return {"error": State()} if self._wire.keeps_error else {}
 
-    def combine(self, shard: Shard, g: Signal, step: int) -> Exchange[Signal]:
-        error = shard.state["error"] if self._wire.keeps_error else None
-        return self._wire.mean(shard, to_dense(g, shard), error, zero_copy=True)
+    def mean(self, shard: Shard, values: Tensor, turn: int) -> Exchange[Signal]:
+        return self._wire.mean(shard, values, shard.state.get("error"), zero_copy=True)
 
 
 @dataclass(frozen=True, kw_only=True)
-class NoSync(EveryStep):
+class NoSync(Averager):
     """Replicas never talk. A scheme that does not beat this baseline wastes its bytes.
 
         x -= lr * update(g)
 
     Args:
-        update: The rule that turns the gradient into a direction, or its text.
+        update, delay: As for `Averager`.
 
     >>> print(NoSync(update="sgd"))
     nosync:update=sgd
     """
 
-    weights_are = "own"
+    weights_are, bundled, _takes_parts = "own", True, True
 
-    def combine(self, shard: Shard, g: Signal, step: int) -> Exchange[Signal]:
+    def mean(self, shard: Shard, values: Tensor, turn: int) -> Exchange[Signal]:
         yield from ()
-        return g
-
-    def _backlog(self, shard: Shard, g: Signal) -> None:
-        return None
+        return values

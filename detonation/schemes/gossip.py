@@ -1,22 +1,69 @@
-"""Gossip: local steps in which each replica meets only one other."""
+"""Gossip, in which each replica meets only one other at a time."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 
+from torch import Tensor
+
 from detonation.core.checks import whole_number
 from detonation.core.exchange import Exchange
 from detonation.core.rule import Rule
+from detonation.core.scheme import wire_option
 from detonation.core.shard import Shard
-from detonation.core.signals import Signal, to_dense
-from detonation.core.text import resolve
+from detonation.core.signals import Signal
 from detonation.core.wire import Wire
 from detonation.kernels.randomness import partners
 from detonation.rules import SGD
-from detonation.schemes.dense import NoSync
+from detonation.schemes.averager import Averager
 from detonation.schemes.local_recipes import DiLoCo
 
 _HEAVY_BALL = SGD(momentum=0.5)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pair(Averager):
+    """Each replica takes the mean with one partner, who is drawn anew at every turn.
+
+    Under local steps partners share no anchor, so they swap their weights. That is `Gossip`.
+
+    Args:
+        seed: With the turn, it fixes the pairs.
+        wire: As for `Full`, but not "sign". No error is kept.
+        update, delay: As for `Averager`.
+
+    >>> print(DiLoCo(compress=Pair(seed=1)))
+    diloco:compress=pair(seed=1)
+    """
+
+    weights_are, bundled, _yields_its_name = "close", True, True
+
+    seed: int = 0
+    wire: Wire | str = "fp32"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("seed", whole_number, 0)
+        self._check("wire", wire_option)
+        if not self._wire.keeps_sizes:
+            self._refuse("wire", "one that keeps sizes, since a difference of two values is taken")
+
+    def mean(self, shard: Shard, values: Tensor, turn: int) -> Exchange[Signal]:
+        return self._meet(shard, values, turn, values.clone(), 0.5)
+
+    def mean_change(self, shard: Shard, anchor: Tensor, x: Tensor, turn: int) -> Exchange[Signal]:
+        return self._meet(shard, x, turn, anchor - x, -0.5)
+
+    def message_format(self, replicas: int) -> Hashable:
+        return None
+
+    def _meet(
+        self, shard: Shard, sent: Tensor, turn: int, start: Tensor, share: float
+    ) -> Exchange[Signal]:
+        partner = partners(f"gossip,{self.seed},{turn}", shard.replicas)[shard.replica]
+        ours, theirs = yield from self._wire.swap(shard, sent, partner)
+        # Both sides move by the same rounded difference, so the pair's sum loses nothing.
+        return start.add_(theirs - ours, alpha=share)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +84,7 @@ class Gossip(DiLoCo):
     gossip:period=20,wire=bf16
     """
 
-    _yields_its_name, _meets_all = True, False
+    _yields_its_name = True
 
     period: int = 50
     outer: Rule | str = _HEAVY_BALL
@@ -45,27 +92,12 @@ class Gossip(DiLoCo):
 
     def __post_init__(self) -> None:
         if self.compress is not None:
-            self._refuse(
-                "compress", "left out, since partners share no anchor to send a change from"
-            )
+            self._refuse("compress", "left out, since it is `Pair` (see DiLoCo)")
         if self.eager:
-            self._refuse(
-                "eager", "False, since a last round's partner is not the next's (see delay)"
-            )
+            self._refuse("eager", "False, since partners change between rounds (see delay)")
         super().__post_init__()
         self._check("seed", whole_number, 0)
 
-    def message_format(self, replicas: int) -> Hashable:
-        return None
-
-    def _exchange(self, shard: Shard) -> Exchange[Signal]:
-        partner = partners(f"gossip,{self.seed},{shard.age}", shard.replicas)[shard.replica]
-        x = to_dense(shard.weights, shard)
-        progress = shard.state["anchor"] - x
-        ours, theirs = yield from resolve(self.wire, Wire).swap(shard, x, partner)
-        # Both sides move by the same rounded difference, so the pair's sum loses nothing.
-        return progress.add_(ours - theirs, alpha=0.5)
-
     @cached_property
-    def _averager(self) -> NoSync:
-        return NoSync()
+    def _averager(self) -> Pair:
+        return Pair(seed=self.seed, wire=self.wire)

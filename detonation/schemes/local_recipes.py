@@ -32,7 +32,8 @@ class DiLoCo(LocalSteps):
         inner, outer: The rules for a replica's own steps and for the anchor's, or their text.
         outer_lr: The anchor's learning rate.
         wire: As for `Full`, but not "sign".
-        compress: A `DeMo`, `Random`, `Striding` or other `Selector`, to send part of anchor - x.
+        compress: The `Averager` for anchor - x, such as `DeMo`, `PowerSGD` or yours. If its wire is
+            "fp32", it takes this scheme's.
         fragments: The tensors are dealt into so many groups, which take turns over the period.
         delay: The steps that go on while an exchange travels. It is below `period`.
         mix: The share of its own weights that a replica keeps when an exchange lands.

@@ -4,23 +4,21 @@ from abc import abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from detonation.core.checks import flag, number, whole_number
 from detonation.core.exchange import Exchange, Stage
 from detonation.core.rule import Rule
 from detonation.core.scheme import LARGEST_SETTING, Knob, Scheme, part, wire_option
 from detonation.core.shard import Shard
-from detonation.core.signals import Signal, to_dense
+from detonation.core.signals import Signal
 from detonation.core.state import State
 from detonation.core.text import resolve
 from detonation.core.wire import Wire
-from detonation.schemes.compressor import Compressor
+from detonation.schemes.averager import Averager
 from detonation.schemes.dense import Full
-from detonation.schemes.every_step import EveryStep
 
 
 class Recipe(NamedTuple):
@@ -40,14 +38,12 @@ class LocalSteps(Scheme):
     The clock of a synchronisation is the number of inner steps that come before it.
     """
 
-    _meets_all: ClassVar[bool] = True
-
     period: int
     inner: Rule | str
     outer: Rule | str
     outer_lr: float
     wire: Wire | str = "fp32"
-    compress: Compressor | str | None = None
+    compress: Averager | str | None = None
     fragments: int = 1
     delay: int = 0
     mix: float = 0.0
@@ -63,29 +59,30 @@ class LocalSteps(Scheme):
         if not resolve(self.wire, Wire).keeps_sizes:
             self._refuse("wire", "one that keeps sizes, since the outer step follows them")
         self._check("fragments", whole_number, 1, self.period)
-        self._check("delay", whole_number, 0, self.period - 1)
+        self._check("delay", whole_number, 0)
+        if self.delay >= self.period:
+            advice = "lengthen that, or to meet at every step use Full(delay=1) or DeMo(delay=1)"
+            self._refuse("delay", f"below the period, which is {self.period} ({advice})")
         self._check("mix", number, "[0, 1]")
         self._check("eager", flag)
         if self.eager and self.delay:
             self._refuse("delay", "0 with eager, whose exchange already takes a whole round")
         if self.compress is not None:
-            self._check("compress", part, Compressor)
-            if resolve(self.compress, Compressor).update != resolve(Compressor.update, Rule):
-                self._refuse("compress", "left at its default update, since `outer` replaces it")
+            self._check_compress()
 
     @abstractmethod
     def recipe(self) -> Recipe: ...
 
     def states(self, shard: Shard) -> Mapping[str, State]:
-        agreed = self._meets_all and not self.eager
-        return {
+        meets_all = self._averager.weights_are == "equal"
+        agreed = meets_all and not self.eager
+        states = {
             "anchor": State(start="weights", agreed=agreed),
-            **({"pending": State(agreed=self._meets_all)} if self.delay or self.eager else {}),
+            **({"pending": State(agreed=meets_all)} if self.delay or self.eager else {}),
             **({"previous": State()} if self.eager else {}),
-            **self._averager.own_states(shard),
-            **self._inner_rule.states("inner"),
-            **self._outer_rule.states("outer", agreed),
         }
+        rules = self._inner_rule.states("inner") | self._outer_rule.states("outer", agreed)
+        return states | self._averager._with_states(shard, states | rules)
 
     def stages(self, sizes: Sequence[int]) -> list[Stage]:
         inner, sync = [], []
@@ -118,6 +115,16 @@ class LocalSteps(Scheme):
     def requirements(self, device: torch.device) -> Mapping[str, str]:
         return self._averager.requirements(device)
 
+    def _check_compress(self) -> None:
+        if isinstance(self.compress, Scheme) and not isinstance(self.compress, Averager):
+            self._refuse("compress", "an averager, such as DeMo or a subclass of dt.Averager")
+        self._check("compress", part, Averager)
+        averager = self._averager
+        if averager._rule != resolve(type(averager).update, Rule) or averager.delay:
+            self._refuse("compress", "left at its default update and delay, which are set here")
+        if self.eager and averager.weights_are != "equal":
+            self._refuse("eager", "False, unless `compress` gives every replica the same mean")
+
     def _with_period(self, period: int) -> Scheme:
         return replace(self, period=period)
 
@@ -134,9 +141,9 @@ class LocalSteps(Scheme):
         outer = partial(Stage, period=self.period, bundled=True)
         if "reset" in self._state_periods.values():
             stages.append(Stage(self._reset, self.period, name="reset", bundled=True))
-        dense = whole or not self._averager.compresses
+        dense, bundled = whole or self._averager.dense, self._averager.bundled
         delay = self.period if self.eager else self.delay
-        turn = outer(self._outer_sync, delay=delay, name="parameters", dense=dense)
+        turn = outer(self._outer_sync, delay=delay, name="parameters", dense=dense, bundled=bundled)
         if self.eager:
             return [*stages, outer(self._land_eagerly, name="landing"), turn]
         landing = outer(self._land_pending, first=self.delay, name="landing")
@@ -158,20 +165,26 @@ class LocalSteps(Scheme):
                 shard.state[name].zero_()
 
     def _outer_sync(self, shard: Shard, step: int) -> Exchange[None]:
-        average = yield from self._exchange(shard)
-        if "pending" in shard.state:
-            shard.state["pending"] = to_dense(average, shard)
+        # Averagers count rounds. Counting steps, a stride that divides the period would stick.
+        state, averager, turn = shard.state, self._averager, shard.age
+        if self.eager:
+            mean = yield from averager._noted_mean(shard, state["previous"], turn)
         else:
-            yield from self._apply_outer_step(shard, average)
+            x = shard.dense(shard.weights)
+            exchange = averager.mean_change(shard, state["anchor"], x, turn)
+            del x  # A bundle's is a copy, which need not wait with the message.
+            mean = yield from exchange
+        if "pending" in state:
+            state["pending"] = shard.dense(mean)
+        else:
+            yield from self._apply_outer_step(shard, mean)
 
-    def _exchange(self, shard: Shard) -> Exchange[Signal]:
-        progress = shard.state["previous"] if self.eager else _pseudo_gradient(shard)
-        # Selectors count rounds. Counting steps, a stride that divides the period would stick.
-        return self._averager.combine_and_note(shard, progress, shard.age)
+    _take_turn = _outer_sync  # Stored pickles of a scheme that has run name it so.
 
     def _land_eagerly(self, shard: Shard, step: int) -> Exchange[None]:
         """The last round's mean, with this replica's share in it brought up to date."""
-        state, progress = shard.state, _pseudo_gradient(shard)
+        state = shard.state
+        progress = state["anchor"] - shard.dense(shard.weights)
         estimate = (progress - state["previous"]).div_(shard.replicas).add_(state["pending"])
         state["previous"] = progress
         return self._apply_outer_step(shard, estimate)
@@ -208,16 +221,10 @@ class LocalSteps(Scheme):
         return resolve(self.outer, Rule)
 
     @cached_property
-    def _averager(self) -> EveryStep:
-        """The scheme whose `combine` carries anchor - x."""
-        if self.compress is None:
-            return Full(wire=self.wire)
-        compressor = resolve(self.compress, Compressor)
-        return replace(compressor, wire=self.wire) if compressor.wire == "fp32" else compressor
-
-
-def _pseudo_gradient(shard: Shard) -> Tensor:
-    return shard.state["anchor"] - to_dense(shard.weights, shard)
+    def _averager(self) -> Averager:
+        averager: Any = resolve(self.compress or Full(), Averager)
+        takes_wire = self.wire != "fp32" and str(getattr(averager, "wire", None)) == "fp32"
+        return replace(averager, wire=self.wire) if takes_wire else averager
 
 
 def _average_state(name: str, wire: Wire, shard: Shard, step: int) -> Exchange[None]:

@@ -14,6 +14,7 @@ from detonation.core.text import resolve
 from detonation.rules import SGD, Muon
 from detonation.schemes.local_recipes import DiLoCo
 from detonation.schemes.local_steps import Recipe
+from detonation.schemes.sparseloco import SparseLoCo
 
 _MUON, _NESTEROV = Muon(momentum=0.9), SGD(momentum=0.8, nesterov=True)
 
@@ -27,7 +28,8 @@ class MuLoCo(DiLoCo):
 
     It finds the embeddings and the head by their layers and names, gives them and all vectors
     AdamW, and says what it chose. An optimizer that is not given the model sees only shapes, so
-    every matrix is hidden.
+    every matrix is hidden. The authors' code has `inner=Muon(momentum=0.9, nesterov=False,
+    scale_wide=True)`.
 
     Args:
         inner, rest: The rules for the hidden matrices, and for the rest.
@@ -101,6 +103,22 @@ class MuLoCo(DiLoCo):
     @cached_property
     def _inner_rule(self) -> Rule:
         return resolve(self.rest if self.hidden is False else self.inner, Rule)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseMuLoCo(SparseLoCo, MuLoCo):
+    """MuLoCo's inner steps, with SparseLoCo's sparse two-bit outer step.
+
+    Args:
+        inner, rest, rest_lr_factor, hidden: As for `MuLoCo`.
+        topk, chunk, beta, average, period, outer, outer_lr, wire: As for `SparseLoCo`.
+        compress, fragments, delay, mix, eager: Likewise.
+
+    >>> print(SparseMuLoCo(period=4, topk=160))
+    sparsemuloco:period=4,topk=160
+    """
+
+    inner: Rule | str = _MUON
 
 
 def _matches(tensor: Role, pattern: str) -> bool:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -13,18 +12,18 @@ from detonation.core.checks import whole_number
 from detonation.core.exchange import Exchange
 from detonation.core.scheme import wire_option
 from detonation.core.shard import Shard
-from detonation.core.signals import Signal, to_dense
+from detonation.core.signals import Signal
 from detonation.core.state import State
 from detonation.core.wire import Wire
 from detonation.kernels.randomness import gaussian
-from detonation.schemes.every_step import EveryStep
+from detonation.schemes.averager import Averager
 
 # What is left of a column below this share of its norm is rounding error, not a direction.
 DEPENDENT = 2.0**-12
 
 
 @dataclass(frozen=True, kw_only=True)
-class PowerSGD(EveryStep):
+class PowerSGD(Averager):
     """One power iteration a step, with error feedback (Vogels et al., arXiv 1905.13727).
 
         M = g + error;  P = orthonormalise(mean(M Q));  Q = mean(M^T P);  error = M - P Q^T
@@ -34,14 +33,12 @@ class PowerSGD(EveryStep):
 
     Args:
         rank: The columns of P and Q. An a x b matrix sends rank * (a + b) values.
-        update: The rule that turns P Q^T into a direction, or its text.
+        update, delay: As for `Averager`.
         wire: As for `Full`, but not "sign".
 
     >>> print(PowerSGD(rank=8))
     powersgd:rank=8
     """
-
-    takes_bundles: ClassVar[bool] = False
 
     rank: int = 4
     wire: Wire | str = "fp32"
@@ -53,7 +50,7 @@ class PowerSGD(EveryStep):
         if not self._wire.keeps_sizes:
             self._refuse("wire", "one that keeps sizes, since the factors are multiplied")
 
-    def own_states(self, shard: Shard) -> Mapping[str, State]:
+    def mean_states(self, shard: Shard) -> Mapping[str, State]:
         *stack, rows, columns = shard.layout.matrices
         if not math.prod(shard.shape) or self.rank * (rows + columns) >= rows * columns:
             return {"error": State()} if self._wire.keeps_error else {}
@@ -65,24 +62,24 @@ class PowerSGD(EveryStep):
         )
         return {"error": State(), "factor": factor}
 
-    def combine(self, shard: Shard, g: Signal, step: int) -> Exchange[Signal]:
-        def mean(values: Tensor) -> Exchange[Tensor]:
+    def mean(self, shard: Shard, values: Tensor, turn: int) -> Exchange[Signal]:
+        def factor_mean(thin: Tensor) -> Exchange[Tensor]:
             # What the wire drops of a factor stays in M - P Q^T.
-            unkept = torch.zeros_like(values) if self._wire.keeps_error else None
-            return self._wire.mean(shard, values, unkept, zero_copy=True)
+            unkept = torch.zeros_like(thin) if self._wire.keeps_error else None
+            return self._wire.mean(shard, thin, unkept, zero_copy=True)
 
-        g = to_dense(g, shard)
-        if "factor" not in shard.state:
-            return (yield from self._wire.mean(shard, g, shard.state.get("error"), zero_copy=True))
-        factor, m = shard.state["factor"], shard.state["error"].add_(g).view(shard.layout.matrices)
-        sketch = yield from mean(m @ factor)
+        error = shard.state.get("error")
+        if error is None or "factor" not in shard.state:
+            return (yield from self._wire.mean(shard, values, error, zero_copy=True))
+        factor, m = shard.state["factor"], error.add_(values).view(shard.layout.matrices)
+        sketch = yield from factor_mean(m @ factor)
         p = shard.once("p", lambda: _orthonormalise(sketch))
-        q = yield from mean(m.mT @ p)
+        q = yield from factor_mean(m.mT @ p)
         average = shard.once("average", lambda: p @ q.mT)
         m.sub_(average)
         norms = q.double().norm(dim=-2, keepdim=True)
         factor.copy_(torch.where(norms > 0, q / norms, factor))
-        return average.view(g.shape)
+        return average.view(shard.shape)
 
 
 def _orthonormalise(matrix: Tensor) -> Tensor:

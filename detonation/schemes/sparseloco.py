@@ -1,13 +1,13 @@
 """SparseLoCo: DiLoCo with a sparse, two-bit outer step."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from detonation.core.checks import number, whole_number
+from detonation.core.checks import number, one_of, whole_number
 from detonation.core.options import Range
 from detonation.core.rule import Rule
-from detonation.core.scheme import Knob
+from detonation.core.scheme import ADDED, Knob
 from detonation.core.wire import Wire
 from detonation.schemes.demo.scheme import MAX_CHUNK, DeMo
 from detonation.schemes.local_recipes import DiLoCo
@@ -27,6 +27,8 @@ class SparseLoCo(DiLoCo):
     Args:
         topk, chunk: It sends `topk` values of each `chunk` x `chunk` tile.
         beta: The decay of m.
+        average: A sum is divided by "all" the replicas. The authors' code divides by its
+            "senders", so their outer rates carry over only with that.
         period, inner, outer, outer_lr, wire, fragments, delay, mix, eager: As for `DiLoCo`.
         compress: It must be left out.
 
@@ -43,16 +45,16 @@ class SparseLoCo(DiLoCo):
     topk: int = 64
     chunk: int = 64
     beta: float = 0.95
+    average: str = field(default="all", metadata=ADDED)
 
     def __post_init__(self) -> None:
         if self.compress is not None:
-            self._refuse(
-                "compress", "left out, since topk, chunk and beta set its own (see DiLoCo)"
-            )
+            self._refuse("compress", "left out, since topk, chunk and beta set it (see DiLoCo)")
         super().__post_init__()
         self._check("topk", whole_number)
         self._check("chunk", whole_number, 1, MAX_CHUNK)
         self._check("beta", number, "[0, 1]")
+        self._check("average", one_of, ("senders", "all"))
 
     @property
     def tunable(self) -> Mapping[str, Range]:
@@ -64,5 +66,5 @@ class SparseLoCo(DiLoCo):
 
     @cached_property
     def _averager(self) -> DeMo:
-        own = {name: getattr(self, name) for name in ("topk", "chunk", "beta", "wire")}
-        return DeMo(basis="identity", average="all", **own)
+        names = ("topk", "chunk", "beta", "wire", "average")
+        return DeMo(basis="identity", **{name: getattr(self, name) for name in names})

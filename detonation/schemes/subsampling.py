@@ -1,10 +1,9 @@
 """DeToNATION's two selectors that need no indices on the wire."""
 
 import math
-from abc import abstractmethod
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property, partial
+from functools import cached_property
 from typing import ClassVar
 
 import torch
@@ -14,37 +13,14 @@ from detonation.core.checks import number, whole_number
 from detonation.core.rule import RuleInput
 from detonation.core.scheme import LARGEST_SETTING, Knob
 from detonation.core.shard import Shard
-from detonation.core.text import is_ours
 from detonation.kernels import kernels_for
 from detonation.kernels.randomness import draw
 from detonation.kernels.runs import Counts, for_each_entry, starts
-from detonation.schemes.compressor import Selection, Selector, boost
+from detonation.schemes.selector import Selector
 
 
 @dataclass(frozen=True, kw_only=True)
-class Subsample(Selector):
-    """Sends about `fraction` of the momentum, the same elements on every replica."""
-
-    shared: ClassVar[bool] = True
-
-    fraction: float = 1 / 16
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check("fraction", number, "[1e-9, 1]")
-
-    def _select_all(self, shard: Shard, step: int, counts: Counts) -> Selection:
-        select = self._select_together if is_ours(type(self)) else super()._select_all
-        # Not for every shared selector: it would hide one that wrongly claims to be.
-        return shard.once("select", partial(select, shard, step, counts))
-
-    @abstractmethod
-    def _select_together(self, shard: Shard, step: int, counts: Counts) -> Selection:
-        """What `select` gives for each part, with operations that do not grow with their number."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Random(Subsample):
+class Random(Selector):
     """Send random elements of the momentum (DeToNATION, From et al., arXiv 2502.06728).
 
         m = beta * m + g;  q = ceil(fraction * n) of the n elements of m;  m -= alpha * q
@@ -55,16 +31,20 @@ class Random(Subsample):
     Args:
         fraction: The share of the elements that is sent at each step.
         seed: With the step and the tensor, it fixes the draw.
-        beta, alpha, update, wire: As for `DeMo`.
+        beta, alpha, update, wire, delay: As for `DeMo`.
 
     >>> Random(fraction=0.1).count(30)
     3
     """
 
+    shared: ClassVar[bool] = True
+
+    fraction: float = 1 / 16
     seed: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._check("fraction", number, "[1e-9, 1]")
         self._check("seed", whole_number, 0)
 
     def count(self, size: int) -> int:
@@ -74,17 +54,20 @@ class Random(Subsample):
         draws = draw(self._keys(step, [tensor]), (len(momentum),), (self.count(len(momentum)),))
         return kernels_for(momentum).shuffle(draws, momentum.device)
 
-    def _select_together(self, shard: Shard, step: int, counts: Counts) -> Selection:
-        keys = self._keys(step, [part.index for part in shard.parts if part.sizes[0]])
-        draws = draw(keys, tuple(filter(None, shard.sizes)), tuple(filter(None, counts)))
-        return kernels_for(shard.state["momentum"]).shuffle(draws, shard.device), counts
+    def select_all(self, shard: Shard, step: int, counts: Counts) -> tuple[Tensor, Counts]:
+        def shuffle() -> Tensor:
+            keys = self._keys(step, [part.index for part in shard.parts if part.sizes[0]])
+            draws = draw(keys, tuple(filter(None, shard.sizes)), tuple(filter(None, counts)))
+            return kernels_for(shard.state["momentum"]).shuffle(draws, shard.device)
+
+        return shard.once((self.seed, step, counts), shuffle), counts
 
     def _keys(self, step: int, tensors: list[int]) -> list[str]:
         prefix = f"random,{self.seed},{step},"
         return [f"{prefix}{tensor}" for tensor in tensors]
 
     def _rule_input(self) -> RuleInput:
-        return RuleInput(boost=boost(self.fraction, power=2 / 3))
+        return RuleInput.of_share(self.fraction, power=2 / 3)
 
     @cached_property
     def _ratio(self) -> Fraction:
@@ -92,7 +75,7 @@ class Random(Subsample):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Striding(Subsample):
+class Striding(Selector):
     """Send evenly spaced elements of the momentum (DeToNATION, From et al., arXiv 2502.06728).
 
         m = beta * m + g;  q = m[step % p :: p];  m -= alpha * q
@@ -100,11 +83,19 @@ class Striding(Subsample):
 
     Args:
         fraction: The share of the elements that is sent at each step. p is 1 / fraction, rounded.
-        beta, alpha, update, wire: As for `DeMo`.
+        beta, alpha, update, wire, delay: As for `DeMo`.
 
     >>> Striding(fraction=1 / 4).select(torch.zeros(10), step=5, tensor=0)
     tensor([1, 5, 9])
     """
+
+    shared: ClassVar[bool] = True
+
+    fraction: float = 1 / 16
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("fraction", number, "[1e-9, 1]")
 
     def count(self, size: int) -> int:
         return -(-size // self._stride)
@@ -113,7 +104,7 @@ class Striding(Subsample):
         start = min(step % self._stride, len(momentum))
         return torch.arange(start, len(momentum), self._stride, device=momentum.device)
 
-    def _select_together(self, shard: Shard, step: int, counts: Counts) -> Selection:
+    def select_all(self, shard: Shard, step: int, counts: Counts) -> tuple[Tensor, Counts]:
         start, stride = step % self._stride, self._stride
         found = tuple(len(range(start, size, stride)) for size in shard.sizes)
         origins = tuple(-stride * first for first in starts(found))

@@ -1,14 +1,19 @@
-"""For each tensor, its packed indices followed by their values on some wire."""
+"""Sparse vectors: a message of packed indices and their values, and the mean that arrives."""
 
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from torch import Tensor
 
+from detonation.core.descent import Rate
 from detonation.core.exchange import Collective, Exchange
+from detonation.core.rule import Rule
+from detonation.core.shard import Shard
+from detonation.core.signals import Compressed, Rates
 from detonation.core.wire import Wire
 from detonation.kernels import kernels_for
 from detonation.kernels.packing import index_bits, packing
-from detonation.kernels.runs import Counts
+from detonation.kernels.runs import Counts, add_in_order, for_each_entry, starts
 
 
 class SparseMessage:
@@ -31,6 +36,42 @@ class SparseMessage:
         """The indices and the values, with a row for each replica."""
         indices, tails = kernels_for(gathered).unpack(self._packing, gathered)
         return indices, self._wire.decode_all(tails, self._packing.counts, self._packing.tails)
+
+    def merge(self, shard: Shard, gathered: Tensor) -> Tensor:
+        """The replicas' dense mean, where indices count within each of the shard's tensors."""
+        total, counts = shard.zeros(), self._packing.counts
+        if any(counts) and not shard.is_traced:
+            indices, values = self.read(gathered)
+            add_in_order(total.view(-1), in_bundle(shard, indices, counts), values.to(total.dtype))
+        return total.div_(shard.replicas)
+
+
+class SparseMean(Compressed):
+    """A mean that has `values` at distinct `places`, and is zero elsewhere."""
+
+    def __init__(self, shard: Shard, places: Tensor, values: Tensor) -> None:
+        self._size, self._places, self._values = sum(shard.sizes), places, values
+
+    def pieces(self) -> Iterator[Tensor]:
+        yield self._values.new_zeros(self._size).index_copy_(0, self._places, self._values)
+
+    def move(self, rule: Rule, xs: Sequence[Tensor], rates: Rates) -> bool:
+        # A bundle's weights lie apart, and each would take an operation.
+        if len(xs) > 1 or not len(self._values):
+            return False
+        (x,), rate = xs, Rate(*rates[0])
+        if (direction := rule.direction(self._values, [], [])) is not None:
+            if rate.weight_decay:
+                x.mul_(rate.fading)
+            x.index_add_(0, self._places, direction.to(x.dtype), alpha=-rate.lr)
+        return True
+
+
+def in_bundle(shard: Shard, indices: Tensor, found: Counts) -> Tensor:
+    """Indices into the parts of a bundle, as indices into the bundle."""
+    if len(found) == 1:
+        return indices
+    return indices + for_each_entry(starts(shard.sizes), found, shard.device)
 
 
 @lru_cache(maxsize=4096)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
 
 from simulator.studies.folder import Folder, digest
@@ -26,7 +27,7 @@ class Search:
         self.space, self._store, self._seeds, self._eval_every = space, store, seeds, eval_every
         self._trials = range(trials if space.ranges else 1)
         # The repr has the defaults too, so that results are not reused after one has changed.
-        key = digest([re.sub(r" at 0x\w+", "", repr(space.scheme)), space.ranges])
+        key = digest([re.sub(r" at 0x\w+", "", _described(space.scheme)), space.ranges])
         self._folder = f"{re.sub('[^a-z0-9]', '', type(space.scheme).__name__.lower())}-{key}"
 
     def tasks(self) -> Iterator[Task]:
@@ -81,3 +82,15 @@ class Search:
 
     def _file(self, trial: int, seed: int | None = None) -> str:
         return f"{self._folder}/trial-{trial}{'' if seed is None else f'-seed-{seed}'}.json"
+
+
+def _described(part: Any) -> str:
+    """Its repr, less the options that later releases added, while they are at their defaults."""
+    text, options = repr(part), [(each, getattr(part, each.name, None)) for each in fields(part)]
+    for _, value in options:
+        if is_dataclass(value) and not isinstance(value, type):
+            text = text.replace(repr(value), _described(value))
+    for option, value in options:
+        if option.metadata.get("added") and value == option.default:
+            text = text.replace(f", {option.name}={value!r}", "", 1)
+    return text

@@ -1,7 +1,7 @@
-"""Algorithm 1 of DeToNATION (arXiv 2502.06728): send part of the momentum, and keep the rest."""
+"""Algorithm 1 of DeToNATION (arXiv 2502.06728) on chosen elements of the momentum."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import ClassVar
@@ -10,76 +10,34 @@ import torch
 from torch import Tensor
 
 from detonation.core.checks import number
-from detonation.core.descent import Rate
 from detonation.core.exchange import Exchange
 from detonation.core.layout import flatten
 from detonation.core.options import Range
 from detonation.core.rule import Rule, RuleInput
 from detonation.core.scheme import wire_option
 from detonation.core.shard import Shard
-from detonation.core.signals import Compressed, Rates, Signal, to_dense
+from detonation.core.signals import Signal
 from detonation.core.state import State
 from detonation.core.wire import Wire
-from detonation.kernels.runs import Counts, add_in_order, for_each_entry, pad_or_trim, starts
-from detonation.schemes.every_step import EveryStep
-from detonation.wires.sparse import SparseMessage
+from detonation.kernels.runs import Counts, pad_or_trim
+from detonation.schemes.averager import Averager
+from detonation.wires.sparse import SparseMean, SparseMessage, in_bundle
 
-LARGEST_BOOST = 12.0
-
-Selection = tuple[Tensor, Counts]  # One tensor's indices after another's, and how many each has.
+FEEDBACK_RANGES = {"beta": Range(0.5, 0.9999, "decay"), "alpha": Range(0.1, 1.0)}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Compressor(EveryStep):
-    """m = beta * m + g;  q = select(m);  m = m - alpha * q;  descend along the mean of q.
-
-    On a wire that keeps its error, the q that leaves the momentum is the one that arrives.
-    """
-
-    compresses: ClassVar[bool] = True
-
-    update: Rule | str = "sign"
-    beta: float = 0.999
-    alpha: float = 1.0
-    wire: Wire | str = "fp32"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check("beta", number, "[0, 1]")
-        self._check("alpha", number, "[0, 1]")
-        self._check("wire", wire_option)
-
-    def own_states(self, shard: Shard) -> Mapping[str, State]:
-        return {"momentum": State()}
-
-    @property
-    def tunable(self) -> Mapping[str, Range]:
-        return {"beta": Range(0.5, 0.9999, "decay"), "alpha": Range(0.1, 1.0)}
-
-    def _backlog(self, shard: Shard, g: Signal) -> Tensor:
-        held = [part.declared["momentum"].export(part.state["momentum"]) for part in shard.parts]
-        return to_dense(g, shard) + self.beta * to_dense(held, shard)
-
-    def _rule_input(self) -> RuleInput:
-        return RuleInput(boost=boost(getattr(self, "fraction", 1.0)))
-
-
-def boost(share: float, power: float = 1 / 2) -> float:
-    """Steps of unit size on a share of the coordinates must be larger to go as far."""
-    return min(min(share, 1) ** -power, LARGEST_BOOST)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Selector(Compressor):
+class Selector(Averager):
     """Sends chosen elements of the momentum. Subclass it, and write `count` and `select`.
 
         m = beta * m + g;  q = m[select(m)];  m -= alpha * q;  x -= lr * update(mean(q))
 
     Indices and values are gathered, and their sum is divided by the replicas. If every replica
     selects the same elements, set `shared = True`: then only the values travel, by all-reduce.
+    For speed on a GPU you may also write `select_all`.
 
     Args:
-        beta, alpha, update, wire: As for `DeMo`.
+        beta, alpha, update, wire, delay: As for `DeMo`.
 
     >>> @dataclass(frozen=True, kw_only=True)
     ... class Largest(Selector):
@@ -92,7 +50,22 @@ class Selector(Compressor):
     """
 
     shared: ClassVar[bool] = False
+    dense, bundled = False, True
     _sealed = False  # A selector need not be a dataclass, and may then have an `__init__`.
+
+    update: Rule | str = "sign"
+    beta: float = 0.999
+    alpha: float = 1.0
+    wire: Wire | str = "fp32"
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "select" in vars(cls) and "select_all" not in vars(cls):
+            cls.select_all = Selector.select_all  # type: ignore[method-assign]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_feedback(self)
 
     @abstractmethod
     def count(self, size: int) -> int:
@@ -107,16 +80,23 @@ class Selector(Compressor):
         `tensor`.
         """
 
-    def combine(self, shard: Shard, g: Signal, step: int) -> Exchange[Signal]:
+    def select_all(self, shard: Shard, step: int, counts: Counts) -> tuple[Tensor, Counts]:
+        """`select` for every tensor of a bundle: the joined indices, and how many each has."""
+        runs = [self._select(part, step, n) for part, n in zip(shard.parts, counts, strict=True)]
+        return torch.cat(runs), tuple(map(len, runs))
+
+    def mean_states(self, shard: Shard) -> Mapping[str, State]:
+        return {"momentum": State()}
+
+    def mean(self, shard: Shard, values: Tensor, turn: int) -> Exchange[Signal]:
         momentum, wire = shard.state["momentum"].view(-1), self._wire
-        torch.add(flatten(to_dense(g, shard)), momentum, alpha=self.beta, out=momentum)
-        del g  # It may be a copy, which need not wait with the message.
+        torch.add(flatten(values), momentum, alpha=self.beta, out=momentum)
         counts = self._counts(shard.sizes)
         if shard.is_traced or not any(counts):  # Only sizes matter, so `select` may read values.
             indices, found = momentum.new_zeros(sum(counts), dtype=torch.int64), counts
         else:
-            indices, found = self._select_all(shard, step, counts)
-        places = _places(shard, indices, found)
+            indices, found = self.select_all(shard, turn, counts)
+        places = in_bundle(shard, indices, found)
         values = momentum.index_select(0, places)
         momentum.index_copy_(0, places, values * (1 - self.alpha))
         if self.shared:
@@ -125,14 +105,21 @@ class Selector(Compressor):
             exchange = wire.mean(shard, sent, dropped, zero_copy=True, counts=counts)
             del indices, values, sent
             average = pad_or_trim((yield from exchange), counts, found)
-            signal: Signal = _SparseMean(shard, places, average)
+            signal: Signal = SparseMean(shard, places, average)
         else:
             message = SparseMessage(indices, values, counts, shard.sizes, wire)
             gathered, dropped = (yield from message.gather()), message.dropped
-            signal = shard.once("merge", partial(_merge, shard, message, gathered, counts))
+            signal = shard.once("merge", partial(message.merge, shard, gathered))
         if dropped is not None:
             momentum.index_add_(0, places, pad_or_trim(dropped, counts, found), alpha=self.alpha)
         return signal
+
+    @property
+    def tunable(self) -> Mapping[str, Range]:
+        return FEEDBACK_RANGES
+
+    def _rule_input(self) -> RuleInput:
+        return RuleInput.of_share(getattr(self, "fraction", 1.0))
 
     @cached_property
     def _known_counts(self) -> dict[Counts, Counts]:
@@ -146,10 +133,6 @@ class Selector(Compressor):
                     raise ValueError(f"{type(self).__name__}.count({size}) gave {count}")
             self._known_counts[sizes] = counts
         return self._known_counts[sizes]
-
-    def _select_all(self, shard: Shard, step: int, counts: Counts) -> Selection:
-        runs = [self._select(part, step, n) for part, n in zip(shard.parts, counts, strict=True)]
-        return torch.cat(runs), tuple(map(len, runs))
 
     def _select(self, shard: Shard, step: int, count: int) -> Tensor:
         momentum = shard.state["momentum"].view(-1)
@@ -165,37 +148,8 @@ class Selector(Compressor):
         return indices.long()
 
 
-class _SparseMean(Compressed):
-    """A mean that has `values` at distinct `places`, and is zero elsewhere."""
-
-    def __init__(self, shard: Shard, places: Tensor, values: Tensor) -> None:
-        self._size, self._places, self._values = sum(shard.sizes), places, values
-
-    def pieces(self) -> Iterator[Tensor]:
-        yield self._values.new_zeros(self._size).index_copy_(0, self._places, self._values)
-
-    def move(self, rule: Rule, xs: Sequence[Tensor], rates: Rates) -> bool:
-        # A bundle's weights lie apart, and each would take an operation.
-        if len(xs) > 1 or not len(self._values):
-            return False
-        (x,), rate = xs, Rate(*rates[0])
-        if (direction := rule.direction(self._values, [], [])) is not None:
-            if rate.weight_decay:
-                x.mul_(rate.fading)
-            x.index_add_(0, self._places, direction.to(x.dtype), alpha=-rate.lr)
-        return True
-
-
-def _merge(shard: Shard, message: SparseMessage, gathered: Tensor, counts: Counts) -> Tensor:
-    total = shard.zeros()
-    if any(counts) and not shard.is_traced:
-        indices, values = message.read(gathered)
-        add_in_order(total.view(-1), _places(shard, indices, counts), values.to(total.dtype))
-    return total.div_(shard.replicas)
-
-
-def _places(shard: Shard, indices: Tensor, found: Counts) -> Tensor:
-    """Indices into the parts of a bundle, as indices into the bundle."""
-    if len(found) == 1:
-        return indices
-    return indices + for_each_entry(starts(shard.sizes), found, shard.device)
+def check_feedback(averager: Averager) -> None:
+    """Check the options that all averagers with Algorithm 1's momentum have."""
+    averager._check("beta", number, "[0, 1]")
+    averager._check("alpha", number, "[0, 1]")
+    averager._check("wire", wire_option)

@@ -1,0 +1,161 @@
+"""What an averager is, and the schedule that uses one at every step."""
+
+from abc import abstractmethod
+from collections.abc import Generator, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, cast
+
+from torch import Tensor
+
+from detonation.core.checks import whole_number
+from detonation.core.exchange import Exchange, Stage
+from detonation.core.rule import Rule, RuleInput
+from detonation.core.scheme import ADDED, Likeness, Scheme, part
+from detonation.core.shard import Shard
+from detonation.core.signals import Compressed, Signal
+from detonation.core.state import State, describe
+from detonation.core.text import is_ours, resolve
+from detonation.core.wire import Wire
+
+
+@dataclass(frozen=True, kw_only=True)
+class Averager(Scheme):
+    """An averager is a way to estimate the replicas' mean of a tensor, under any schedule.
+
+    By itself it is a scheme, which at every step takes x -= lr * update(mean(g)). Given as
+    `compress` to a local-step scheme, it estimates the mean of anchor - x instead. Subclass it as a
+    frozen dataclass, and write `mean`, and `mean_states` if it keeps any. These are optional:
+
+    - `dense = False` and `bundled = True`: as for `Stage`.
+    - `weights_are`: as for `Scheme`. Leave it "equal" only if all replicas get the same estimate.
+    - `mean_change`: another way to use it under local steps.
+
+    Args:
+        update: The rule that turns the mean into a direction, or its text, such as "lion".
+        delay: At 1, a step descends along the mean that the step before sent, which meanwhile
+            travels behind the passes. The first step does not move.
+
+    >>> @dataclass(frozen=True, kw_only=True)
+    ... class Median(Averager):
+    ...     def mean(self, shard, values, turn):
+    ...         return (yield Collective("all_gather", values)).median(0).values
+    >>> from detonation import Collective, DiLoCo
+    >>> print(Median(delay=1), DiLoCo(compress=Median()))
+    median:delay=1 diloco:compress=median
+    """
+
+    weights_are: ClassVar[Likeness] = "equal"
+    dense: ClassVar[bool] = True
+    bundled: ClassVar[bool] = False
+    _takes_parts: ClassVar[bool] = False  # Whether a bundle's gradients may come as a list.
+    _written_last = ("update", "beta", "alpha", "wire", "delay")
+
+    update: Rule | str = "adamw"
+    delay: int = field(default=0, metadata=ADDED)
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "mean" in vars(cls):  # A parent's shortcuts hold for the parent's mean only.
+            for shortcut in {"bundled", "_takes_parts"} - vars(cls).keys():
+                setattr(cls, shortcut, False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("update", part, Rule)
+        self._check("delay", whole_number, 0, 1)
+
+    @abstractmethod
+    def mean(self, shard: Shard, values: Tensor, turn: int) -> Exchange[Signal]:
+        """Yield collectives, and return the estimate of the replicas' mean of `values`.
+
+        `values` has the shard's shape, and is only to be read, before the first yield. `turn`
+        counts the means that came before. A built-in's result may still be compressed:
+        `shard.dense` makes it a tensor.
+        """
+
+    def mean_states(self, shard: Shard) -> Mapping[str, State]:
+        """The states that `mean` keeps for this shard, by name."""
+        return {}
+
+    def mean_change(self, shard: Shard, anchor: Tensor, x: Tensor, turn: int) -> Exchange[Signal]:
+        """What the outer step of a local-step scheme descends along."""
+        return self._noted_mean(shard, anchor - x, turn)
+
+    def states(self, shard: Shard) -> Mapping[str, State]:
+        agreed = self.weights_are == "equal"
+        pending = {"pending": State(agreed=agreed)} if self.delay else {}
+        return self._with_states(shard, pending | self._rule.states("update", agreed))
+
+    def stages(self, sizes: Sequence[int]) -> list[Stage]:
+        dense, bundled = self.dense or self._rule.needs_whole_matrix, self.bundled
+        if not self.delay:
+            return [Stage(self._step, name="gradient", dense=dense, bundled=bundled)]
+        # The landing comes first, since a checkpoint may store the next mean at any time.
+        return [
+            Stage(self._land, first=1, name="landing", dense=dense, bundled=True),
+            Stage(self._send, delay=1, name="gradient", dense=self.dense, bundled=bundled),
+        ]
+
+    @property
+    def default_lr(self) -> float:
+        return self._rule.lr_on(self._rule_input()._replace(signs=not self._wire.keeps_sizes))
+
+    def message_format(self, replicas: int) -> Hashable:
+        return self._wire.message_format(replicas) if is_ours(type(self)) else replicas
+
+    def _step(self, shard: Shard, step: int) -> Exchange[None]:
+        mean = yield from self._mean_gradient(shard, step)
+        yield from self._rule.descend(shard, mean, "update")
+
+    def _send(self, shard: Shard, step: int) -> Exchange[None]:
+        shard.state["pending"] = shard.dense((yield from self._mean_gradient(shard, step)))
+
+    def _land(self, shard: Shard, step: int) -> Exchange[None]:
+        return self._rule.descend(shard, shard.state["pending"], "update")
+
+    def _mean_gradient(self, shard: Shard, step: int) -> Exchange[Signal]:
+        return self._noted_mean(
+            shard, shard.gradients if self._takes_parts else shard.gradient, step
+        )
+
+    def _noted_mean(self, shard: Shard, values: Any, turn: int) -> Exchange[Signal]:
+        """`mean`, with a note of what it dropped if the shard asks for `notes`."""
+        if shard.parts[0].notes is None or self.weights_are != "equal":
+            return self._checked(self.mean(shard, values, turn), shard, None)
+        unsent = shard.dense(values) + shard.state.get("error", 0)
+        if "momentum" in shard.state:
+            held = [p.declared["momentum"].export(p.state["momentum"]) for p in shard.parts]
+            unsent += getattr(self, "beta", 1.0) * shard.dense(held)
+        return self._checked(self.mean(shard, values, turn), shard, unsent)
+
+    def _checked(self, exchange: Any, shard: Shard, unsent: Tensor | None) -> Exchange[Signal]:
+        mean = (yield from exchange) if isinstance(exchange, Generator) else exchange
+        if not isinstance(mean, list | Compressed) and getattr(mean, "shape", None) != shard.shape:
+            raise ValueError(
+                f"{type(self).__name__}.mean must return a tensor of the shard's shape,"
+                f" {shard.shape}, not {describe(mean)}"
+            )
+        if unsent is not None:
+            pairs = zip(shard.unflatten(unsent), shard.unflatten(shard.dense(mean)), strict=True)
+            for each, pair in zip(shard.parts, pairs, strict=True):
+                cast(list[Any], each.notes).append(pair)
+        return mean
+
+    def _with_states(self, shard: Shard, others: dict[str, State]) -> dict[str, State]:
+        """Its own states, and then those of the schedule."""
+        states = self.mean_states(shard)
+        if taken := sorted(states.keys() & others.keys()):
+            raise ValueError(f"{type(self).__name__}'s schedule already has a state {taken[0]!r}")
+        return {**states, **others}
+
+    def _rule_input(self) -> RuleInput:
+        return RuleInput()
+
+    @cached_property
+    def _rule(self) -> Rule:
+        return resolve(self.update, Rule)
+
+    @cached_property
+    def _wire(self) -> Wire:
+        return resolve(getattr(self, "wire", "fp32"), Wire)
