@@ -5,10 +5,12 @@ of a message, and `runs` the indices that rearrange a vector. `bases` and `rando
 replicas must compute alike.
 
 `portable.Kernels` is the protocol, and its implementation in plain torch for any device. The others
-override what they do faster: `compiled` on a CPU, and `meta` in a dry run.
+override what they do faster: `compiled` on a CPU, `fused` on a GPU if it is asked for, and `meta`
+in a dry run.
 """
 
 import os
+import warnings
 from functools import cache
 
 import torch
@@ -24,11 +26,14 @@ _PORTABLE, _META = Kernels(), MetaKernels()
 def kernels_for(tensor: Tensor) -> Kernels:
     """The fastest that are installed, can serve this tensor, and are not switched off."""
     choice = os.environ.get("DETONATION_KERNEL", "compiled")
-    one_of("DETONATION_KERNEL", choice, ("compiled", "torch"))
+    one_of("DETONATION_KERNEL", choice, ("compiled", "torch", "triton"))
     if tensor.is_meta:
         return _META
-    serves = tensor.is_cpu and tensor.dtype != torch.float64
-    return _compiled() if serves and choice == "compiled" else _PORTABLE
+    if choice == "torch" or tensor.dtype == torch.float64:
+        return _PORTABLE
+    if choice == "triton" and (fused := _fused(tensor.device)):
+        return fused
+    return _compiled() if tensor.is_cpu else _PORTABLE
 
 
 @cache
@@ -38,3 +43,26 @@ def _compiled() -> Kernels:
     except ImportError:
         return _PORTABLE
     return NumbaKernels()
+
+
+@cache
+def _fused(device: torch.device) -> Kernels | None:
+    """Returns Triton's kernels if they run on this device and have passed their check there."""
+    try:
+        from detonation.kernels.fused import self_check
+
+        return (
+            self_check.checked_kernels(device) if device.type == self_check.device_type() else None
+        )
+    except Exception as error:  # A compiler or a driver may fail in any way.
+        if isinstance(error, ModuleNotFoundError) and error.name == "triton":
+            problem = "Triton is not installed; run pip install 'detonation-toolkit[triton]'"
+        else:
+            problem = f"they failed their self-check ({error!r}); try another release of Triton"
+        warnings.warn(
+            f"The default kernels run on {device} in place of Triton's, because {problem},"
+            " or unset DETONATION_KERNEL",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+        return None
