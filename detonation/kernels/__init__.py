@@ -51,9 +51,8 @@ def _fused(device: torch.device) -> Kernels | None:
     try:
         from detonation.kernels.fused import self_check
 
-        return (
-            self_check.checked_kernels(device) if device.type == self_check.device_type() else None
-        )
+        runs_here = device.type == self_check.device_type()
+        return self_check.checked_kernels(device) if runs_here else None
     except Exception as error:  # A compiler or a driver may fail in any way.
         if isinstance(error, ModuleNotFoundError) and error.name == "triton":
             problem = "Triton is not installed; run pip install 'detonation-toolkit[triton]'"

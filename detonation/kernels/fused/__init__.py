@@ -32,7 +32,7 @@ WARPS_PER_MULTIPROCESSOR = 2**16 // (32 * REGISTERS)
 
 
 class FusedKernels(Kernels):
-    """They serve a device that runs `warps` at once. What they do not cover, plain torch does."""
+    """They serve a device that runs `warps` at once, and leave the rest to plain torch."""
 
     name: ClassVar[str] = "triton"
 
@@ -103,12 +103,12 @@ class FusedKernels(Kernels):
         indices, values = kept.indices.int().contiguous(), kept.values.contiguous()
         inputs = *_inputs(parts), rates, indices, values
         options = *values.shape, int(kept.by_senders), action
-        # Launches follow one another in a stream, so they can share it.
+        # Launches follow one another in a stream, so they can share the scratch memory.
         scratch = values.new_empty(self._warps * ENTRIES_PER_WARP * tiles.SCRATCH_BLOCKS.value)
         for block, table in launches(which, parts):
             programs = min(len(table), self._warps // block.warps)
-            arguments = table, *inputs, scratch, len(table), *options
-            launch(tiles.decode, (programs,), *arguments, **_variant(block, kept.basis))
+            arguments = *inputs, scratch, len(table), *options
+            launch(tiles.decode, (programs,), table, *arguments, **_variant(block, kept.basis))
 
 
 def launch(kernel: Any, grid: tuple[int, ...], table: Tensor, *rest: Any, **variant: Any) -> None:

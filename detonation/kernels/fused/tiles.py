@@ -56,8 +56,9 @@ def encode(
     coefficients = tl.fma(tl.load(held + index, inside, 0.0), beta, coefficients)
     tl.store(held + index, coefficients, inside)
 
-    sent, keep = tl.load(tile + SENT), tl.load(tile + KEEP)
+    keep = tl.load(tile + KEEP)
     chosen = largest(coefficients, inside, keep)
+    sent = tl.load(tile + SENT)
     tl.store(indices + sent + marks_before(chosen), index, chosen)
     # Scattering from a whole block is slow, so the values are fetched by index. Other threads
     # stored those indices and coefficients, hence the barrier.
@@ -161,7 +162,7 @@ def _average(
 
     replica = 0
     while replica < replicas:
-        first = replica.to(tl.int64) * kept + sent
+        first = kept.to(tl.int64) * replica + sent
         start = 0
         while start < keep:  # One replica's indices are distinct, so these rounds cannot collide.
             entry = start + lanes
