@@ -52,17 +52,19 @@ def name_of_kernels():
 
 
 def against_the_oracle(case):
-    """Returns the kit's tally, and the kernels that were launched."""
+    """Returns the kit's tally, the kernels that were launched, and whether a mean was stored."""
     from detonation.kernels import fused
 
+    decode = fused.FusedKernels.decode
     with (
         patch.object(fused, "launch", wraps=fused.launch) as launch,
+        patch.object(fused.FusedKernels, "decode", autospec=True, side_effect=decode) as stored,
         patch.object(Kernels, "encode", autospec=True, side_effect=Kernels.encode) as plain,
         patch.object(Kernels, "decode", side_effect=AssertionError("decode gave way")),
     ):
         tally = replay(OnVirtualRanks(), "oracle", case)
     assert not any(tiling.kept for (_, tiling, *_), _ in plain.call_args_list)
-    return tally, {call.args[0].__name__ for call in launch.call_args_list}
+    return tally, {call.args[0].__name__ for call in launch.call_args_list}, stored.called
 
 
 def case_of(scheme, shapes, replicas=2, shards=1, pattern=SCHEDULED):
@@ -95,8 +97,9 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_steps_follow_the_oracle(interpreter, name):
-    tally, launched = interpreter(against_the_oracle, CASES[name])
+    tally, launched, stored = interpreter(against_the_oracle, CASES[name])
     assert launched == {"encode", "pack", "unpack", "decode"}
+    assert stored == (name == "another-rule")
     assert tally.excused <= 0.02 * tally.compared
 
 
