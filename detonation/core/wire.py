@@ -33,6 +33,9 @@ class Wire(Options, ABC):
     `decode`. Codes cannot be summed, so replicas gather them and each decodes them all. What
     rounding drops is added to the next message, unless the class sets `keeps_error = False`.
 
+    If the sum of messages stands for the sum of their values, set `summed_as` to the type in which
+    they add up, such as `torch.bfloat16`. A mean is then one all-reduce, of values / replicas.
+
     >>> @dataclass(frozen=True, kw_only=True)
     ... class Tenths(Wire):
     ...     def encode(self, values):
@@ -46,6 +49,8 @@ class Wire(Options, ABC):
 
     keeps_error: ClassVar[bool] = True
     """Whether what rounding drops is kept, and added to the next message."""
+
+    summed_as: ClassVar[torch.dtype | None] = None
 
     keeps_sizes: ClassVar[bool] = True
     """False if only signs arrive, which calls for another rate and cannot carry an outer step."""
@@ -136,10 +141,18 @@ class Wire(Options, ABC):
     def _average(self, shard: Shard, values: Tensor, counts: tuple[int, ...]) -> Exchange[Tensor]:
         """Their flat mean. Where the error is kept, `values` is left holding it."""
         count, dtype = values.numel(), values.dtype
-        sent, sizes, dropped = self.encode_all(flatten(values), counts)
+        parts = (
+            1 if self.summed_as is None else shard.replicas
+        )  # Dividing first keeps a sum finite.
+        sent, sizes, dropped = self.encode_all(flatten(values) / parts, counts)
         if dropped is not None:
-            values.copy_(dropped.view(values.shape))
+            values.copy_(dropped.mul_(parts).view(values.shape))
         del values, dropped
+        if self.summed_as is not None:
+            if any(size % self.summed_as.itemsize for size in sizes):
+                raise ValueError(f"{type(self).__name__}'s messages are not whole {self.summed_as}")
+            summed = yield Collective("all_reduce", sent.view(self.summed_as), zero_copy=True)
+            return self.decode_all(summed.view(torch.uint8)[None], counts, sizes)[0]
         gathered = yield Collective("all_gather", sent, zero_copy=True)
 
         def average() -> Tensor:

@@ -18,7 +18,7 @@ from detonation.core.state import State
 from detonation.core.text import resolve
 from detonation.core.wire import Wire
 from detonation.schemes.averager import Averager
-from detonation.schemes.dense import Full
+from detonation.schemes.dense import Full, NoSync
 
 
 class Recipe(NamedTuple):
@@ -122,6 +122,8 @@ class LocalSteps(Scheme):
         averager = self._averager
         if averager._rule != resolve(type(averager).update, Rule) or averager.delay:
             self._refuse("compress", "left at its default update and delay, which are set here")
+        if self.wire != "fp32" and not hasattr(averager, "wire") and type(averager) is not NoSync:
+            self._refuse("wire", f"left out, since {averager._name()} has no wire")
         if self.eager and averager.weights_are != "equal":
             self._refuse("eager", "False, unless `compress` gives every replica the same mean")
 

@@ -37,7 +37,7 @@ class Float(Wire):
         return typed(rows, self.dtype)
 
     def _average(self, shard: Shard, values: Tensor, counts: Counts) -> Exchange[Tensor]:
-        # Dividing first keeps a 16-bit sum finite.
+        # As under `summed_as`, but in one pass over a whole bundle.
         return _summed((self._clamp(flatten(values)) / shard.replicas).to(self.dtype))
 
     def _clamp(self, values: Tensor) -> Tensor:

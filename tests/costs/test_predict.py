@@ -126,10 +126,10 @@ def test_a_measured_optimizer_is_said_to_include_the_decoding(scheme, decodes):
     assert ("decoding every replica" in str(found)) == decodes
 
 
-def test_muon_pays_for_its_gather_and_its_arithmetic():
+def test_muon_pays_for_its_share_of_the_rows_and_the_arithmetic():
     node = sim.Cluster(nodes=1, gpus_per_node=4)
     sgd, muon = (
-        sim.predict([(8192, 8192)], dt.NoSync(update=rule), node).time
+        sim.predict([(8192, 8192)] * 4, dt.NoSync(update=rule), node).time
         for rule in (dt.SGD(momentum=0.9), dt.Muon(steps=5))
     )
     with FlopCounterMode(display=False) as counter:
@@ -138,8 +138,8 @@ def test_muon_pays_for_its_gather_and_its_arithmetic():
         torch.optim.Muon([weight], ns_steps=5).step()
     flops = counter.get_total_flops() * (8192 / 64) ** 3
     assert flops / (muon["optimizer"] - sgd["optimizer"]) == pytest.approx(67e12)  # An H100's.
-    gather = node.collective_seconds("all_gather", 4 * 8192**2)
-    assert muon["inside the node"] - sgd["inside the node"] == pytest.approx(gather)
+    there_and_back = 2 * node.collective_seconds("all_to_all", 4 * 8192**2)
+    assert muon["inside the node"] - sgd["inside the node"] == pytest.approx(there_and_back)
 
 
 @pytest.mark.parametrize("scheme", CANDIDATES)

@@ -169,20 +169,22 @@ def on_gpu():
         ).result()
 
 
-@pytest.mark.parametrize("scheme", launches.SCHEMES)
-@pytest.mark.parametrize("model", ["gpt2", "olmo2-1b"])
-def test_a_gpu_step_makes_few_operations_and_waits_once(model, scheme, on_gpu):
-    step = on_gpu(describe(model).shapes, scheme)
-    assert (step.operations <= 400, step.waits) == (True, 1), step
+@pytest.mark.parametrize("replicas", [4, 32])
+@pytest.mark.parametrize(
+    ("scheme", "most"), list(zip(launches.SCHEMES, [300, 120, 60, 60], strict=True))
+)
+def test_a_gpu_step_makes_few_calls_and_waits_once(scheme, most, replicas, on_gpu):
+    step = on_gpu(describe("gpt2").shapes, scheme, replicas=replicas)
+    assert (step.calls <= most, step.waits) == (True, 1), step
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     "scheme", ["demo:wire=sign", "random", "striding", "desloc:period=2", "full:wire=int4"]
 )
-def test_more_small_tensors_add_no_operation(scheme, dtype, on_gpu):
+def test_more_small_tensors_add_no_call(scheme, dtype, on_gpu):
     few, many = (on_gpu(launches.SMALL_TENSORS * n, scheme, dtype=dtype) for n in (5, 10))
-    assert many.operations == few.operations
+    assert many.calls == few.calls
 
 
 @pytest.mark.parametrize("scheme", launches.SCHEMES)

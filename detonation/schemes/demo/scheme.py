@@ -127,7 +127,7 @@ class DeMo(Averager):
 
     def requirements(self, device: torch.device) -> Mapping[str, str]:
         """Kernels round differently, so replicas on different ones would drift apart."""
-        remedy = "install the fast extra on every node, or set DETONATION_KERNEL=torch"
+        remedy = "install the same extras on every node, or set DETONATION_KERNEL=torch"
         return {f"DeMo's kernel ({remedy})": kernels_for(torch.empty(0, device=device)).name}
 
     def _rule_input(self) -> RuleInput:

@@ -9,9 +9,9 @@ from simulator.costs.step.sample import GPU_BUNDLE, sample
 
 # Unfused kernels go over their tensors several times. A round figure: measure where it matters.
 OPTIMIZER_PASSES = 3
-# From two steps on one H100. docs/explanations/cost-model.md sets them beside the other six.
-HOST_SECONDS_PER_TENSOR = 24.6e-6
-HOST_SECONDS_PER_OPERATION = 61e-6
+# From the `small_steps` benchmark, scaled to an H100's host as docs/explanations/cost-model.md says.
+HOST_SECONDS_PER_TENSOR = 10e-6
+HOST_SECONDS_PER_OPERATION = 23e-6
 
 
 def own_seconds(job: Job, plan: Plan) -> Numbers:
