@@ -229,7 +229,7 @@ def assign_buckets(
     """Cut the list of tensors into buckets, alike on every rank and device."""
     sizes = [layouts[index].largest_size for index in indices]
     smallest, largest = DENSE_BUCKETS if dense else COMPRESSED_BUCKETS
-    target = min(max(sum(sizes) // BUCKETS_WANTED + 1, smallest), largest)
+    target = min(max(math.ceil(sum(sizes) / BUCKETS_WANTED), smallest), largest)
     # A bucket that could be one bundle on a GPU must not spill into a second.
     limit = DENSE_BUCKETS[1] if target <= DENSE_BUCKETS[1] else math.inf
     buckets: list[list[int]] = []

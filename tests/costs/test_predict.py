@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import detonation as dt
 import simulator as sim
+from detonation.core import plan
 from simulator.costs.analysis.plan import CANDIDATES
 
 MATRIX = [(1000, 1000)]  # 4 MB in float32
@@ -129,16 +130,16 @@ def test_a_measured_optimizer_is_said_to_include_the_decoding(scheme, decodes):
 def test_muon_pays_for_its_share_of_the_rows_and_the_arithmetic():
     node = sim.Cluster(nodes=1, gpus_per_node=4)
     sgd, muon = (
-        sim.predict([(8192, 8192)] * 4, dt.NoSync(update=rule), node).time
+        sim.predict([(4096, 4096)] * 16, dt.NoSync(update=rule), node).time
         for rule in (dt.SGD(momentum=0.9), dt.Muon(steps=5))
     )
     with FlopCounterMode(display=False) as counter:
         weight = nn.Parameter(torch.ones(64, 64))
         weight.grad = torch.eye(64)
         torch.optim.Muon([weight], ns_steps=5).step()
-    flops = counter.get_total_flops() * (8192 / 64) ** 3
+    flops = counter.get_total_flops() * (4096 / 64) ** 3 * 16 / 4
     assert flops / (muon["optimizer"] - sgd["optimizer"]) == pytest.approx(67e12)  # An H100's.
-    there_and_back = 2 * node.collective_seconds("all_to_all", 4 * 8192**2)
+    there_and_back = 2 * plan.BUCKETS_WANTED * node.collective_seconds("all_to_all", 4 * 4096**2)
     assert muon["inside the node"] - sgd["inside the node"] == pytest.approx(there_and_back)
 
 

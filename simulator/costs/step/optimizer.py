@@ -9,7 +9,7 @@ from simulator.costs.step.sample import GPU_BUNDLE, sample
 
 # Unfused kernels go over their tensors several times. A round figure: measure where it matters.
 OPTIMIZER_PASSES = 3
-# From the `small_steps` benchmark, scaled to an H100's host as docs/explanations/cost-model.md says.
+# From the `small_steps` benchmark, scaled to a GPU's host as docs/explanations/cost-model.md says.
 HOST_SECONDS_PER_TENSOR = 10e-6
 HOST_SECONDS_PER_OPERATION = 23e-6
 
