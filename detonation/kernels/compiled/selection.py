@@ -30,22 +30,27 @@ def extract_from_block(
 ) -> None:
     """Fill `indices` and `values` with the largest entries, which lose `alpha`."""
     places, magnitudes, scratch = room
-    keep, remaining, out = len(indices), np.float32(1 - alpha), 0
+    keep, remaining, out = len(indices), np.float32(1 - alpha), np.uint32(0)
     count = _shortlist(block.view(np.int32), keep, places, magnitudes, scratch)
     least = _threshold(magnitudes[:count], keep, 0)
-    ties = keep - _count_above(magnitudes[:count], least)
-    for candidate in range(count):
-        tied = magnitudes[candidate] == least and ties > 0
-        if tied or magnitudes[candidate] > least:
-            place = places[candidate]
-            indices[out], values[out] = place, block[place]
-            block[place] *= remaining
-            out += 1
-            ties -= tied
+    surplus, last = _count_above(magnitudes[:count], np.int32(least - 1)) - keep, count
+    while surplus:  # Of those that tie, the last ones lose.
+        last -= 1
+        if magnitudes[last] == least:
+            magnitudes[last], surplus = -1, surplus - 1
+    for candidate in range(count):  # As in `_shortlist`, counting takes the place of a branch.
+        places[out] = places[candidate]
+        out += np.uint32(magnitudes[candidate] >= least)
+    for number in range(keep):
+        place = places[number]
+        indices[number], values[number] = place, block[place]
+        block[place] *= remaining
 
 
 @kernel
-def _shortlist(bits: ndarray, keep: int, places: ndarray, found: ndarray, scratch: ndarray) -> int:
+def _shortlist(
+    bits: ndarray, keep: int, places: ndarray, found: ndarray, scratch: ndarray
+) -> np.int64:
     """List, in order, a few entries among which are the `keep` largest, and return their count.
 
     Entries are dealt round into groups. If `keep` groups have a maximum above some floor, so do the
@@ -56,7 +61,7 @@ def _shortlist(bits: ndarray, keep: int, places: ndarray, found: ndarray, scratc
     if size < 4 * groups:
         for place in range(size):
             places[place], found[place] = place, bits[place] & _MAGNITUDE
-        return size
+        return np.int64(size)
 
     maxima[:] = 0
     for start in range(0, size, groups):
@@ -79,7 +84,7 @@ def _shortlist(bits: ndarray, keep: int, places: ndarray, found: ndarray, scratc
             magnitude = bits[at] & _MAGNITUDE
             places[count], found[count] = at, magnitude
             count += np.uint32(magnitude >= floor)
-    return int(count)
+    return np.int64(count)
 
 
 @kernel
