@@ -1,7 +1,18 @@
-"""The innermost steps of a transform, written as LLVM vector code.
+"""The innermost steps of DeMo's transforms, written as LLVM vector code.
 
-Numba keeps arrays in memory, and these steps are fast only in registers. LLVM maps the vectors to
-whatever the processor has. A *tile* here is a contiguous SIDE x SIDE array of float32.
+The DCT of a tile transforms its columns, and then its rows. Two matrix products would do that, but
+`fast_dct` lists the same transform as a few hundred steps x + factor * y, with an eighth of the
+multiplications. That pays only if each step works on several columns at once and stays in the
+processor's registers, whereas Numba keeps arrays in memory and chooses its own vectors.
+
+So these functions run once, while Numba compiles a kernel, and *write* instructions for LLVM, the
+compiler under Numba, which maps their vectors to whatever the processor has. `dct_strip` loads a
+*strip* of LANES columns, runs the list on it, and stores the result transposed. Done twice to every
+strip, that transforms both axes. A *tile* here is a contiguous SIDE x SIDE array of float32.
+
+On GPT-2's matrices and one core of a Xeon, encoding and decoding take 1.8 times as long with a BLAS
+product for each tile, 2.9 times with products in plain Numba, and 3.6 times with torch's products
+on batches of tiles.
 """
 
 from collections.abc import Callable
