@@ -22,6 +22,7 @@ def pytest_runtestloop(session):
 
         import detonation as dt
 
+        # One low-bit wire compiles the kernels of them all.
         for scheme in ("demo", "demo:update=sgd,wire=int4", "demo:chunk=4,wire=sign", "random"):
             weight = torch.zeros(8, 8, requires_grad=True)
             weight.grad = torch.eye(8)

@@ -5,13 +5,13 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from detonation.kernels.coding import SPAN, Quantiser
 from detonation.kernels.runs import Counts, for_each_entry, on_device
 from detonation.wires.low_bit import LowBit
 
-SPAN = 6  # Of all the bins, in standard deviations.
-
 
 class Codebook(LowBit):
+    quantiser: ClassVar[Quantiser] = "codebook"
     table_dtype: ClassVar[torch.dtype] = torch.float32
 
     def table_length(self, count: int) -> int:

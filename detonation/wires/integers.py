@@ -5,14 +5,13 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from detonation.kernels.coding import LEAST_SCALE, RUN, Quantiser
 from detonation.kernels.runs import Counts, pad_or_trim
 from detonation.wires.low_bit import LowBit
 
-RUN = 64
-LEAST_SCALE = 2.0**-100  # Keeps an error that fades away from the slow, subnormal numbers.
-
 
 class Integers(LowBit):
+    quantiser: ClassVar[Quantiser] = "integers"
     table_dtype: ClassVar[torch.dtype] = torch.bfloat16
 
     def table_length(self, count: int) -> int:
@@ -21,7 +20,7 @@ class Integers(LowBit):
     def quantise(self, rows: Tensor, counts: Counts) -> tuple[Tensor, Tensor]:
         padded, most = _in_whole_runs(counts), self._most
         runs = pad_or_trim(rows, counts, padded).unflatten(1, (-1, RUN))
-        scales = runs.abs().amax(2).div_(most).to(self.table_dtype)
+        scales = torch.maximum(runs.amax(2), runs.amin(2).neg_()).div_(most).to(self.table_dtype)
         is_nothing = scales < LEAST_SCALE
         multiples = runs.div_(scales.float().masked_fill_(is_nothing, 1)[..., None]).round_()
         codes = multiples.clamp_(-most, most).add_(most).to(torch.uint8).flatten(1)

@@ -5,7 +5,6 @@ them, and sends the mean back to all.
 """
 
 from functools import lru_cache
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -13,40 +12,37 @@ from torch import Tensor
 
 from detonation.core.exchange import Collective, Exchange
 from detonation.core.shard import Shard
+from detonation.kernels.coding import Coder
 from detonation.kernels.runs import Counts, Runs, starts
 
 
-class Coder(Protocol):
-    def encode_rows(self, rows: Tensor, counts: Counts) -> tuple[Tensor, Tensor]: ...
+def mean_by_slices(
+    coder: Coder, slices: "Slices", shard: Shard, values: Tensor
+) -> Exchange[Tensor]:
+    """`values` is left holding this replica's share of what both roundings drop.
 
-    def decode_rows(self, rows: Tensor, counts: Counts) -> Tensor: ...
-
-
-def mean_by_slices(wire: Coder, shard: Shard, values: Tensor, counts: Counts) -> Exchange[Tensor]:
-    """`values` is left holding this replica's share of what both roundings drop."""
+    Where the slices need no padding, rows are views of `values`, and copying them back is free.
+    """
     replica, replicas = shard.replica, shard.replicas
-    slices = Slices(counts, replicas, values.device)
 
     def encode_for_owners() -> Tensor:
         rows = slices.rows(values)
-        sent, dropped = wire.encode_rows(rows, slices.widths)
-        dropped[replica] = rows[replica]  # Its own slice does not travel, so it is not rounded.
-        values.copy_(slices.flat(dropped))
+        sent = coder.encode(rows, skip=replica)  # Its slice does not travel, so it is not rounded.
+        values.copy_(slices.flat(rows))
         return sent
 
     def encode_mean(received: Tensor) -> Tensor:
         in_values, in_row = slices.of(replica)
-        rows = wire.decode_rows(received, slices.widths).to(values.dtype)
-        rows[replica] = in_row.spread(in_values.read(values), rows.shape[1])
-        mean = rows.div_(replicas).sum(0, keepdim=True)
-        (sent,), (dropped,) = wire.encode_rows(mean, slices.widths)
-        # The next mean divides this by the replicas again.
-        in_values.write(values, in_row.read(dropped * replicas))
+        unrounded = in_row.spread(in_values.read(values), sum(slices.widths))
+        mean = coder.mean(received, (replica, unrounded))
+        (sent,) = coder.encode(mean[None])
+        # The next mean divides the error by the replicas again.
+        in_values.write(values, in_row.read(mean.mul_(replicas)))
         return sent
 
     received = yield Collective("all_to_all", encode_for_owners(), zero_copy=True)
     gathered = yield Collective("all_gather", encode_mean(received), zero_copy=True)
-    return shard.once("mean", lambda: slices.flat(wire.decode_rows(gathered, slices.widths)))
+    return shard.once("mean", lambda: slices.flat(coder.decode(gathered)))
 
 
 @lru_cache(maxsize=1024)

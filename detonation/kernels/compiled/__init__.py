@@ -11,7 +11,9 @@ from torch.autograd.graph import increment_version
 from detonation.core.descent import Rate
 from detonation.core.layout import flatten
 from detonation.kernels.bases import SIDE, Basis, tile_bases
+from detonation.kernels.coding import Coder, Quantiser
 from detonation.kernels.compiled import bits, selection, shuffle, tiles
+from detonation.kernels.compiled.coder import NumbaCoder
 from detonation.kernels.packing import Packing
 from detonation.kernels.portable import Kernels
 from detonation.kernels.randomness import Draws, halves
@@ -31,6 +33,9 @@ class NumbaKernels(Kernels):
         tails = messages.new_empty(len(messages), sum(packing.tails))
         bits.unpack(packing.table, _array(messages), fields.numpy(), tails.numpy())
         return fields, tails
+
+    def coder(self, quantiser: Quantiser, packing: Packing) -> Coder:
+        return NumbaCoder(quantiser, packing)
 
     def shuffle(self, draws: Draws, device: torch.device) -> Tensor:
         indices = np.empty(sum(draws.counts), np.int64)
@@ -59,8 +64,7 @@ class NumbaKernels(Kernels):
         if not _is_usual(tiling, basis):
             return super().encode(tiling, basis, g, momentum, beta, alpha, in_order)
         flat = flatten(g).numpy(), momentum.numpy().ravel()
-        bases = tile_bases(basis, momentum.device).numpy()
-        indices, values = tiles.encode(tiling.table, bases, *flat, beta, alpha, tiling.kept)
+        indices, values = tiles.encode(tiling.table, _bases(basis), *flat, beta, alpha, tiling.kept)
         return torch.from_numpy(indices), torch.from_numpy(values)
 
     def decode(self, kept: SparseCoefficients, batch: Batch) -> Tensor:
@@ -89,9 +93,14 @@ def _decode(
     out: Tensor,
     rate: tuple[float, float] | None,
 ) -> None:
-    bases = tile_bases(kept.basis, out.device).numpy()
     sent = _array(kept.indices), _array(kept.values), kept.by_senders
-    tiles.decode(table, bases, *sent, origin, out.numpy().ravel(), rate)
+    tiles.decode(table, _bases(kept.basis), *sent, origin, out.numpy().ravel(), rate)
+
+
+def _bases(basis: Basis) -> np.ndarray:
+    if basis.name == "identity":
+        return np.empty((0, 2, SIDE, SIDE), np.float32)
+    return tile_bases(basis, torch.device("cpu")).numpy()
 
 
 def _array(tensor: Tensor) -> np.ndarray:

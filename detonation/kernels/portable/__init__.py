@@ -9,6 +9,7 @@ from torch import Tensor
 from detonation.core.descent import Rate
 from detonation.core.layout import flatten
 from detonation.kernels.bases import Basis
+from detonation.kernels.coding import Coder, Quantiser
 from detonation.kernels.packing import Packing
 from detonation.kernels.portable import bits, selection, shuffle
 from detonation.kernels.portable.tiles import sorted_tiles
@@ -35,6 +36,10 @@ class Kernels:
         so they are aligned for any type, wherever the messages began."""
         fields, tails = bits.packer(packing, messages.device).unpack(messages)
         return fields, tails.clone(memory_format=torch.contiguous_format)
+
+    def coder(self, quantiser: Quantiser, packing: Packing) -> Coder | None:
+        """It returns a coder of float32 values, or None to leave a low-bit wire to plain torch."""
+        return None
 
     def shuffle(self, draws: Draws, device: torch.device) -> Tensor:
         """The integers of one draw after another."""
