@@ -118,7 +118,11 @@ def test_rotations_make_the_dct_and_its_inverse(size):
 
 @pytest.mark.parametrize(
     "options",
-    ["topk=2", "topk=40,average=all", "topk=9,wire=sign", "chunk=33", "flat=true,basis=random"],
+    [
+        *("topk=2", "topk=40,average=all", "topk=9,wire=sign", "topk=300,average=all"),
+        *("chunk=33", "flat=true,basis=random", "basis=identity", "basis=identity,topk=1024"),
+        "basis=identity,topk=1024,average=all,wire=codebook2",
+    ],
 )
 def test_compiled_kernels_agree_with_torch(options, monkeypatch):
     scheme, start = f"demo:{options},update=sgd", random_weights((130, 200), (300,), (63, 5))

@@ -108,4 +108,4 @@ def _array(tensor: Tensor) -> np.ndarray:
 
 
 def _is_usual(tiling: Tiling, basis: Basis) -> bool:
-    return basis.name == "dct" and tiling.chunk == SIDE and tiling.kept > 0
+    return basis.name != "random" and tiling.chunk == SIDE and tiling.kept > 0

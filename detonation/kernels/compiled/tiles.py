@@ -1,12 +1,14 @@
-"""DeMo's encoding and decoding in the DCT basis, one tile at a time while it is in cache.
+"""DeMo's encoding and decoding in a fixed basis, one tile at a time while it is in cache.
 
-`table` is a table of tiles, and `bases` comes from `tile_bases`.
+`table` is a table of tiles, and `bases` comes from `tile_bases` for the DCT, and is empty for the
+identity.
 """
 
 import numpy as np
 from numpy import ndarray
 
 from detonation.kernels.bases import SIDE
+from detonation.kernels.compiled.bits import copy
 from detonation.kernels.compiled.jit import inlined, kernel
 from detonation.kernels.compiled.selection import extract_from_block, workspace
 from detonation.kernels.compiled.vectors import (
@@ -19,7 +21,7 @@ from detonation.kernels.compiled.vectors import (
 )
 from detonation.kernels.tiling import CORNER, KEEP
 
-FEW_TERMS = 256  # So many coefficients are quicker to add as rows of the basis than to transform.
+FEW_TERMS = 256  # So many coefficients are quicker to visit one by one than as a whole tile.
 
 
 @kernel
@@ -37,7 +39,10 @@ def encode(
     for number in range(len(table)):
         corner, columns, height, width, held, sent, keep, _, _ = table[number]
         block, own = coefficients[held : held + height * width], slice(sent, sent + keep)
-        if height == width == SIDE:
+        if not len(bases):
+            _gather(elements[corner:], columns, height, width, tile)
+            _fade_and_add(block, beta, height, width, tile)
+        elif height == width == SIDE:
             ahead = table[min(number + 1, len(table) - 1), CORNER] - corner
             _add_full_tile(elements[corner:], columns, ahead, beta, block, tile, spare)
         else:
@@ -103,21 +108,34 @@ def decode(
     for corner, columns, height, width, _, sent, keep, _, _ in table:
         own, places = slice(sent, sent + keep), room[: len(indices) * keep]
         _average(indices[:, own], values[:, own], by_senders, width, totals, senders, places)
-        if height * width == SIDE * SIDE:
+        if not len(bases):
+            copy(totals.reshape(-1), tile.reshape(-1), height * SIDE)
+        elif height * width == SIDE * SIDE:
             _invert_columns(totals, places, bases[SIDE, 0], spare)
             for strip in range(0, SIDE, LANES):
                 prefetch(out, corner - origin + strip * columns, columns, LANES)
                 inverse_dct_strip(spare, strip, tile, strip)
         else:
             _multiply(bases[height, 1], totals, bases[width, 0], height, width, spare, tile)
-        for place in places:
-            totals[place // np.uint32(SIDE), place % np.uint32(SIDE)] = 0
+        _clear(totals, places)
         for row in range(height):
             first = np.uint64(corner - origin + row * columns)
             if width == SIDE:  # A constant length is faster.
                 _put_row(tile, row, SIDE, out, first, rate)
             else:
                 _put_row(tile, row, width, out, first, rate)
+
+
+@inlined
+def _clear(tile: ndarray, places: ndarray) -> None:
+    """It zeroes a tile that is zero but at `places`."""
+    flat = tile.reshape(-1)
+    if len(places) > FEW_TERMS:
+        for index in range(SIDE * SIDE):
+            flat[index] = 0
+    else:
+        for place in places:
+            flat[place] = 0
 
 
 @inlined
@@ -173,7 +191,12 @@ def _average(
                 index = np.uint32(index // width * SIDE + index % width)
             places[replica * indices.shape[1] + entry] = index
             totals[index] += values[replica, entry]
-            counts[index] += 1
+    if not by_senders and len(places) > FEW_TERMS:
+        for place in range(SIDE * SIDE):
+            totals[place] /= np.float32(len(indices))
+        return
+    for index in places:
+        counts[index] += 1
     for index in places:
         if counts[index]:
             totals[index] /= counts[index] if by_senders else np.float32(len(indices))
