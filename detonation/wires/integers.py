@@ -20,7 +20,7 @@ class Integers(LowBit):
     def quantise(self, rows: Tensor, counts: Counts) -> tuple[Tensor, Tensor]:
         padded, most = _in_whole_runs(counts), self._most
         runs = pad_or_trim(rows, counts, padded).unflatten(1, (-1, RUN))
-        scales = torch.maximum(runs.amax(2), runs.amin(2).neg_()).div_(most).to(self.table_dtype)
+        scales = runs.abs().amax(2).div_(most).to(self.table_dtype)
         is_nothing = scales < LEAST_SCALE
         multiples = runs.div_(scales.float().masked_fill_(is_nothing, 1)[..., None]).round_()
         codes = multiples.clamp_(-most, most).add_(most).to(torch.uint8).flatten(1)

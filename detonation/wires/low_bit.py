@@ -96,12 +96,12 @@ class TorchCoder:
         if rows.is_meta or not any(counts):
             return rows.new_zeros(len(rows), sum(self._layout.sizes), dtype=torch.uint8)
         # Rounding all the rows and restoring one takes fewer operations than leaving it out.
-        skipped = rows[:0] if skip is None else rows[skip]
-        unrounded = skipped.clone()
+        unrounded = None if skip is None else rows[skip].clone()
         rows.nan_to_num_(0, 0, 0)  # Or the error would hold it for good.
         codes, tables = wire.quantise(rows.clamp(-LIMIT, LIMIT).float(), counts)
         rows.sub_(wire.look_up(codes, tables, counts))
-        skipped.copy_(unrounded)
+        if unrounded is not None:
+            rows[skip] = unrounded
         return kernels_for(codes).pack(self._layout, codes, tables.view(torch.uint8))
 
     def decode(self, messages: Tensor) -> Tensor:
@@ -112,8 +112,12 @@ class TorchCoder:
         return wire.look_up(codes, typed(tables, wire.table_dtype), counts)
 
     def mean(self, messages: Tensor, unrounded: tuple[int, Tensor] | None = None) -> Tensor:
-        rows = self.decode(messages).to(self._dtype)
-        if unrounded is not None:
-            number, values = unrounded
-            rows[number] = values
-        return rows.div_(len(rows)).sum(0)
+        replicas = len(messages)
+        if unrounded is None:
+            total = messages.new_zeros(sum(self._layout.counts), dtype=self._dtype)
+            for message in messages.split(1):  # Unlike slices, whole rows together would be large.
+                total += self.decode(message)[0].to(self._dtype).div_(replicas)
+            return total
+        rows, (number, values) = self.decode(messages).to(self._dtype), unrounded
+        rows[number] = values
+        return rows.div_(replicas).sum(0)
