@@ -29,10 +29,10 @@ class NumbaKernels(Kernels):
         return torch.from_numpy(messages)
 
     def unpack(self, packing: Packing, messages: Tensor) -> tuple[Tensor, Tensor]:
-        fields = messages.new_empty(len(messages), sum(packing.counts), dtype=torch.int32)
+        fields = np.empty((len(messages), sum(packing.counts)), np.int32)
         tails = messages.new_empty(len(messages), sum(packing.tails))
-        bits.unpack(packing.table, _array(messages), fields.numpy(), tails.numpy())
-        return fields, tails
+        bits.unpack(packing.table, _array(messages), fields, tails.numpy())
+        return torch.from_numpy(fields), tails
 
     def coder(self, quantiser: Quantiser, packing: Packing) -> Coder:
         return NumbaCoder(quantiser, packing)
