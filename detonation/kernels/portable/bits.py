@@ -5,7 +5,7 @@ many times the memory of a long one, whose fields are regrouped a width at a tim
 """
 
 import math
-from functools import cache, lru_cache
+from functools import cache, lru_cache, reduce
 
 import numpy as np
 import torch
@@ -83,11 +83,16 @@ class _ByWidth:
 
 def _regroup(fields: Tensor, old: int, new: int, dtype: torch.dtype) -> Tensor:
     """Read whole groups of `old`-bit fields as fields of `new` bits."""
-    sources, up, down = _recipe(old, new, fields.device)
     group = new // math.gcd(old, new)
+    groups = fields.unflatten(-1, (fields.shape[-1] // group, group))
+    if math.lcm(old, new) == 8:  # A group is one byte, so no wider word is needed.
+        parts = groups.to(torch.uint8).unbind(-1)
+        byte = reduce(lambda high, low: low.add(high, alpha=2**old), reversed(parts))
+        split = torch.stack([byte >> shift for shift in range(0, 8, new)], -1)
+        return split.bitwise_and_(2**new - 1).to(dtype).flatten(-2)
+    sources, up, down = _recipe(old, new, fields.device)
     # With the groups along the last axis, every operation runs over long rows.
-    groups = fields.unflatten(-1, (fields.shape[-1] // group, group)).mT.contiguous()
-    spanned = groups.index_select(-2, sources).unflatten(-2, up.shape[:2])
+    spanned = groups.mT.contiguous().index_select(-2, sources).unflatten(-2, up.shape[:2])
     words = (spanned << up).sum(-2, dtype=up.dtype)
     words >>= down
     words = words if dtype == torch.uint8 else words.bitwise_and_(2**new - 1)
