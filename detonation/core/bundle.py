@@ -87,7 +87,10 @@ class Bundle(Shard):
 
     def join_gradients(self) -> Tensor:
         """A flat copy of the parts' gradients, which is kept for the next to ask for it."""
-        self.given_gradient = flatten(self._gradients()).to(self.dtype)
+        gradients = self._gradients()
+        if len({gradient.dtype for gradient in gradients}) > 1:
+            gradients = [gradient.to(self.dtype) for gradient in gradients]
+        self.given_gradient = flatten(gradients).to(self.dtype)
         return self.given_gradient
 
     def split(self, values: Tensor) -> list[Tensor]:

@@ -122,6 +122,34 @@ def test_nor_for_sixteen_bit_weights(scheme, monkeypatch):
     assert_bundles_change_nothing(monkeypatch, scheme, 2, torch.bfloat16)
 
 
+def test_gradients_may_be_missing_wider_or_not_contiguous():
+    start = [weight.bfloat16() for weight in random_weights((2, 3), (4,), (3, 2))]
+    awkward, plain = Mesh("demo", start, 1), Mesh("demo", start, 1)
+    (first, _, last), zero = plain.random_gradients()[0], torch.zeros(4)
+    awkward.step([[first, None, last.T.contiguous().T]])
+    plain.step([[first, zero, last]])
+    assert identical(awkward.weights[0], plain.weights[0])
+
+
+def test_weights_that_move_to_other_memory_go_on_training():
+    def weights_after(move):
+        parameters = [weight.requires_grad_() for weight in random_weights((2, 3, 2, 2), (4,))]
+        opt = dt.Optimizer(parameters, "full")
+        for _ in range(3):
+            for parameter in parameters:
+                parameter.data = move(parameter.data)
+                parameter.grad = parameter.detach().sin()
+            opt.step()
+        return parameters
+
+    def channels_last(weight):
+        return weight.to(memory_format=torch.channels_last) if weight.dim() == 4 else weight
+
+    in_place = weights_after(lambda weight: weight)
+    assert identical(weights_after(torch.clone), in_place)
+    assert identical(weights_after(channels_last), in_place)
+
+
 def test_a_state_that_a_program_replaces_is_used():
     def weights_after(change):
         parameters = [weight.requires_grad_() for weight in random_weights((3,), (4,))]

@@ -14,7 +14,7 @@ import detonation as dt
 from detonation.driver import Layout, MetaShard, PlannedStage, StageRun, bundle_size
 
 GPU_BUNDLE = bundle_size(torch.device("cuda"))
-MATRIX = Layout((128, 128))
+MATRIX = Layout((160, 160))  # It has four shapes of tile, about as many as a real bundle.
 
 
 class Sample(NamedTuple):
