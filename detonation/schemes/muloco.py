@@ -7,7 +7,7 @@ from functools import cached_property
 
 from detonation.core.checks import number
 from detonation.core.options import Range
-from detonation.core.roles import Role, listing
+from detonation.core.roles import Role, listing, role_of_shape
 from detonation.core.rule import Rule
 from detonation.core.scheme import Scheme, part
 from detonation.core.text import resolve
@@ -122,4 +122,6 @@ class SparseMuLoCo(SparseLoCo, MuLoCo):
 
 
 def _matches(tensor: Role, pattern: str) -> bool:
-    return tensor.kind != "vector" and bool(tensor.name) and fnmatchcase(tensor.name, pattern)
+    """A pattern may name whatever has a matrix's shape, even stacked biases."""
+    is_matrix = role_of_shape(tensor.shape).kind != "vector"
+    return is_matrix and bool(tensor.name) and fnmatchcase(tensor.name, pattern)
