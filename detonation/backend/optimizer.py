@@ -2,7 +2,7 @@
 
 import secrets
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import asdict
@@ -36,13 +36,13 @@ from detonation.backend.placement import (
     sharded_modules,
 )
 from detonation.backend.replication import average, differing
-from detonation.backend.state_dicts import matching_states, stamp
+from detonation.backend.state_dicts import matching_states, saved_kinds, stamp, stamp_with_kinds
 from detonation.backend.stopwatch import Stopwatch
 from detonation.backend.transport import GroupTransport
 from detonation.core.engine import Engine, StepInput, Traffic
 from detonation.core.groups import checked_settings
 from detonation.core.layout import convolution_weights
-from detonation.core.roles import role_of_shape, roles_in
+from detonation.core.roles import Kind, Role, listing, role_of_shape, roles_in
 from detonation.core.scheme import Scheme, assign_schemes, parse_scheme, say
 from detonation.core.shard import Shard
 
@@ -114,6 +114,8 @@ class Optimizer(torch.optim.Optimizer):
         self._nonfinite = nonfinite
         self._asked: list[Scheme] = []  # By the groups, before schemes have chosen.
         self._trained: list[tuple[Tensor, Scheme]] = []
+        self._roles: dict[Tensor, Role] = {}  # Of the trained parameters, as they are found.
+        self._loaded_kinds: dict[Tensor, Kind] = {}  # They go before those that are found.
         self._fingerprint: object = None  # Of the groups, when they were last read.
         self._group_numbers: list[int] = []  # Of each trained parameter.
         self._engine = self._new_engine([])
@@ -237,15 +239,26 @@ class Optimizer(torch.optim.Optimizer):
         saved["state"] = {n: own | {"step": self.steps_taken} for n, own in saved["state"].items()}
         # In the groups, because torch's state-dict helpers drop any other top-level entry.
         counters = {"step": self.steps_taken, "nonfinite_gradients": self.nonfinite_gradients}
-        for group in saved["param_groups"]:
+        kinds = self._kinds
+        for group, live in zip(saved["param_groups"], self.param_groups, strict=True):
+            group |= stamp_with_kinds(self._transport, live, kinds)
             group |= {"scheme": str(group["scheme"]), "counters": counters | asdict(self.traffic)}
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Unlike torch's, this keeps the state's type, and checks everything before any change."""
+        """Unlike torch's, this keeps the state's type, and checks everything before any change.
+
+        Where a scheme has chosen among its tensors, as `MuLoCo` does, the saved choice holds.
+        """
         self._refresh()
+        kinds = saved_kinds(state_dict["param_groups"], self.param_groups, self._model)
+        schemes = self._schemes_to_resume(kinds)
+        changed = [p for p, scheme in self._trained if scheme != schemes[p]]
+        # Unlike `_rebuild`, this sends nothing, and leaves weights that are already loaded alone.
+        engine = self._new_engine(list(schemes.items())) if changed else self._engine
+        shards = dict(zip(schemes, engine.shards, strict=True))
         states = matching_states(
-            state_dict, self.param_groups, self._shards, dict(self._trained), stamp(self._transport)
+            state_dict, self.param_groups, shards, schemes, stamp(self._transport)
         )
         # Flattening drops the step from the states, and format 1 has it only there.
         counters = dict(state_dict["param_groups"][0]["counters"])
@@ -258,7 +271,10 @@ class Optimizer(torch.optim.Optimizer):
             for saved, live in zip(state_dict["param_groups"], self.param_groups, strict=True)
         ]
         super().load_state_dict({"state": {}, "param_groups": groups})
-        for parameter, shard in self._shards.items():
+        self._engine, self._trained, self._loaded_kinds = engine, list(schemes.items()), kinds
+        if changed:
+            self._say([f"The saved state keeps its earlier choice for {self._listing(changed)}"])
+        for parameter, shard in shards.items():
             self.state[parameter] = shard.held
             for name, held in shard.held.items():
                 held.copy_(states[parameter][name])
@@ -300,6 +316,10 @@ class Optimizer(torch.optim.Optimizer):
     def _shards(self) -> dict[Tensor, Shard]:
         return {p: shard for (p, _), shard in zip(self._trained, self._engine.shards, strict=True)}
 
+    @property
+    def _kinds(self) -> dict[Tensor, Kind]:
+        return {p: role.kind for p, role in self._roles.items()} | self._loaded_kinds
+
     def _agreed_weights(self) -> dict[Tensor, Tensor]:
         """By parameter, the weights or the copy of them that its scheme keeps equal, if any."""
         agreed = {}
@@ -339,19 +359,32 @@ class Optimizer(torch.optim.Optimizer):
         members.sort(key=lambda member: self._positions.get(member[0], len(self._positions)))
         asked = [parse_scheme(self.param_groups[number]["scheme"]) for _, number in members]
         if asked != self._asked or [id(p) for p, _ in members] != [id(p) for p, _ in self._trained]:
-            self._rebuild(self._with_schemes([p for p, _ in members], asked))
-            self._asked = asked
+            known = roles_in(self._model)
+            roles = {p: known.get(p) or role_of_shape(p.shape) for p, _ in members}
+            schemes, notes = _choose(asked, roles, self._loaded_kinds)
+            self._say(notes)
+            self._rebuild(list(schemes.items()))
+            self._asked, self._roles = asked, roles
         self._fingerprint, self._group_numbers = fingerprint, [number for _, number in members]
 
-    def _with_schemes(
-        self, parameters: list[Tensor], asked: list[Scheme]
-    ) -> list[tuple[Tensor, Scheme]]:
-        known = roles_in(self._model)
-        roles = [known.get(p) or role_of_shape(p.shape) for p in parameters]
-        schemes, notes = assign_schemes(asked, roles)
+    def _schemes_to_resume(self, kinds: Mapping[Tensor, Kind]) -> dict[Tensor, Scheme]:
+        """Each trained parameter's scheme, if a state with these kinds were loaded."""
+        schemes, _ = _choose(self._asked, self._roles, kinds)
+        if self._is_elastic and (changed := [p for p, now in self._trained if now != schemes[p]]):
+            raise ValueError(
+                f"the saved state made another choice for {self._listing(changed)}, and the nodes"
+                " of an elastic run have agreed on theirs; give every node the saved choice, as by"
+                " MuLoCo's option hidden, and resume with detonation.load"
+            )
+        return schemes
+
+    def _listing(self, parameters: list[Tensor]) -> str:
+        # `listing` would only count those that are vectors.
+        return listing([self._roles[p]._replace(kind="hidden") for p in parameters])
+
+    def _say(self, notes: list[str]) -> None:
         if not (self._transport.replica or self._transport.shard):
             say(notes)
-        return list(zip(parameters, schemes, strict=True))
 
     def _rebuild(self, trained: list[tuple[Tensor, Scheme]]) -> None:
         self._wait_pending()
@@ -417,3 +450,12 @@ class Optimizer(torch.optim.Optimizer):
                     with self._stopwatch.running():
                         handle.wait()
         self._engine.traffic.wait_seconds += self._stopwatch.take(block=False)
+
+
+def _choose(
+    asked: list[Scheme], roles: Mapping[Tensor, Role], kinds: Mapping[Tensor, Kind]
+) -> tuple[dict[Tensor, Scheme], list[str]]:
+    """As `assign_schemes`, but `kinds` replace those of the roles."""
+    tensors = [role._replace(kind=kinds.get(p, role.kind)) for p, role in roles.items()]
+    schemes, notes = assign_schemes(asked, tensors)
+    return dict(zip(roles, schemes, strict=True)), notes

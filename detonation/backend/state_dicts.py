@@ -2,23 +2,71 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from detonation.backend.former_kinds import former_kinds
 from detonation.backend.transport import GroupTransport
 from detonation.core.inheritance import inherited
 from detonation.core.layout import Layout
-from detonation.core.scheme import Scheme
+from detonation.core.roles import Kind
+from detonation.core.scheme import Scheme, parse_scheme
 from detonation.core.shard import Shard
 
-STATE_FORMAT = 2
+STATE_FORMAT = 3
+# A group's "shard" goes on to list its tensors' kinds. With a key of their own, torch's helpers
+# would ask every older state for that key, and fail.
+_KINDS = ", kinds "
+_UNKNOWN = "-"  # Such as that of a frozen tensor.
 
 
 def stamp(transport: GroupTransport) -> dict[str, Any]:
     """What each parameter group says about where it came from."""
     shard = f"{transport.shard} of {transport.shards}"
     return {"format": STATE_FORMAT, "shard": shard, "replica": transport.replica}
+
+
+def stamp_with_kinds(
+    transport: GroupTransport, group: Mapping[str, Any], kinds: Mapping[Tensor, Kind]
+) -> dict[str, Any]:
+    """A saved group also gives the kinds of its tensors, if its scheme may choose by them."""
+    stamped = stamp(transport)
+    if _chooses(group):
+        stamped["shard"] += _KINDS + " ".join(kinds.get(p, _UNKNOWN) for p in group["params"])
+    return stamped
+
+
+def saved_kinds(
+    saved_groups: Sequence[Mapping[str, Any]], groups: Sequence[Mapping[str, Any]], model: nn.Module
+) -> dict[Tensor, Kind]:
+    """The kinds by which the schemes of a saved state chose."""
+    if [len(g["params"]) for g in saved_groups] != [len(g["params"]) for g in groups]:
+        raise ValueError("the saved state has other parameter groups than this optimizer")
+    kinds: dict[Tensor, Any] = {}
+    for saved, live in zip(saved_groups, groups, strict=True):
+        if saved.get("format") in (1, 2):
+            kinds |= unstored_kinds([live], model)
+        elif saved.get("format") != STATE_FORMAT:
+            raise ValueError(
+                f"the saved state has format {saved.get('format')}, not {STATE_FORMAT} or earlier"
+            )
+        elif words := str(saved.get("shard")).partition(_KINDS)[2].split():
+            if len(words) != len(live["params"]) or set(words) - {*get_args(Kind), _UNKNOWN}:
+                raise ValueError(f"the saved state does not give each tensor a kind: {words}")
+            kinds |= dict(zip(live["params"], words, strict=True))
+    return {parameter: kind for parameter, kind in kinds.items() if kind != _UNKNOWN}
+
+
+def unstored_kinds(groups: Sequence[Mapping[str, Any]], model: nn.Module) -> dict[Tensor, Kind]:
+    """The kinds by which these groups' schemes chose in formats 1 and 2."""
+    trained = [p for group in filter(_chooses, groups) for p in group["params"] if p.requires_grad]
+    kinds = former_kinds(model) if trained else {}
+    return {parameter: kinds[parameter] for parameter in trained if parameter in kinds}
+
+
+def _chooses(group: Mapping[str, Any]) -> bool:
+    return type(parse_scheme(group["scheme"])).for_tensors is not Scheme.for_tensors
 
 
 def as_saved(layout: Layout, version: int) -> Layout:
@@ -33,19 +81,12 @@ def matching_states(
     schemes: Mapping[Tensor, Scheme],
     own_stamp: Mapping[str, Any],
 ) -> dict[Tensor, Mapping[str, Tensor]]:
-    """Each trained parameter's saved state, in today's format."""
-    saved_groups = state_dict["param_groups"]
-    if [len(g["params"]) for g in saved_groups] != [len(g["params"]) for g in groups]:
-        raise ValueError("the saved state has other parameter groups than this optimizer")
+    """Each trained parameter's saved state, in today's format. Call `saved_kinds` first."""
     states = {}
-    for saved, live in zip(saved_groups, groups, strict=True):
-        if saved.get("format") not in range(1, STATE_FORMAT + 1):
-            raise ValueError(
-                f"the saved state has format {saved.get('format')}, not {STATE_FORMAT} or earlier"
-            )
+    for saved, live in zip(state_dict["param_groups"], groups, strict=True):
         for key, own in {"shard": own_stamp["shard"], "scheme": str(live["scheme"])}.items():
-            if saved.get(key) != own:
-                raise ValueError(f"the saved state has {key} {saved.get(key)}, not {own}")
+            if (found := str(saved.get(key)).partition(_KINDS)[0]) != own:
+                raise ValueError(f"the saved state has {key} {found}, not {own}")
         for number, parameter in zip(saved["params"], live["params"], strict=True):
             if shard := shards.get(parameter):
                 scheme = schemes[parameter]

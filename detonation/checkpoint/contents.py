@@ -1,6 +1,6 @@
 """What one rank saves, how it is taken from a live run, and how it is put back."""
 
-import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +9,10 @@ from torch import Tensor, nn
 
 from detonation.backend.optimizer import Optimizer
 from detonation.backend.placement import layout_of, local_part, sharded_modules
+from detonation.backend.state_dicts import stamp_with_kinds, unstored_kinds
 from detonation.core.layout import Layout
+from detonation.core.roles import WRAPPERS, Kind
 from detonation.core.scheme import Scheme
-
-# Wrapping a module for compilation or for recomputation does not make it another model.
-_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module)(\.|$)")
 
 
 @dataclass
@@ -39,9 +38,9 @@ class LiveRun:
 
         for module in sharded_modules(model):
             module.reshard()
-        self.tensors = {_WRAPPERS.sub("", name): t for name, t in _lasting_tensors(model).items()}
+        self.tensors = {WRAPPERS.sub("", name): t for name, t in _lasting_tensors(model).items()}
         self._stateful_modules = {
-            _WRAPPERS.sub("", name): module
+            WRAPPERS.sub("", name): module
             for name, module in model.named_modules()
             if type(module).get_extra_state is not nn.Module.get_extra_state
         }
@@ -55,6 +54,19 @@ class LiveRun:
             names[parameter]: (index, scheme)
             for index, (parameter, scheme) in enumerate(opt._trained)
         }
+        self._kinds = opt._kinds
+
+    def kinds(self) -> dict[str, Kind]:
+        return {name: self._kinds[t] for name, t in self.tensors.items() if t in self._kinds}
+
+    def choose_as_saved(self, kinds: Mapping[str, Kind] | None) -> None:
+        """Take the schemes that a save had. The optimizer only follows in `restore`."""
+        if kinds is None:
+            self._kinds = unstored_kinds(self.opt.param_groups, self.opt._model)
+        else:
+            self._kinds = {t: kinds[name] for name, t in self.tensors.items() if name in kinds}
+        schemes = self.opt._schemes_to_resume(self._kinds)
+        self.trained = {n: (i, schemes[self.tensors[n]]) for n, (i, _) in self.trained.items()}
 
     def layouts(self) -> dict[str, Layout]:
         trained = {parameter: shard.layout for parameter, shard in self.opt._shards.items()}
@@ -89,11 +101,14 @@ class LiveRun:
 
     def restore(self, contents: Contents, step: int, is_newcomer: bool) -> None:
         objects = contents.objects
-        own = ("params", "param_names", "shard", "replica", "format")
+        # `facts` has compared each tensor's scheme, which a group may spell otherwise.
+        own = ("params", "param_names", "scheme")
         groups = [
             saved | {key: live[key] for key in own if key in live}
             for saved, live in zip(objects["groups"], self._state_dict["param_groups"], strict=True)
         ]
+        for group, live in zip(groups, self.opt.param_groups, strict=True):
+            group |= stamp_with_kinds(self.opt._transport, live, self._kinds)
         states = {
             self._numbers[n]: contents.states.get(n, {}) | {"step": step} for n in self.trained
         }

@@ -19,10 +19,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
+from detonation.core.roles import Kind
+
 # For each file of a part, its "bytes" and its "sha256".
 Inventory: TypeAlias = dict[str, dict[str, Any]]
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 _GENERATION = re.compile(r"save-(\d{6,})-step-\d+-[0-9a-f]{8}")
 
@@ -41,6 +43,7 @@ class Manifest:
     parts: dict[str, Inventory]
     beside: list[str]  # The parts in this folder, which tells a deleted part from a lost node.
     run: str  # Drawn when a run begins, and kept by those that go on from its saves.
+    kinds: dict[str, Kind] | None = None  # By which schemes chose. Formats 1 and 2 have none.
     format: int = FORMAT
 
     def write(self, generation: Path, writer: str) -> None:

@@ -36,6 +36,8 @@ def load(path: str | os.PathLike[str], model: nn.Module, opt: Optimizer) -> Any:
     that is spare, or else from the mean of all. Under another number of shards, states move with
     their rows; PowerSGD's factor is copied from an old shard, and so is `extra`.
 
+    Where a scheme has chosen among its tensors, as `MuLoCo` does, the saved choice holds.
+
     A node that has joined a live elastic run keeps the run's state, and only gets its `extra`.
 
     Args:
@@ -59,6 +61,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, opt: Optimizer) -> Any:
     """
     run = LiveRun(model, opt, "load")
     saved = _find(Path(path).expanduser(), run)
+    together(partial(run.choose_as_saved, saved.manifest.kinds), run.axes)
     together(partial(_require_same_run, saved, run), run.axes)
     available = saved.available_replicas()
     heirs = assign_replicas(available, run.replicas)

@@ -94,6 +94,7 @@ def _write(root: Path, run: LiveRun, extra: Any, views: list[dict[str, bool]]) -
         parts=dict(gather((part, inventory), axes).values()),
         beside=folder.parts_in(generation),
         run=run_name,
+        kinds=run.kinds(),
     )
     record(run.opt, generation, run_name)
     together(lambda: manifest.write(generation, part), axes)

@@ -63,8 +63,8 @@ def test_a_damaged_manifest_is_refused_by_name(generation, damage):
 
 
 def test_a_newer_format_is_refused_by_name(generation):
-    (generation / "manifest.json").write_text(json.dumps({"format": 3}))
-    assert_refused(generation.parent, "has format 3, and this release reads up to 2")
+    (generation / "manifest.json").write_text(json.dumps({"format": 4}))
+    assert_refused(generation.parent, "has format 4, and this release reads up to 3")
 
 
 def partly_frozen():

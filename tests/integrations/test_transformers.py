@@ -276,3 +276,16 @@ def test_the_fine_tuning_example_resumes_and_exports(shards, tmp_path):
     tuned = transformers.AutoModelForCausalLM.from_pretrained(output)
     before, after = (m.get_input_embeddings().weight for m in (gpt2(), tuned))
     assert (after - before).abs().max().item() == pytest.approx(3e-4, rel=0.01)  # 3 steps of 1e-4.
+
+
+@pytest.mark.parametrize("shards", [2])
+@on_two_replicas
+def test_a_resumed_run_keeps_its_choice_of_rules(shards, tmp_path):
+    scheme, saving = "muloco:period=3", {"save_strategy": "steps", "save_steps": SAVED_AT}
+    # By shapes alone, the embeddings get Muon.
+    with patch("detonation.backend.optimizer.roles_in", return_value={}):
+        unbroken = trainer_for(scheme, tmp_path, **saving)
+        unbroken.train()
+    resumed = trainer_for(scheme, tmp_path, gpt2(seed=1), **saving)
+    resumed.train(str(tmp_path / f"checkpoint-{SAVED_AT}"))
+    assert_same(*(snapshot(run.model, run.optimizer) for run in (resumed, unbroken)))
