@@ -23,7 +23,9 @@ _HEAVY_BALL = SGD(momentum=0.5)
 
 @dataclass(frozen=True, kw_only=True)
 class Pair(Averager):
-    """Each replica takes the mean with one partner, who is drawn anew at every turn.
+    """Each replica averages with one random partner, as in NoLoCo (arXiv 2506.10911).
+
+        x -= lr * update((g + the partner's g) / 2)
 
     Under local steps partners share no anchor, so they swap their weights. That is `Gossip`.
 

@@ -27,9 +27,9 @@ class MuLoCo(DiLoCo):
         every `period` steps:  anchor -= outer_lr * outer(mean(anchor - x));  x = anchor
 
     It finds the embeddings and the head by their layers and names, gives them and all vectors
-    AdamW, and says what it chose. An optimizer that is not given the model sees only shapes, so
-    every matrix is hidden. The authors' code has `inner=Muon(momentum=0.9, nesterov=False,
-    scale_wide=True)`.
+    AdamW, and says what it chose. Stacked biases and depthwise filters count as vectors. An
+    optimizer that is not given the model sees only shapes, so every matrix is hidden. The authors'
+    code has `inner=Muon(momentum=0.9, nesterov=False, scale_wide=True)`.
 
     Args:
         inner, rest: The rules for the hidden matrices, and for the rest.
@@ -107,7 +107,9 @@ class MuLoCo(DiLoCo):
 
 @dataclass(frozen=True, kw_only=True)
 class SparseMuLoCo(SparseLoCo, MuLoCo):
-    """MuLoCo's inner steps, with SparseLoCo's sparse two-bit outer step.
+    """MuLoCo's inner steps, with SparseLoCo's outer step (arXiv 2505.23725 and 2508.15706).
+
+        every `period` steps:  anchor -= outer_lr * mean(round(top_k(m)));  x = anchor
 
     Args:
         inner, rest, rest_lr_factor, hidden: As for `MuLoCo`.

@@ -38,6 +38,10 @@ EXCHANGES = [
 ]
 BLOCKING = "diloco:period=12,fragments=2,mix=0.5"
 HIDING = ["delay=5", "eager=true"]
+# Each with the rows of a matrix for which the exchange takes about a third of a second.
+LATE = {"demo:topk=512": 4096, "random:fraction=1/4": 3072, "striding:fraction=1/4": 3072}
+LATE |= {"full:wire=bf16": 1536}
+LATE_COMPUTE_SECONDS = 0.5
 TURNS = 7  # What is hidden is a small difference of noisy times.
 
 
@@ -69,6 +73,33 @@ def time_exchanges():
             "exchange / that": statistics.median(waits[1:]) / ideal,
             "exchange / predicted": statistics.median(waits[1:]) / predicted,
             "whole step / that": statistics.median(steps[1:]) / ideal,
+        }
+
+
+def time_late_updates():
+    """Steps with `delay=0` and `delay=1`, where a sleep stands in for a GPU's passes."""
+
+    def time_steps(scheme, rows):
+        weight = torch.zeros(rows, 1024, requires_grad=True)
+        weight.grad = torch.randn_like(weight)
+        opt, marks = dt.Optimizer([weight], scheme), []
+        dist.barrier()
+        for _ in range(2 + TURNS):
+            time.sleep(LATE_COMPUTE_SECONDS)
+            opt.step()
+            marks.append((time.perf_counter(), opt.traffic.wait_seconds))
+        opt.state_dict()  # Leaves nothing on the link for the next run to queue behind.
+        return torch.tensor(marks[1:], dtype=torch.float64).diff(dim=0).median(0).values.tolist()
+
+    for scheme, rows in LATE.items():
+        (blocking, waited), (late, wait) = (time_steps(f"{scheme},delay={n}", rows) for n in (0, 1))
+        yield {
+            "scheme": scheme,
+            "exchange, s": waited,
+            "step: blocking, s": blocking,
+            "late, s": late,
+            "hidden, by the clock": (blocking - late) / waited,
+            "hidden, by time spent waiting": 1 - wait / waited,
         }
 
 
@@ -118,6 +149,10 @@ def on_links(nodes, function, **options):
 
 def exchange_rows():
     return on_links(2, time_exchanges) + on_links(4, time_exchanges)
+
+
+def late_rows():
+    return on_links(2, time_late_updates)
 
 
 def streaming_rows():

@@ -9,6 +9,7 @@ from tests.benchmarks import launches, link_use, small_steps, step_cost, time_to
 
 ON_LINKS = {
     "exchange": link_use.exchange_rows,
+    "late": link_use.late_rows,
     "streaming": link_use.streaming_rows,
     "time-to-loss": time_to_loss.rows,
 }

@@ -28,7 +28,7 @@ from detonation.core.scheme import Scheme
 
 Value = TypeVar("Value")
 
-PROTOCOL = "1"  # Nodes of releases that differ in this cannot train together.
+PROTOCOL = "2"  # Nodes of releases that differ in this cannot train together.
 
 
 class ElasticOptimizer(Optimizer):
