@@ -10,6 +10,8 @@ from detonation.core.layout import Layout, bundle_size, flatten
 from detonation.core.shard import Shard
 from detonation.core.state import States, describe
 
+_QUICKER_COPIED = 2**11  # Elements. Making a view takes as long as copying so many into an old one.
+
 
 class Bundle(Shard):
     """A bundle is several shards, one after another, as a flat one. It holds one buffer for each
@@ -19,7 +21,7 @@ class Bundle(Shard):
     `weight_decay` are vectors where they differ between the parts.
     """
 
-    __slots__ = ("_parts",)
+    __slots__ = ("_parts", "_scratch")
 
     def __init__(self, parts: Sequence[Shard]) -> None:
         first = parts[0]
@@ -32,6 +34,9 @@ class Bundle(Shard):
         self.declared = {name: s for name, s in first.declared.items() if s.shape is None}
         self.held = {name: self.zeros() for name in self.declared}
         self.state = States(self.owner, self.held, self.held.keys() - {self.residual})
+        self._scratch = None
+        if self.shape[0] < _QUICKER_COPIED * len(parts):
+            self._scratch = (buffer := self.zeros()), self.split(buffer)
         self.refresh()
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
@@ -93,7 +98,11 @@ class Bundle(Shard):
         self.given_gradient = flatten(gradients).to(self.dtype)
         return self.given_gradient
 
-    def split(self, values: Tensor) -> list[Tensor]:
+    def split(self, values: Tensor, briefly: bool = False) -> list[Tensor]:
+        if briefly and self._scratch is not None:
+            buffer, views = self._scratch
+            buffer.copy_(values)
+            return views
         return list(values.contiguous().split_with_sizes(self.sizes))
 
     def unflatten(self, values: Tensor) -> list[Tensor]:

@@ -91,7 +91,7 @@ class Descent:
             if isinstance(g, list) and self.x is None:
                 xs, gs = self.weights, g  # All have the parts' shapes, so nothing is copied.
             else:
-                gs = shard.split(shard.dense(g))
+                gs = shard.split(shard.dense(g), briefly=True)
                 states = list(map(shard.as_vectors, self.names, states))
             for rate, (moved, given, *held) in self._by_rate(xs, gs, *states):
                 self.rule.move_fused(moved, given, held, self.ages, rate)
@@ -134,7 +134,9 @@ class Descent:
         shard = self.shard
         if self.rule.elementwise:
             direction = self._direction(shard.dense(g), self.states)
-            return [None] * len(shard.parts) if direction is None else shard.split(direction)
+            if direction is None:
+                return [None] * len(shard.parts)
+            return shard.split(direction, briefly=not self.rule.needs_whole_matrix)
         gs = g if isinstance(g, list) else shard.unflatten(shard.dense(g))
         states = [[part.held[name] for name in self.names] for part in shard.parts]
         return [d if d is None else flatten(d) for d in map(self._direction, gs, states)]

@@ -14,8 +14,11 @@ def not_finite(gradients: Sequence[Tensor | None]) -> list[int]:
     given = {n: gradient for n, gradient in enumerate(gradients) if gradient is not None}
     norms: list[Tensor] = []
     for dtype in {gradient.dtype for gradient in given.values()}:
-        own = [gradient for gradient in given.values() if gradient.dtype == dtype]
-        norms += torch._foreach_norm(own, dtype=working_dtype(dtype))
+        alike = [gradient for gradient in given.values() if gradient.dtype == dtype]
+        if alike[0].is_cpu:  # There a sum is quicker, and shows the same.
+            norms += [gradient.sum() for gradient in alike]
+        else:
+            norms += torch._foreach_norm(alike, dtype=working_dtype(dtype))
     if not norms or math.isfinite(torch.stack(norms).sum().item()):
         return []
     finite = torch.stack([gradient.isfinite().all() for gradient in given.values()]).tolist()

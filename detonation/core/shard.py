@@ -125,8 +125,9 @@ class Shard:
         """The gradient for `Rule.descend`, without a copy if a bundle can do without."""
         return self.gradient
 
-    def split(self, values: Tensor) -> list[Tensor]:
-        """A contiguous vector for each part, of a tensor in this shard's shape."""
+    def split(self, values: Tensor, briefly: bool = False) -> list[Tensor]:
+        """A contiguous vector for each part, of a tensor in this shard's shape. Those that are
+        wanted only `briefly` are to be read before the next call."""
         return [flatten(values).contiguous()]
 
     def unflatten(self, values: Tensor) -> list[Tensor]:

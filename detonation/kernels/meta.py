@@ -25,3 +25,6 @@ class MetaKernels(Kernels):
     def encode(self, tiling: Tiling, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         indices = torch.empty(tiling.kept, dtype=torch.int32, device="meta")
         return indices, torch.empty(tiling.kept, device="meta")
+
+    def add_kept(self, tiling: Tiling, momentum: Tensor, indices: Tensor, values: Tensor) -> None:
+        """There is nothing to change."""

@@ -116,7 +116,7 @@ def add_in_order(totals: Tensor, places: Tensor, values: Tensor) -> Tensor:
     return totals
 
 
-def starts(lengths: Sequence[int]) -> Counts:
+def starts(lengths: Integers) -> Counts:
     return (0, *accumulate(lengths[:-1]))
 
 
@@ -156,6 +156,8 @@ def on_device(numbers: Counts, device: torch.device) -> Tensor:
 def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """Copy them to the device without making the host wait for it."""
     tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
+    if device.type == "cpu":
+        return tensor.contiguous()
     source = tensor.pin_memory() if device.type == "cuda" else tensor
     return torch.empty(source.shape, dtype=source.dtype, device=device).copy_(
         source, non_blocking=True

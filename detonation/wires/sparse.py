@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
+import torch
 from torch import Tensor
 
 from detonation.core.descent import Rate
@@ -13,7 +14,7 @@ from detonation.core.signals import Compressed, Rates
 from detonation.core.wire import Wire
 from detonation.kernels import kernels_for
 from detonation.kernels.packing import index_bits, packing
-from detonation.kernels.runs import Counts, add_in_order, for_each_entry, starts
+from detonation.kernels.runs import Counts, Repeated, add_in_order, starts
 
 
 class SparseMessage:
@@ -69,9 +70,16 @@ class SparseMean(Compressed):
 
 def in_bundle(shard: Shard, indices: Tensor, found: Counts) -> Tensor:
     """Indices into the parts of a bundle, as indices into the bundle."""
-    if len(found) == 1:
-        return indices
-    return indices + for_each_entry(starts(shard.sizes), found, shard.device)
+    return (
+        indices
+        if len(found) == 1
+        else indices + _origins(shard.sizes, found, shard.device).entries()
+    )
+
+
+@lru_cache(maxsize=1024)
+def _origins(sizes: Counts, found: Counts, device: torch.device) -> Repeated:
+    return Repeated(starts(sizes), found, device)
 
 
 @lru_cache(maxsize=4096)

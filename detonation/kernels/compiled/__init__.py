@@ -67,6 +67,9 @@ class NumbaKernels(Kernels):
         indices, values = tiles.encode(tiling.table, _bases(basis), *flat, beta, alpha, tiling.kept)
         return torch.from_numpy(indices), torch.from_numpy(values)
 
+    def add_kept(self, tiling: Tiling, momentum: Tensor, indices: Tensor, values: Tensor) -> None:
+        tiles.add_kept(tiling.table, momentum.numpy().ravel(), _array(indices), _array(values))
+
     def decode(self, kept: SparseCoefficients, batch: Batch) -> Tensor:
         if not _is_usual(kept.tiling, kept.basis):
             return super().decode(kept, batch)

@@ -59,9 +59,15 @@ def _shortlist(
     maxima, promising = scratch[0], scratch[1]
     size, groups = len(bits), len(maxima)
     if size < 4 * groups:
+        # Too many win for groups to help, but a rough threshold leaves less for the exact one.
         for place in range(size):
-            places[place], found[place] = place, bits[place] & _MAGNITUDE
-        return np.int64(size)
+            found[place] = bits[place] & _MAGNITUDE
+        floor, listed = _threshold(found[:size], keep, keep // 4), np.uint32(0)
+        for place in range(size):
+            magnitude = bits[place] & _MAGNITUDE
+            places[listed], found[listed] = place, magnitude
+            listed += np.uint32(magnitude >= floor)
+        return np.int64(listed)
 
     maxima[:] = 0
     for start in range(0, size, groups):

@@ -54,6 +54,13 @@ def encode(
 
 
 @kernel
+def add_kept(table: ndarray, coefficients: ndarray, indices: ndarray, values: ndarray) -> None:
+    for _, _, _, _, held, sent, keep, _, _ in table:
+        for entry in range(np.uint64(sent), np.uint64(sent + keep)):
+            coefficients[np.uint64(held + indices[entry])] += values[entry]
+
+
+@kernel
 def _add_full_tile(
     elements: ndarray,
     columns: int,

@@ -91,6 +91,10 @@ class Kernels:
             tiles.sent.write(values, kept)
         return indices, values
 
+    def add_kept(self, tiling: Tiling, momentum: Tensor, indices: Tensor, values: Tensor) -> None:
+        """Add to the coefficients that `encode` chose."""
+        momentum.view(-1).index_add_(0, tiling.places(indices), values)
+
     def decode(self, kept: SparseCoefficients, batch: Batch) -> Tensor:
         """The elements of the replicas' average, in one batch's span.
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detonation.core.layout import bundle_size
+from detonation.core.layout import bundle_size, flatten
 from detonation.kernels.randomness import Draws, halves
 from detonation.kernels.runs import MOST_STORED_PLACES, Counts, on_device, starts, upload
 
@@ -14,7 +14,7 @@ from detonation.kernels.runs import MOST_STORED_PLACES, Counts, on_device, start
 def shuffle(draws: Draws, device: torch.device) -> Tensor:
     sizes, counts, shifts, _ = draws
     tables = upload(draws.tables.reshape(8, -1), device).unbind()
-    backs = upload((np.array(sizes) - shifts).astype(np.int32), device)
+    offsets = upload(shifts.astype(np.int32), device)
     total, at_once, pieces = sum(counts), bundle_size(device) // 8 or 1, []
     points = _stored_points if total <= MOST_STORED_PLACES // 8 else _points
     for start in range(0, total, at_once):
@@ -26,9 +26,9 @@ def shuffle(draws: Draws, device: torch.device) -> Tensor:
                 low ^= of_high.index_select(0, high + origin)
                 high ^= of_low.index_select(0, low + origin)
             x = last - torch.where(x < window, (high << low_bits) | low, x)
-        x -= backs.index_select(0, draw)  # The rotation, in a form that cannot overflow int32.
-        pieces.append(x + ((x >> 31) & size))
-    return torch.cat(pieces).long()
+        x = (x - size).add_(offsets.index_select(0, draw))  # A rotation that cannot overflow.
+        pieces.append(x.add_((x >> 31) & size))
+    return flatten(pieces).long()
 
 
 def _points(

@@ -98,9 +98,9 @@ class DeMo(Averager):
         kept, message = self._encode(
             shard, Basis(self.basis), values, momentum, self.beta, self.alpha
         )
-        if message.dropped is not None and not shard.is_traced:
-            places = kept.tiling.places(kept.indices)
-            momentum.view(-1).index_add_(0, places, message.dropped, alpha=self.alpha)
+        if message.dropped is not None:
+            unsent = message.dropped.mul_(self.alpha)
+            kernels_for(momentum).add_kept(kept.tiling, momentum, kept.indices, unsent)
         return gather_tiles(shard, kept, message)
 
     def send_tiles(
