@@ -86,8 +86,10 @@ class SortedTiles:
         """The replicas' average of each coefficient, in sorted order."""
         places, values = self.places(self.sent.read(kept.indices)), self.sent.read(kept.values)
         totals, everybody = values.new_zeros(self.held.size), places.view(-1)
+        if len(places) == 1:
+            return add_in_order(totals, places, values)
         divisors: Tensor | int = len(places)
-        if kept.by_senders and len(places) > 1:  # The zeros first serve to count the senders.
+        if kept.by_senders:  # The zeros first serve to count the senders.
             ones = values.new_ones(1).expand(len(everybody))
             divisors = totals.index_add_(0, everybody, ones).index_select(0, everybody)
             totals.index_fill_(0, everybody, 0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from torch import Tensor
@@ -51,6 +51,5 @@ class TileMean(Compressed):
     def move(self, rule: Rule, xs: Sequence[Tensor], rates: Rates) -> bool:
         if type(rule) not in (Sign, SGD):
             return False
-        kept, distinct = self._kept, {rate: Rate(*rate) for rate in set(rates)}
-        each = [distinct[rate] for rate in rates]
+        kept, each = self._kept, list(map(cache(Rate._make), rates))
         return kernels_for(kept.values).decode_and_update(kept, xs, each, type(rule) is Sign)
