@@ -19,6 +19,13 @@ To read options as `prepare` does
     and `with_written` carries that over to a copy. `read_value` reads one option's text.
     `assign_schemes` lets schemes choose by each tensor's `Role`, which `roles_in`,
     `roles_by_name` or `role_of_shape` finds, and `say` tells the user what they chose.
+To name a user's classes
+    `qualified_text` is a scheme's text for a stored file, and reading it raises
+    `UndefinedNameError` until its classes are defined. Earlier releases stored `bare_text`, for
+    which there is `say_if_ambiguous`.
+    `run_files` runs each `FILE_REFERENCE` in a text, by `load_file` and `find_in`, and leaves a
+    `numbered_name` for `resolve` to read. With `runnable_name`, `write` writes such references.
+    `where_raised` finds an error's line in such a file.
 To work beside the backend on real ranks
     `gather` and `require_agreement` span ranks, and `local_part` is a rank's shard of a tensor.
     Inside `naming_lost_peers`, a dead or silent rank gives one plain error.
@@ -47,11 +54,20 @@ from detonation.core.engine import Engine, Handle, StepInput, Traffic, Transport
 from detonation.core.exchange import Axis, Message, Timing
 from detonation.core.groups import ParamGroups, parameter_names, read_groups
 from detonation.core.layout import Layout, bundle_size, convolution_weights
-from detonation.core.options import Options, with_written, written
+from detonation.core.names import UndefinedNameError, numbered_name
+from detonation.core.options import Options, with_written, write, written
 from detonation.core.plan import Plan, PlannedStage, make_plan
 from detonation.core.roles import Role, role_of_shape, roles_by_name, roles_in
 from detonation.core.scheme import assign_schemes, say
 from detonation.core.state import mean_of
 from detonation.core.supervision import StageRun
-from detonation.core.text import read_value
+from detonation.core.text import bare_text, qualified_text, read_value, resolve, say_if_ambiguous
 from detonation.core.tracing import MetaShard
+from detonation.core.user_files import (
+    FILE_REFERENCE,
+    find_in,
+    load_file,
+    run_files,
+    runnable_name,
+    where_raised,
+)

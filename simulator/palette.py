@@ -37,7 +37,8 @@ def family(scheme: object) -> str:
     >>> family("diloco:period=30,compress=demo(topk=64)"), family("DES-LOC")
     ('diloco', 'desloc')
     """
-    return re.sub(r"[-_ ]", "", re.split(r"[:(]", str(scheme))[0].lower())
+    name = re.split(r"[:(]", str(scheme))[0].lower().removeprefix("detonation.")
+    return re.sub(r"[-_ ]", "", name)
 
 
 def colour(scheme: object) -> str:

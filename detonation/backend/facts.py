@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from detonation.backend.materialise import named_tensors
 from detonation.core.scheme import Scheme
+from detonation.core.text import portable_text
 
 
 def model_facts(
@@ -20,7 +21,9 @@ def model_facts(
         facts[f"whether {name} is trained"] = str(tensor.requires_grad)
         facts[f"whether {name} is on the meta device"] = str(tensor.is_meta)
     for group in groups:
-        for setting in ("scheme", "lr", "weight_decay"):
+        scheme = portable_text(group["scheme"])
+        facts |= {f"the scheme of {name}": scheme for name in group["params"]}
+        for setting in ("lr", "weight_decay"):
             facts |= {f"the {setting} of {name}": str(group[setting]) for name in group["params"]}
     return facts | {"the blocks": str([name for name, m in model.named_modules() if m in blocks])}
 
@@ -38,7 +41,7 @@ def platform_facts(device: torch.device) -> dict[str, str]:
 def optimizer_facts(trained: Sequence[tuple[Tensor, Scheme]], replicated: bool) -> dict[str, str]:
     facts = {"the number of trained tensors": str(len(trained))}
     for index, (parameter, scheme) in enumerate(trained):
-        facts[f"the scheme of tensor {index}"] = str(scheme)
+        facts[f"the scheme of tensor {index}"] = portable_text(scheme)
         facts[f"the shape of tensor {index}"] = str(tuple(parameter.shape))
         facts[f"the type of tensor {index}"] = str(parameter.dtype)
     for scheme in dict.fromkeys(scheme for _, scheme in trained if replicated):

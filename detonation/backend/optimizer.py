@@ -45,6 +45,7 @@ from detonation.core.layout import convolution_weights
 from detonation.core.roles import Kind, Role, listing, role_of_shape, roles_in
 from detonation.core.scheme import Scheme, assign_schemes, parse_scheme, say
 from detonation.core.shard import Shard
+from detonation.core.text import portable_text
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -242,7 +243,8 @@ class Optimizer(torch.optim.Optimizer):
         kinds = self._kinds
         for group, live in zip(saved["param_groups"], self.param_groups, strict=True):
             group |= stamp_with_kinds(self._transport, live, kinds)
-            group |= {"scheme": str(group["scheme"]), "counters": counters | asdict(self.traffic)}
+            group["scheme"] = portable_text(parse_scheme(group["scheme"]))
+            group["counters"] = counters | asdict(self.traffic)
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -13,8 +13,10 @@ from detonation.core.layout import Layout
 from detonation.core.roles import Kind
 from detonation.core.scheme import Scheme, parse_scheme
 from detonation.core.shard import Shard
+from detonation.core.text import bare_text, portable_text, say_if_ambiguous
 
 STATE_FORMAT = 3
+BARE_NAMES_FORMAT = 2  # The last whose texts did not tell a user's class from a built-in.
 # A group's "shard" goes on to list its tensors' kinds. With a key of their own, torch's helpers
 # would ask every older state for that key, and fail.
 _KINDS = ", kinds "
@@ -84,9 +86,9 @@ def matching_states(
     """Each trained parameter's saved state, in today's format. Call `saved_kinds` first."""
     states = {}
     for saved, live in zip(state_dict["param_groups"], groups, strict=True):
-        for key, own in {"shard": own_stamp["shard"], "scheme": str(live["scheme"])}.items():
-            if (found := str(saved.get(key)).partition(_KINDS)[0]) != own:
-                raise ValueError(f"the saved state has {key} {found}, not {own}")
+        if (found := str(saved.get("shard")).partition(_KINDS)[0]) != own_stamp["shard"]:
+            raise ValueError(f"the saved state has shard {found}, not {own_stamp['shard']}")
+        _require_same_scheme(saved, live["scheme"])
         for number, parameter in zip(saved["params"], live["params"], strict=True):
             if shard := shards.get(parameter):
                 scheme = schemes[parameter]
@@ -95,6 +97,16 @@ def matching_states(
                     raise ValueError(f"the saved state has nothing for tensor {shard.index}")
                 states[parameter] = _matching(state, shard, scheme, saved["format"])
     return states
+
+
+def _require_same_scheme(saved: Mapping[str, Any], live: Scheme | str) -> None:
+    text, scheme = saved.get("scheme"), parse_scheme(live)
+    is_bare = saved["format"] <= BARE_NAMES_FORMAT
+    # A group's scheme may have been set as text, which earlier formats stored as it was typed.
+    if is_bare and text in (live, bare_text(scheme)):
+        say_if_ambiguous(scheme)
+    elif text != portable_text(scheme):
+        raise ValueError(f"the saved state has scheme {text}, not {portable_text(scheme)}")
 
 
 def _require_own_replica(saved: int | None, own: int, shard: Shard, scheme: Scheme) -> None:

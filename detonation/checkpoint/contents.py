@@ -1,6 +1,6 @@
 """What one rank saves, how it is taken from a live run, and how it is put back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from detonation.backend.state_dicts import stamp_with_kinds, unstored_kinds
 from detonation.core.layout import Layout
 from detonation.core.roles import WRAPPERS, Kind
 from detonation.core.scheme import Scheme
+from detonation.core.text import portable_text
 
 
 @dataclass
@@ -72,11 +73,11 @@ class LiveRun:
         trained = {parameter: shard.layout for parameter, shard in self.opt._shards.items()}
         return {name: trained.get(t) or layout_of(t) for name, t in self.tensors.items()}
 
-    def facts(self) -> dict[str, str]:
+    def facts(self, text: Callable[[Scheme], str] = portable_text) -> dict[str, str]:
         """What a checkpoint must have in common with this run, the most telling first."""
         facts = {f"the shape of {n}": str(tuple(t.shape)) for n, t in self.tensors.items()}
         facts |= {f"the type of {n}": str(t.dtype) for n, t in self.tensors.items()}
-        facts |= {f"the scheme of {n}": str(scheme) for n, (_, scheme) in self.trained.items()}
+        facts |= {f"the scheme of {n}": text(scheme) for n, (_, scheme) in self.trained.items()}
         facts["the number of parameter groups"] = str(len(self._groups))
         for number, group in enumerate(self._groups):
             facts |= {f"the parameter group of {name}": str(number) for name in group}

@@ -12,6 +12,7 @@ from torch import nn
 
 from detonation.backend.agreement import gather, own_rank, together
 from detonation.backend.optimizer import Optimizer
+from detonation.backend.state_dicts import BARE_NAMES_FORMAT
 from detonation.checkpoint import folder
 from detonation.checkpoint.contents import Contents, LiveRun
 from detonation.checkpoint.conversion import (
@@ -24,6 +25,7 @@ from detonation.checkpoint.delivery import plan_transfers, receive_part, send_pa
 from detonation.checkpoint.folder import Manifest, NoCheckpointError, part_name
 from detonation.checkpoint.ownership import record
 from detonation.checkpoint.parts import PartReader, verify_part
+from detonation.core.text import bare_text, portable_text, say_if_ambiguous
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, opt: Optimizer) -> Any:
@@ -146,7 +148,8 @@ def _require_same_run(saved: _Save, run: LiveRun) -> None:
             f" that this node has joined, which is at step {run.opt.steps_taken:,}; to go on"
             " from the checkpoint, stop that run, restart the rendezvous and start this node first"
         )
-    theirs, ours = saved.manifest.facts, run.facts()
+    is_bare = saved.manifest.format <= BARE_NAMES_FORMAT
+    theirs, ours = saved.manifest.facts, run.facts(bare_text if is_bare else portable_text)
     for fact in theirs | ours:
         if theirs.get(fact) != ours.get(fact):
             kind = "model" if fact.startswith(("the shape", "the type")) else "optimizer"
@@ -154,6 +157,8 @@ def _require_same_run(saved: _Save, run: LiveRun) -> None:
                 f"{saved.generation} is of another {kind}: {fact} is {theirs.get(fact, 'absent')}"
                 f" there and {ours.get(fact, 'absent')} here"
             )
+    for scheme in {scheme for _, scheme in run.trained.values() if is_bare}:
+        say_if_ambiguous(scheme)
 
 
 def _read(saved: _Save, replica: int | None, run: LiveRun) -> Contents | None:

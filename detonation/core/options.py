@@ -1,10 +1,13 @@
 """What schemes, rules and wires have in common: checked options and a text form."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import FrozenInstanceError, dataclass, fields
 from typing import Any, ClassVar, Literal, NamedTuple, NoReturn, Self, TypeVar
 
+from detonation.core.names import shortest_name
+
 Kind = TypeVar("Kind", bound="Options")
+Naming = Callable[[Any], str]  # It gives a class's name, as the functions in `names` do.
 
 
 class Range(NamedTuple):
@@ -53,8 +56,7 @@ class Options(_Sealed):
         """Validate and normalise the fields. Subclasses extend this."""
 
     def __str__(self) -> str:
-        changed = self._changed_options()
-        return f"{self._name()}:{changed}" if changed else self._name()
+        return write(self, shortest_name)
 
     @property
     def tunable(self) -> Mapping[str, Range | tuple[Range, ...]]:
@@ -64,11 +66,6 @@ class Options(_Sealed):
     @classmethod
     def _name(cls) -> str:
         return cls.__name__.lower()
-
-    def _changed_options(self) -> str:
-        texts = [(f.name, _text(getattr(self, f.name)), _text(f.default)) for f in fields(self)]
-        texts.sort(key=lambda entry: entry[0] in self._written_last)
-        return ",".join(f"{name}={text}" for name, text, default in texts if text != default)
 
     def _set(self, option: str, value: Any) -> None:
         object.__setattr__(self, option, value)
@@ -94,12 +91,34 @@ class Options(_Sealed):
         raise ValueError(f"{type(self).__name__}: {option} must be {expected}, not {found!r}")
 
 
-def _text(value: Any) -> str:
+def write(part: Options, naming: Naming, also: Collection[str] = ()) -> str:
+    """Write a part's text, with the options that are not at their defaults or are in `also`."""
+    name, options = naming(type(part)), _options_text(part, naming, also)
+    return f"{name}:{options}" if options else name
+
+
+def _options_text(part: Options, naming: Naming, also: Collection[str] = ()) -> str:
+    changed = _changed(part, naming)
+    shown = [f.name for f in fields(part) if f.name in changed or f.name in also]
+    shown.sort(key=lambda name: name in part._written_last)
+    return ",".join(f"{name}={_text(getattr(part, name), naming)}" for name in shown)
+
+
+def _changed(part: Options, naming: Naming) -> set[str]:
+    values = ((f.name, getattr(part, f.name), f.default) for f in fields(part))
+    return {
+        name
+        for name, value, default in values
+        if value is not default and _text(value, naming) != _text(default, naming)
+    }
+
+
+def _text(value: Any, naming: Naming) -> str:
     if isinstance(value, Options):
-        changed = value._changed_options()
-        return f"{value._name()}({changed})" if changed else value._name()
+        name, options = naming(type(value)), _options_text(value, naming)
+        return f"{name}({options})" if options else name
     if isinstance(value, tuple):
-        return f"({','.join(map(_text, value))})"
+        return f"({','.join(_text(item, naming) for item in value)})"
     if value is None or isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float) and 1e-9 < value < 1 and len(repr(value)) > 3:
@@ -115,7 +134,7 @@ def written(part: Options) -> set[str]:
     `dataclasses.replace` passes them all, so of a scheme's full set only the changed ones count.
     """
     given, options = set(vars(part).get("_given", ())), fields(part)
-    changed = {f.name for f in options if _text(getattr(part, f.name)) != _text(f.default)}
+    changed = _changed(part, shortest_name)
     has_parts = any(isinstance(value, Options) for value in vars(part).values())
     return changed if has_parts and len(given) == len(options) else given | changed
 

@@ -19,6 +19,7 @@ from detonation.core.rule import UNIT_STEP_LR, Rule
 from detonation.core.shard import Shard
 from detonation.core.state import State
 from detonation.core.text import is_ours, resolve
+from detonation.core.user_files import run_files
 from detonation.core.wire import Wire
 
 LARGEST_SETTING = 2**20
@@ -179,17 +180,19 @@ def wire_option(name: str, value: object) -> Wire | str:
     return str(wire) if is_ours(type(wire)) else wire
 
 
-def parse_scheme(text: str | Scheme) -> Scheme:
+def parse_scheme(text: str | Scheme, *, files: bool = False) -> Scheme:
     """Read a scheme's text form, which `str(scheme)` writes.
 
     Args:
         text: "name:option=value,...", with a nested rule's, wire's or scheme's in brackets.
-            A name is that of a class, in any case, and may be one of yours. A scheme is returned as
-            it is.
+            A name is that of a class, in any case, and may be one of yours. Where classes share a
+            name, add the module: "mine.lion", "detonation.lion". A scheme is returned as it is.
+        files: Whether a name may be FILE.py:NAME, for a class or an instance, as on the command
+            line. That runs the file, so allow it only for a text that you trust.
 
     >>> parse_scheme("random:fraction=1/32,wire=sign").fraction
     0.03125
     >>> print(parse_scheme("DiLoCo: period=30, compress=demo(topk=64), outer=sgd"))
     diloco:period=30,outer=sgd,compress=demo(topk=64)
     """
-    return resolve(text, Scheme)
+    return resolve(run_files(text) if files and isinstance(text, str) else text, Scheme)

@@ -4,11 +4,13 @@ import inspect
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from fractions import Fraction
 from typing import Any, TypeVar
 
-from detonation.core.options import Options
+from detonation.core import names
+from detonation.core.names import is_ours as is_ours
+from detonation.core.options import Options, with_written, write, written
 
 Kind = TypeVar("Kind", bound=Options)
 
@@ -20,37 +22,65 @@ def resolve(value: Any, kind: type[Kind]) -> Kind:
     """`value` if it is of this kind already, or else what its text form describes."""
     if isinstance(value, kind):
         return value
-    noun, known = kind.__name__.lower(), _by_name(kind)
-    choices = ", ".join(sorted(known, key=lambda name: (not is_ours(known[name]), name)))
+    noun = kind.__name__.lower()
     if not isinstance(value, str):
-        hint = f" (write {value.__name__}(), with brackets)" if value in known.values() else ""
-        raise ValueError(f"{value!r} is not a {noun}{hint}; choose from {choices}")
+        is_class = inspect.isclass(value) and issubclass(value, kind)
+        hint = f" (write {value.__name__}(), with brackets)" if is_class else ""
+        raise ValueError(f"{value!r} is not a {noun}{hint}; choose from {names.choices(kind)}")
     if len(value) > MAX_LENGTH:
         raise ValueError(f"a {noun}'s text may have at most {MAX_LENGTH} characters")
 
-    form = re.fullmatch(r"\s*([\w-]*)\s*(?::(.*)|\((.*)\))?\s*", value, re.DOTALL)
+    form = re.fullmatch(rf"\s*({names.NAME})\s*(?::(.*)|\((.*)\))?\s*", value, re.DOTALL)
+    if re.match(r"[^=]*?\.py\s*(:\s*\w+\s*([:(]|$)|$)", value):
+        raise ValueError(
+            f"cannot read {value!r}: name a class in a file as FILE.py:NAME, on the command line or"
+            " with parse_scheme(text, files=True)"
+        )
     if not form:
-        raise ValueError(f"cannot read {value!r}: write name:option=value,... for one of {choices}")
-    chosen = known.get(re.sub("[-_]", "", form[1]).lower())
-    if chosen is None:
-        raise ValueError(f"unknown {noun} {form[1]!r}; choose from {choices}")
+        advice = f"write name:option=value,... for one of {names.choices(kind)}"
+        raise ValueError(f"cannot read {value!r}: {advice}")
+    found = names.find(form[1], kind)
+    chosen = found if inspect.isclass(found) else type(found)
+    if not issubclass(chosen, kind):
+        raise ValueError(f"{chosen.__name__} is not a {noun}")
     options = _read_options(form[2] or form[3] or "", chosen)
     try:
-        return chosen(**options)
+        if found is chosen:
+            return chosen(**options)
+        return with_written(replace(found, **options), {*written(found), *options})
     except TypeError as error:  # A user's scheme may have options without defaults.
-        raise ValueError(f"cannot build {value!r}: {error}") from None
+        raise ValueError(f"cannot build {chosen.__name__}: {error}") from None
 
 
-def _by_name(kind: type[Kind]) -> dict[str, type[Kind]]:
-    """Every concrete subclass. A user's newest class wins over older ones, and over those of ours
-    that yield their names."""
-    concrete = [cls for cls in _subclasses(kind) if not inspect.isabstract(cls)]
-    concrete.sort(key=lambda cls: is_ours(cls) * (-1 if cls._yields_its_name else 1))
-    return {cls._name(): cls for cls in concrete}
+def portable_text(part: Options) -> str:
+    """The text by which checkpoints and nodes compare a part. It is the same in every process."""
+    return write(part, names.portable_name) if _has_usual_text(part) else str(part)
 
 
-def is_ours(kind: type) -> bool:
-    return kind.__module__.startswith("detonation.")
+def qualified_text(part: Options) -> str:
+    """The text from which a stored file gives a part back, whatever is defined by then."""
+    return write(part, names.qualified_name) if _has_usual_text(part) else str(part)
+
+
+def bare_text(part: Options) -> str:
+    """The text that earlier releases stored, which cannot tell classes of one name apart."""
+    return write(part, names.bare_name) if _has_usual_text(part) else str(part)
+
+
+def say_if_ambiguous(part: Options) -> None:
+    """Tell the user when a stored `bare_text` is taken for this part, but could mean another."""
+    for cls in map(type, (part, *_parts(part))):
+        if names.has_namesakes(cls):
+            names.say_once(
+                f"An earlier release stored only {names.bare_name(cls)!r}, which names both a"
+                " built-in and a class of yours; it is taken to mean this run's"
+                f" {names.qualified_name(cls)}"
+            )
+
+
+def _has_usual_text(part: Options) -> bool:
+    """A user may write `__str__`, as to leave out an option whose text differs between ranks."""
+    return type(part).__str__ is Options.__str__
 
 
 def title(part: Any) -> str:
@@ -64,12 +94,6 @@ def _parts(whole: Any) -> Iterator[Options]:
         if isinstance(part := getattr(whole, field.name, None), Options):
             yield part
             yield from _parts(part)
-
-
-def _subclasses(kind: type[Kind]) -> Iterator[type[Kind]]:
-    for subclass in kind.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)
 
 
 def _read_options(text: str, chosen: type[Options]) -> dict[str, Any]:
@@ -90,6 +114,8 @@ def _read_options(text: str, chosen: type[Options]) -> dict[str, Any]:
 
 def read_value(text: str) -> Any:
     """Nested parts stay text: their owner knows which kind to resolve them as."""
+    if names.is_numbered(re.split("[:(]", text)[0].strip()):  # Its text holds only in this process.
+        return resolve(text, Options)
     if text[0] in "([" and text[-1] in ")]":
         return tuple(read_value(item) for item in _split(text[1:-1]))
     for number in (int, float):

@@ -18,7 +18,7 @@ from simulator.launch.pool import local_executor
 from simulator.studies.folder import RESULTS, Folder
 from simulator.studies.identity import DEFAULTS, identity
 from simulator.studies.results import Study, read_entry
-from simulator.studies.search import Search, Task
+from simulator.studies.search import Search, Task, require_separate_folders
 from simulator.studies.space import Space
 from simulator.studies.workers import run_task
 from simulator.training import footprint
@@ -95,6 +95,7 @@ def study(
     store = Folder(folder)
     store.claim(identity(workload, cluster, options | {"lr": lr, "eval_every": every}))
     searches = [Search(space, store, trials, fresh, every) for space in spaces]
+    require_separate_folders(searches)
     setting = cloudpickle.dumps(options | {"workload": workload, "cluster": cluster})
     workers = _most_workers(workload, cluster, options)
     with (
@@ -105,7 +106,8 @@ def study(
 
     entries = [search.entry(label) for label, search in zip(labels, searches, strict=True)]
     known = [search.space.at(search.best()[1])[0] for search in searches]
-    found = Study([read_entry(store, entry, known) for entry in entries]).retime(cluster)
+    found = Study([read_entry(store, e, [best]) for e, best in zip(entries, known, strict=True)])
+    found = found.retime(cluster)
     store.write(RESULTS, {"entries": entries, "cluster": to_table(cluster.options())})
     for warning in found.warnings:
         warnings.warn(warning, stacklevel=2)

@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
 
+from detonation.driver import bare_text, qualified_text, say_if_ambiguous
 from simulator.studies.folder import Folder, digest
 from simulator.studies.space import Point, Space
 
@@ -20,6 +21,17 @@ class Task(NamedTuple):
     arguments: dict[str, Any]
 
 
+def require_separate_folders(searches: Iterable["Search"]) -> None:
+    """Two schemes in one folder would both be given the first one's results."""
+    schemes: dict[str, Any] = {}
+    for search in searches:
+        scheme = search.space.scheme
+        if str(other := schemes.setdefault(search._folder, scheme)) != str(scheme):
+            raise ValueError(
+                f"a study cannot keep {other} and {scheme} apart; rename a class or a file"
+            )
+
+
 class Search:
     def __init__(
         self, space: Space, store: Folder, trials: int, seeds: list[int], eval_every: int
@@ -29,6 +41,19 @@ class Search:
         # The repr has the defaults too, so that results are not reused after one has changed.
         key = digest([re.sub(r" at 0x\w+", "", _described(space.scheme)), space.ranges])
         self._folder = f"{re.sub('[^a-z0-9]', '', type(space.scheme).__name__.lower())}-{key}"
+        self._folder += self._suffix_for_classes()
+
+    def _suffix_for_classes(self) -> str:
+        """A repr cannot tell classes of one name apart. Earlier releases wrote no suffix."""
+        scheme = self.space.scheme
+        text, bare = qualified_text(scheme), bare_text(scheme)
+        trials = filter(None, map(self._store.read, map(self._file, self._trials)))
+        if text == bare:
+            return ""
+        if any("qualified" not in trial for trial in trials):
+            say_if_ambiguous(scheme)
+            return ""
+        return "-" + digest(re.sub(r" at 0x\w+", "", text))
 
     def tasks(self) -> Iterator[Task]:
         """Those that are not done, and can start now."""
@@ -48,7 +73,8 @@ class Search:
         """Of a trial, only the outcome."""
         if run["seed"] == SEARCH_SEED:
             loss = {"val_loss": run["history"]["val_loss"][-1], "diverged": run["diverged"]}
-            run = {"tuned": run["scheme"], "lr": run["lr"], "point": task.point} | loss
+            texts = {"tuned": str(task.arguments["scheme"]), "qualified": run["scheme"]}
+            run = texts | {"lr": run["lr"], "point": task.point} | loss
         self._store.write(task.file, run)
 
     def most_tasks_left(self) -> int:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import detonation as dt
-from detonation.driver import Change
+from detonation.driver import Change, bare_text, qualified_text
 from simulator.costs.hardware.cluster import PARTS, Cluster
 from simulator.costs.hardware.cluster_file import from_table, to_table
 from simulator.costs.models.architecture import Architecture
@@ -51,17 +51,17 @@ def to_record(run: Mapping[str, Any]) -> dict[str, Any]:
     model = {field.name: getattr(timetable.model, field.name) for field in fields(Architecture)}
     plain = {field.name: getattr(timetable, field.name) for field in fields(Timetable)}
     return {name: run[name] for name in ("workload", "lr", "seed", "diverged")} | {
-        "scheme": str(run["scheme"]),
+        "scheme": qualified_text(run["scheme"]),
         "cluster": to_table(run["cluster"].options()),
         "history": run["history"].to_dict("list"),
         "compression_error": None if errors is None else errors.to_dict("tight"),
-        "timetable": plain | {"model": model, "schemes": [*map(str, timetable.schemes)]},
+        "timetable": plain | {"model": model, "schemes": [*map(qualified_text, timetable.schemes)]},
     }
 
 
 def from_record(record: Mapping[str, Any], known: Iterable[dt.Scheme] = ()) -> dict[str, Any]:
     """Undo `to_record`. A scheme that is not among the `known` is read from its text."""
-    schemes = {str(scheme): scheme for scheme in known}
+    schemes = {text(scheme): scheme for scheme in known for text in (bare_text, qualified_text)}
     run, timetable = dict(record), dict(record["timetable"])
     for text in {run["scheme"], *timetable["schemes"]} - schemes.keys():
         schemes[text] = dt.parse_scheme(text)
