@@ -5,7 +5,35 @@ from dataclasses import fields, make_dataclass
 from typing import Any
 
 import detonation as dt
-from detonation.driver import Options, written
+from detonation.driver import Options, runnable_name, write, written
+
+
+class NoRunnableTextError(ValueError):
+    """No text gives this scheme to another process. The message is a sentence that says why."""
+
+
+def runnable_text(scheme: dt.Scheme, spell_out: bool = False) -> str:
+    """The text for a command, which names a user's classes as FILE.py:NAME.
+
+    >>> runnable_text(dt.Random(wire="bf16"), spell_out=True)
+    'random:fraction=1/16,wire=bf16'
+    """
+    try:
+        spelt = dt.parse_scheme(spelt_out([str(scheme)])[0])
+        text = write(scheme, runnable_name, written(spelt) if spell_out else ())
+        if dt.parse_scheme(text, files=True) == scheme:  # Its files are loaded, so none is run.
+            return text
+    except LookupError as error:
+        raise NoRunnableTextError(
+            f"{error} is defined in a notebook, a script or a function; move it to the top level of"
+            f" a file of its own, and name it as FILE.py:{error}."
+        ) from None
+    except ValueError:
+        pass
+    raise NoRunnableTextError(
+        f"An option of {type(scheme).__name__} cannot be written as text; build the scheme in a"
+        " file, and name that instance as FILE.py:NAME."
+    )
 
 
 def spelt_out(

@@ -12,6 +12,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperCommand
 
+from detonation.driver import where_raised
 from simulator.cli import commands
 from simulator.cli.schemes import SCHEMES_HELP
 
@@ -74,7 +75,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         except typer.TyperException as error:
             status = _refuse(f"{error.format_message().rstrip('.')}; see --help")
         except (ValueError, OSError) as error:
-            status = _refuse(error)
+            place = where_raised(error)
+            status = _refuse(f"{error} ({place})" if place else error)
     sys.exit(status or 0)
 
 

@@ -26,14 +26,10 @@ Data = Annotated[
 Columns = Annotated[
     str | None, typer.Option(help="Those of --data to use, by name or number, such as en,de.")
 ]
-Scheme = Annotated[
-    str, typer.Option("--scheme", "-s", help="One of those below, such as demo:topk=8.")
-]
+_SCHEME_HELP = "One of those below, such as demo:topk=8, or your own as FILE.py:NAME."
+Scheme = Annotated[str, typer.Option("--scheme", "-s", help=_SCHEME_HELP)]
 Schemes = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--scheme", "-s", help="One of those below, such as demo:topk=8. Repeat for several."
-    ),
+    list[str] | None, typer.Option("--scheme", "-s", help=f"{_SCHEME_HELP} Repeat for several.")
 ]
 GpusPerNode = Annotated[int, typer.Option("--gpus-per-node", help="Ranks on each node.")]
 Bandwidth = Annotated[

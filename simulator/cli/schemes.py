@@ -1,4 +1,8 @@
-"""The list of schemes at the foot of `--help`."""
+"""Reads `-s`, and lists the schemes at the foot of `--help`."""
+
+from collections.abc import Iterable
+
+import detonation as dt
 
 EXAMPLES = {
     "full:wire=bf16": "The whole gradient at every step: AdamW",
@@ -20,5 +24,11 @@ EXAMPLES = {
 SCHEMES_HELP = (
     "\b\nSchemes, as -s NAME or -s NAME:OPTION=VALUE,... and what each sends:\n"
     + "".join(f"  {example:28}{sends}\n" for example, sends in EXAMPLES.items())
-    + "\nIn Python, help(detonation.DeMo) and the like describe every option."
+    + "\nIn Python, help(detonation.DeMo) and the like describe every option. FILE.py:NAME names"
+    " your own scheme, or a part of one, as in diloco:inner=mine.py:Lion."
 )
+
+
+def read_schemes(texts: Iterable[str]) -> list[dt.Scheme]:
+    """A person has typed these, so the files that they name are run."""
+    return [dt.parse_scheme(text, files=True) for text in texts]

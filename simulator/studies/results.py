@@ -1,6 +1,7 @@
 """What a study found: means with their intervals, paired differences, and time to a loss."""
 
 import math
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 import detonation as dt
+from detonation.driver import UndefinedNameError
 from simulator.costs.hardware.cluster import PARTS, Cluster
 from simulator.costs.hardware.cluster_file import from_table
 from simulator.figures import save
@@ -112,9 +114,7 @@ class Study:
     @staticmethod
     def load(folder: str | PathLike[str]) -> "Study":
         """The study that last finished in this folder."""
-        store = Folder(folder)
-        if store.setting() is None or (results := store.read(RESULTS)) is None:
-            raise FileNotFoundError(f"{store.path} holds no finished study")
+        store, results = _finished(folder)
         found = Study([read_entry(store, entry) for entry in results["entries"]])
         return found.retime(from_table(results["cluster"], Cluster, PARTS))
 
@@ -128,7 +128,7 @@ class Study:
         """Every trial of the search, with its loss on seed 0."""
         rows = [
             {"scheme": entry.label, "trial": number}
-            | {k: v for k, v in trial.items() if k != "point"}
+            | {k: v for k, v in trial.items() if k not in ("point", "qualified")}
             for entry in self._entries
             for number, trial in enumerate(entry.trials)
         ]
@@ -239,6 +239,28 @@ class Study:
             "bytes_to_target": reached["bytes"].min(),
             "tuned": str(first.scheme),
         }
+
+
+def load_evidence(folder: str | PathLike[str]) -> Study:
+    """Load a study without the rows of undefined classes, which are no evidence on any other."""
+    store, results = _finished(folder)
+    entries = []
+    for entry in results["entries"]:
+        try:
+            entries.append(read_entry(store, entry))
+        except UndefinedNameError:
+            warnings.warn(
+                f"the study's row {entry['label']} is left out, since no -s names its file",
+                stacklevel=2,
+            )
+    return Study(entries)
+
+
+def _finished(folder: str | PathLike[str]) -> tuple[Folder, dict[str, Any]]:
+    store = Folder(folder)
+    if store.setting() is None or (results := store.read(RESULTS)) is None:
+        raise FileNotFoundError(f"{store.path} holds no finished study")
+    return store, results
 
 
 def _written(text: str, path: str | PathLike[str] | None) -> str:

@@ -1,49 +1,56 @@
-"""Finds a user's adapter or scheme from its name on the command line."""
+"""Finds what `verify` is to check from its name on the command line."""
 
 import importlib
 import inspect
-import runpy
+import re
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from detonation import Scheme
+import detonation as dt
+from detonation.driver import find_in, load_file, numbered_name, resolve, run_files
 from reference.conformance import Adapter
 
-_FORM = "FILE.py:NAME or MODULE:NAME"
+_TARGET = re.compile(r"(?P<source>.+?\.py|[\w.-]+):(?P<name>\w+)(?P<options>[:(].*)?", re.DOTALL)
+_PARTS = (dt.Scheme, dt.Rule, dt.Wire)
+_NOUN = "adapter, scheme, rule or wire"
+PERIOD = 3  # Few of the kit's examples last longer than 13 steps.
 
 
-def load(target: str) -> Adapter | Scheme:
-    """Run a file or import a module, and return the named adapter or scheme, built if a class."""
-    source, _, name = target.rpartition(":")
-    if not source or not name.isidentifier():
-        raise ValueError(f"cannot read {target!r}: name an adapter or a scheme as {_FORM}")
-    if source.endswith(".py") and not Path(source).is_file():
-        raise ValueError(f"there is no file {source}")
+def load(target: str) -> Adapter | list[dt.Scheme]:
+    """Run a file or import a module, and return the named adapter, or the schemes to check."""
+    if not (form := _TARGET.fullmatch(target)):
+        raise ValueError(f"cannot read {target!r}: name an {_NOUN} as FILE.py:NAME or MODULE:NAME")
+    source, name, options = form["source"], form["name"], form["options"] or ""
+    module = load_file(source) if source.endswith(".py") else _import(source)
+    found = find_in(module, source, name, (Adapter, *_PARTS), _NOUN)
+    cls: Any = found if inspect.isclass(found) else type(found)
+    for kind in _PARTS:
+        if issubclass(cls, kind):
+            return _schemes_for(resolve(numbered_name(found) + run_files(options), kind))
+    if options:
+        raise ValueError(f"{name} is an adapter, which takes no options; name an instance instead")
     try:
-        namespace = _run(source)
-    except Exception as error:
-        raise ValueError(f"cannot load {source}: {type(error).__name__}: {error}") from error
-
-    usable = [key for key, value in namespace.items() if _is_usable(value)]
-    if name not in usable:
-        found = f"choose from {', '.join(usable)}" if usable else "it has none"
-        raise ValueError(f"{source} has no adapter or scheme named {name}; {found}")
-    try:
-        value = namespace[name]
-        built: Any = value() if inspect.isclass(value) else value
-        return built
+        return found() if found is cls else found
     except TypeError as error:
         raise ValueError(f"cannot build {name}(): {error}; name an instance instead") from error
 
 
-def _run(source: str) -> dict[str, Any]:
-    """As `python FILE` and `python -m MODULE` do, this lets the code import its neighbours."""
-    is_file = source.endswith(".py")
-    sys.path.insert(0, str(Path(source).resolve().parent if is_file else Path.cwd()))
-    return runpy.run_path(source) if is_file else vars(importlib.import_module(source))
+def _schemes_for(part: object) -> list[dt.Scheme]:
+    """A rule or a wire runs inside built-in schemes: at every step, and under local steps."""
+    if isinstance(part, dt.Rule):
+        return [dt.Full(update=part), dt.DesLoc(period=PERIOD, inner=part)]
+    if isinstance(part, dt.Wire):
+        local = [dt.DiLoCo(period=PERIOD, wire=part)] if part.keeps_sizes else []
+        return [dt.Full(wire=part), dt.DeMo(wire=part), *local]
+    return [resolve(part, dt.Scheme)]
 
 
-def _is_usable(value: object) -> bool:
-    kind = value if inspect.isclass(value) else type(value)
-    return issubclass(kind, Adapter | Scheme) and kind is not Adapter
+def _import(name: str) -> ModuleType:
+    """As `python -m MODULE` does, this looks in the working folder."""
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        raise ValueError(f"cannot load {name}: {type(error).__name__}: {error}") from error

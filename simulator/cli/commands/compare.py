@@ -8,6 +8,7 @@ import typer
 from simulator.cli import options
 from simulator.cli.demo import DEMO_SCHEMES
 from simulator.cli.experiment import Experiment, takes_experiment
+from simulator.cli.schemes import read_schemes
 from simulator.training import Comparison
 from simulator.training import compare as compare_schemes
 
@@ -40,7 +41,7 @@ def compare(
     rates = lr[0] if lr and len(lr) == 1 else lr or None
     if rates is None and experiment.is_demo:
         rates = [rate for _, rate in DEMO_SCHEMES.values()]
-    schemes = tuned if experiment.is_demo else experiment.scheme or list(DEMO_SCHEMES)
+    schemes = tuned if experiment.is_demo else read_schemes(experiment.scheme or DEMO_SCHEMES)
     comparison = compare_schemes(
         experiment.load(), schemes, cluster, lr=rates, seed=seed, **training
     )

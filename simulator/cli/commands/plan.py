@@ -6,8 +6,9 @@ import typer
 
 from simulator import costs
 from simulator.cli.options import Json, Schemes, print_json
+from simulator.cli.schemes import read_schemes
 from simulator.cli.setting import EvidenceFolder, ModelName, Setting, takes_setting
-from simulator.studies import Study
+from simulator.studies.results import load_evidence
 
 
 @takes_setting
@@ -31,8 +32,9 @@ def plan(
 ) -> None:
     """Recommend a scheme, with each family's days, cost and loss gap."""
     cluster, options = setting.single()
-    options |= {"ranking": ranking, "evidence": evidence and Study.load(evidence)}
-    table = costs.plan(model, cluster, schemes, utilisation=utilisation, **options)
+    chosen = read_schemes(schemes) if schemes else None  # The study may name their classes.
+    options |= {"ranking": ranking, "evidence": evidence and load_evidence(evidence)}
+    table = costs.plan(model, cluster, chosen, utilisation=utilisation, **options)
     if as_json:
         more = {name: table.attrs[name] for name in ("notes", "recommendation")}
         print_json({"schemes": table.to_dict("records")} | more)

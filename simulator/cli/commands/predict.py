@@ -7,9 +7,10 @@ import typer
 
 from simulator import costs
 from simulator.cli.options import Json, Scheme, check_output, print_json
+from simulator.cli.schemes import read_schemes
 from simulator.cli.setting import EvidenceFolder, ModelName, Setting, takes_setting
 from simulator.costs.analysis.timeline import SUFFIXES
-from simulator.studies import Study
+from simulator.studies.results import load_evidence
 
 
 @takes_setting
@@ -26,11 +27,12 @@ def predict(
 ) -> None:
     """Predict bytes, time, memory, cost and loss on a cluster, without training."""
     cluster, options = setting.single()
+    (chosen,) = read_schemes([scheme])
     if timeline is not None:
         check_output(timeline, *SUFFIXES)
-        costs.timeline(model, scheme, cluster, **options).save(timeline)
-    study = evidence and Study.load(evidence)
-    prediction = costs.predict(model, scheme, cluster, evidence=study, **options)
+        costs.timeline(model, chosen, cluster, **options).save(timeline)
+    study = evidence and load_evidence(evidence)
+    prediction = costs.predict(model, chosen, cluster, evidence=study, **options)
     if as_json:
         print_json(prediction.to_dict())
     else:

@@ -9,6 +9,7 @@ import typer
 from simulator.cli import options
 from simulator.cli.demo import DEMO_SCHEMES
 from simulator.cli.experiment import Experiment, takes_experiment
+from simulator.cli.schemes import read_schemes
 from simulator.studies import Study
 from simulator.studies import study as run_study
 
@@ -37,12 +38,13 @@ def study(
     """
     for path in export or ():
         options.check_output(path, *EXPORTS)
+    schemes = read_schemes(experiment.scheme or DEMO_SCHEMES)
     with warnings.catch_warnings():
         if not json:
             warnings.filterwarnings("ignore", module=__name__)  # The table repeats the study's.
         found = run_study(
             experiment.load(),
-            experiment.scheme or list(DEMO_SCHEMES),
+            schemes,
             experiment.cluster(),
             trials=trials,
             seeds=seeds,

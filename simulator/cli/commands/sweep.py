@@ -5,9 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from detonation.driver import read_value
+from detonation.driver import read_value, run_files
 from simulator import costs, figures
 from simulator.cli.options import PICTURES, Json, Schemes, check_output, print_json
+from simulator.cli.schemes import read_schemes
 from simulator.cli.setting import ModelName, Setting, takes_setting
 
 DEFAULT_SCHEMES = ["full:wire=bf16", "demo", "random", "powersgd", "diloco", "desloc"]
@@ -41,7 +42,7 @@ def sweep(
     grid = dict(setting.values)
     for name, values in map(_option_values, vary or ()):
         grid[name] = grid.get(name, []) + values
-    table = costs.sweep(model, schemes or DEFAULT_SCHEMES, setting.base, **grid)
+    table = costs.sweep(model, read_schemes(schemes or DEFAULT_SCHEMES), setting.base, **grid)
     if csv is not None:
         table.to_csv(csv, index=False)
     if plot is not None:
@@ -56,4 +57,4 @@ def _option_values(text: str) -> tuple[str, list[Any]]:
     name, _, values = text.partition("=")
     if not values:
         raise ValueError(f"--vary takes an option and its values, as period=10,30, not {text!r}")
-    return name.strip(), list(read_value(f"({values})"))
+    return name.strip(), list(read_value(f"({run_files(values)})"))

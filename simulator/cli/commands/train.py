@@ -79,7 +79,7 @@ def train(
     from simulator.launch.request import Request
     from simulator.launch.team import run_on_local_ranks
 
-    elastic = None
+    chosen, elastic = dt.parse_scheme(scheme, files=True), None
     if rendezvous is not None:
         nodes, least = DEFAULT_NODES if nodes is None else nodes, min_replicas
         silence = 30.0 if drop_after is None else drop_after
@@ -90,8 +90,8 @@ def train(
         raise ValueError("--min-replicas, --drop-after and --log need --rendezvous")
     request = Request(
         workload=workload,
-        scheme=dt.parse_scheme(scheme),
-        lr=default_lr(scheme) if lr is None else lr,
+        scheme=chosen,
+        lr=default_lr(chosen) if lr is None else lr,
         data=data,
         columns=columns,
         nodes=nodes,

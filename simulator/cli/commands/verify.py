@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from tqdm import tqdm
 
+import detonation as dt
+from detonation.driver import FILE_REFERENCE
 from simulator.cli import options
 from simulator.cli.scratch import leaving_nothing
 
@@ -26,7 +28,8 @@ def verify(
         str | None,
         typer.Argument(
             metavar="[FILE.py:NAME]",
-            help="Your own adapter or scheme, in a file or a module. Default: our implementation.",
+            help="Your own adapter, scheme, rule or wire, in a file or a module. "
+            "Default: our implementation.",
         ),
     ] = None,
     schemes: Annotated[
@@ -35,7 +38,7 @@ def verify(
             "--scheme",
             "-s",
             help="A row of the table, such as demo, with generated options; "
-            "or fixed options, such as demo:topk=8. Repeat for several.",
+            "or fixed options, such as demo:topk=8 or FILE.py:NAME. Repeat for several.",
         ),
     ] = None,
     checks: Annotated[
@@ -135,7 +138,8 @@ def _adapters(
             loaded.schemes = {r: loaded.schemes[choose("scheme", r, loaded.schemes)] for r in rows}
         loaded.meshes = where["meshes"] or loaded.meshes
         return {type(loaded).__name__: loaded}
-    schemes = rows if loaded is None else [loaded, *rows]
+    schemes: list[dt.Scheme | str] = [*(loaded or ())]
+    schemes += [dt.parse_scheme(r, files=True) if FILE_REFERENCE.search(r) else r for r in rows]
     return {
         f"{kind} ranks": adapter(*schemes, **where)
         for kind, adapter in (("virtual", OnVirtualRanks), ("real", OnRealRanks))

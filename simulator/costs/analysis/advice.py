@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import detonation as dt
-from detonation.driver import with_written, written
+from detonation.driver import FILE_REFERENCE, with_written, written
 from simulator.costs.analysis.knobs import nearest_setting, with_option
 from simulator.costs.analysis.predict import Prediction
 from simulator.costs.analysis.table import show_gap
 from simulator.costs.models.describe import describe
 from simulator.costs.run.loss import LossGap, compression, is_synchronised
 from simulator.costs.step.job import Job
-from simulator.labels import spelt_out
+from simulator.labels import NoRunnableTextError, runnable_text, spelt_out
 from simulator.workloads.catalogue import WORKLOADS
 
 BASELINE = "full:wire=bf16"
@@ -46,9 +46,14 @@ class Candidate(NamedTuple):
     gap: LossGap | None
 
 
+def built_in(text: str) -> dt.Scheme:
+    """The built-in scheme of this text, even where a user's class has taken its name."""
+    return dt.parse_scheme(f"detonation.{text}")
+
+
 def mildest(family: str, utilisation: Callable[[dt.Scheme], float], target: float) -> dt.Scheme:
     """If none of its settings reaches the target, the mildest that is nearly as fast as any."""
-    scheme, values = dt.parse_scheme(family), FAMILIES[family]
+    scheme, values = built_in(family), FAMILIES[family]
     if not values or scheme.knob is None:
         return scheme
     settings = [with_option(scheme, scheme.knob.option, value) for value in values]
@@ -96,13 +101,19 @@ def _about_loss(own: Candidate) -> str:
 
 def launch_lines(scheme: dt.Scheme, job: Job) -> list[str]:
     """For each node's shell, and for the script unless the model is a built-in workload."""
-    cluster, name, (text,) = job.cluster, job.architecture.name, spelt_out([str(scheme)])
+    cluster, name = job.cluster, job.architecture.name
+    try:
+        text, obstacle = runnable_text(scheme, spell_out=True), ""
+    except NoRunnableTextError as error:
+        text, obstacle = spelt_out([str(scheme)])[0], str(error)
     start = (
         f"torchrun --nnodes {cluster.nodes} --nproc-per-node {cluster.gpus_per_node}"
         " --node-rank $NODE --master-addr $FIRST_NODE"
     )
     order = "  # Number the nodes site by site." * (cluster.sites > 1)
     precision = [] if job.precision == "fp32" else [job.precision]
+    if name in WORKLOADS and obstacle:
+        return [f"# No command can launch it. {obstacle}"]
     if name in WORKLOADS:
         flags = f"-s {shlex.quote(text)} --shards {job.shards} --batch-size {job.batch_size}"
         flags += f" --accumulate {job.accumulate}" + "".join(f" --precision {p}" for p in precision)
@@ -111,8 +122,13 @@ def launch_lines(scheme: dt.Scheme, job: Job) -> list[str]:
     batch += ", recomputed" * job.recompute
     options = f"shards={job.shards}" + "".join(f", precision={p!r}" for p in precision)
     options += ", replica_backend='gloo'" * (cluster.backend == "gloo" and job.device.name != "cpu")
+    argument = repr(text)
+    if obstacle:
+        argument, batch = "scheme", f"{batch}. Define `scheme` in train.py, as here: {scheme!r}"
+    elif FILE_REFERENCE.search(text):
+        argument = f"dt.parse_scheme({text!r}, files=True)"
     return [
-        f"model, opt = dt.prepare(model, {text!r}, lr, {options})  # {batch}.",
+        f"model, opt = dt.prepare(model, {argument}, lr, {options})  # {batch}.",
         f"{start} train.py{order}",
     ]
 
@@ -132,7 +148,11 @@ def study_command(schemes: Sequence[dt.Scheme], job: Job) -> str:
         nearest, _ = nearest_setting(scheme, share, lambda own: compression(own, small))
         return with_written(nearest, written(scheme))
 
-    rows = " ".join(f"-s {shlex.quote(str(own))}" for own in (BASELINE, *map(proxy, schemes)))
+    try:
+        texts = [BASELINE, *(runnable_text(proxy(scheme)) for scheme in schemes)]
+    except NoRunnableTextError as error:
+        return f"# No command can run this study, but sim.study can. {error}"
+    rows = " ".join(f"-s {shlex.quote(text)}" for text in texts)
     steps = max(300, *(PROXY_ROUNDS * getattr(scheme, "period", 1) for scheme in schemes))
     nodes = max(2, min(job.replicas, PROXY_NODES))
     return f"detonation study {rows} --nodes {nodes} --steps {steps} --batch-size 4 --folder proxy"

@@ -14,6 +14,7 @@ from simulator.costs.analysis.advice import (
     BASELINE,
     FAMILIES,
     Candidate,
+    built_in,
     choose,
     is_quick_to_study,
     launch_lines,
@@ -112,7 +113,7 @@ def plan(
             f"a plan with stragglers may have up to {MAX_STRAGGLING_NODES:,} nodes, not"
             f" {cluster.nodes:,}; plan without them, then use predict"
         )
-    listed = as_list("schemes", CANDIDATES if schemes is None else schemes)
+    listed = as_list("schemes", map(built_in, CANDIDATES) if schemes is None else schemes)
     listed = shortlist = list(map(dt.parse_scheme, listed))
 
     @cache

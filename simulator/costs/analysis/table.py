@@ -2,6 +2,7 @@
 
 import math
 import re
+import textwrap
 from collections.abc import Callable
 from html import escape
 from typing import Any
@@ -22,6 +23,7 @@ _HEADINGS = {
     "utilisation": "GPUs busy",
     "speedup": "speed-up",
 }
+_QUOTED = "'[^']*'|\"[^\"]*\""
 _CODE_INDENT = " " * 4
 
 
@@ -146,7 +148,13 @@ def _laid_out(cells: dict[str, list[str]]) -> str:
 
 def _code(line: str) -> str:
     """A command or a call, folded so that it still runs, with its comment above it."""
-    code, _, comment = line.strip().partition("  # ")
+    if line.lstrip().startswith("#"):
+        mark = f"{_CODE_INDENT}# "
+        return textwrap.fill(line.lstrip("# "), WIDTH, initial_indent=mark, subsequent_indent=mark)
+    # A space inside quotes, as in a path, is hidden so that no line breaks there.
+    hidden = re.sub(_QUOTED, lambda quoted: quoted[0].replace(" ", "\0"), line.strip())
+    code, _, comment = hidden.partition("  # ")
     breaks, joint = ("(?<=, )", "\n") if code.endswith(")") else ("(?= -)", " \\\n")
     folded = fold(re.split(breaks, code), WIDTH - 10, joint + 2 * _CODE_INDENT)
-    return f"{_CODE_INDENT}# {comment}\n" * bool(comment) + _CODE_INDENT + folded
+    lines = f"{_CODE_INDENT}# {comment}\n" * bool(comment) + _CODE_INDENT + folded
+    return lines.replace("\0", " ")
