@@ -46,5 +46,6 @@ def test_help_has_an_example_of_every_scheme(command, line):
     public = [value for name in dt.__all__ if isinstance(value := getattr(dt, name), type)]
     assert listed == {own for own in public if issubclass(own, dt.Scheme)} - {
         dt.Scheme,
+        dt.Averager,
         dt.Selector,
     }
