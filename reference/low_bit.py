@@ -7,7 +7,7 @@ from typing import get_args
 import numpy as np
 
 from reference.options import LowBit, Wire, WireName
-from reference.wire import Array, clamp, nearest, round_to, wire_mean
+from reference.wire import Array, clamp, nearest, round_to, sum_of_codes, wire_mean
 
 RUN = 64
 SLICED_FROM = 3  # Replicas.
@@ -80,8 +80,11 @@ def arrives(messages: Array, wire: Wire | WireName) -> Array:
 
 
 def coded_mean(v: Array, wire: Wire | WireName) -> tuple[Array, Array]:
-    """The wire mean of one shard's messages where codes cannot be summed, and each one's error."""
+    """The wire mean of one shard's messages on a wire that codes them, and each one's error."""
     R, n = len(v), math.prod(v.shape[1:])
+    if isinstance(wire, Wire) and wire.summed_as:
+        q = arrives(v / R, wire)
+        return np.broadcast_to(sum_of_codes(q, wire.summed_as), v.shape), v - R * q
     if R < SLICED_FROM or not is_low_bit(wire):
         q = arrives(v, wire)
         return np.broadcast_to(q.sum(axis=0) / R, v.shape), v - q

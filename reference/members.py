@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 from numpy.typing import ArrayLike
 
 from reference import demo, oracle
-from reference.options import Local, Setup, is_authored
+from reference.options import Averager, Local, Setup, has_own_step
 from reference.oracle import Gradients, State
 from reference.schedule import Schedule
 
 # For each replica after a change, the number that it had before, or None for a newcomer.
 Origins = Sequence[int | None]
-
-EXCHANGED = ("pending", "error", "momentum")  # The states that a turn's exchange writes.
 
 
 class Turn(NamedTuple):
@@ -38,10 +36,22 @@ class Turn(NamedTuple):
 def due_step(setup: Setup, i: int, t: int) -> int | None:
     """When the exchange lands that tensor i begins in step t, if it begins a delayed one."""
     scheme = setup.tensors[i].scheme
-    if not isinstance(scheme, Local) or is_authored(scheme):
+    if has_own_step(scheme):
         return None
+    if not isinstance(scheme, Local):
+        return t + 1 if isinstance(scheme, Averager) and scheme.delay else None
     schedule, delay = Schedule.of(setup, i), scheme.period if scheme.eager else scheme.delay
     return t + delay if delay and schedule.is_turn(schedule.clock(t)) else None
+
+
+def exchanged(state: dict[str, Any]) -> dict[str, Any]:
+    """The states that a delayed exchange writes: `pending`, and those of the averager."""
+    return {
+        name: values
+        for name, values in state.items()
+        if name not in ("x", "anchor", "previous")
+        and not name.startswith(("update.", "inner.", "outer."))
+    }
 
 
 def stayers_of(origins: Origins) -> list[int]:
@@ -102,5 +112,5 @@ def _regrouped(own: dict[str, Any], origins: Origins, i: int, turn: Turn | None)
     if turn is not None:
         setup, t, _, again, gradients = turn.among(stayers)
         oracle.TensorStep(setup, t, i, again, lambda i, rows: demo.largest).run(gradients)
-        kept |= {name: again[name] for name in EXCHANGED if name in again}
+        kept |= exchanged(again)
     return with_newcomers(kept, origins)

@@ -15,17 +15,19 @@ from reference import demo
 from reference.decoupled import algorithm_1
 from reference.low_bit import arrives, coded_mean, is_elementwise, keeps_error
 from reference.options import (
+    Averager,
     Decoupled,
     Full,
-    Gossip,
     Local,
     NoSync,
+    Pair,
     PowerSGD,
     Rule,
     Setup,
     Tensor,
     Wire,
     WireName,
+    has_own_step,
     is_authored,
     is_stack,
 )
@@ -61,32 +63,38 @@ def started(setup: Setup, i: int, w: ArrayLike) -> dict[str, Array]:
     x = np.stack([w] * setup.replicas)
     zero: list[str] = []
     match scheme := tensor.scheme:
-        case _ if is_authored(scheme):
-            own = scheme.initial_state(x.copy())
-        case NoSync():
-            own = scheme.update.states("update", x)
-        case Full():
-            own, zero = scheme.update.states("update", x), ["error"] * keeps_error(scheme.wire)
-        case Decoupled():
-            own, zero = scheme.update.states("update", x), ["momentum"]
-        case PowerSGD(rank=k):
-            own, zero = scheme.update.states("update", x), ["error"] * keeps_error(scheme.wire)
-            views = [tensor.matrices(rows) for rows in tensor.rows(setup.shards)]
-            if any(shrinks(matrices, k) for matrices in views):
-                factor = gaussian(views[0][2], k, "powersgd", i)
-                factor = np.stack([factor] * len(w)) if is_stack(w.shape) else factor
-                own["factor"], zero = np.stack([factor] * setup.replicas), ["error"]
+        case _ if has_own_step(scheme):
+            states = scheme.initial_state(x.copy())
+        case Averager():
+            states = scheme.update.states("update", x) | _averager_states(scheme, setup, i, x)
+            zero = ["pending"] * scheme.delay
         case Local():
-            own = {"anchor": x.copy()} | Schedule.of(setup, i).inner[0].states("inner", x)
-            own |= scheme.outer.states("outer", x)
-            has_error = keeps_error(scheme.wire) and not isinstance(scheme, Gossip)
-            zero = ["momentum"] if scheme.compressor else ["error"] * has_error
-            zero += ["pending", "previous"] if scheme.eager else ["pending"] * (scheme.delay > 0)
+            states = {"anchor": x.copy()} | Schedule.of(setup, i).inner[0].states("inner", x)
+            states |= scheme.outer.states("outer", x)
+            states |= _averager_states(scheme.compressor, setup, i, x)
+            zero = ["pending", "previous"] if scheme.eager else ["pending"] * (scheme.delay > 0)
         case _:
             raise TypeError(f"{scheme!r} is not one of the oracle's schemes")
-    for name in own.keys() & tensor.per_shard:
-        own[name] = np.stack([own[name]] * setup.shards, axis=1)
-    return {"x": x} | own | {name: np.zeros_like(x) for name in zero}
+    for name in states.keys() & tensor.per_shard:
+        states[name] = np.stack([states[name]] * setup.shards, axis=1)
+    return {"x": x} | states | {name: np.zeros_like(x) for name in zero}
+
+
+def _averager_states(averager: Averager, setup: Setup, i: int, x: Array) -> dict[str, Array]:
+    """The states that an averager keeps under either schedule, before its first turn."""
+    if is_authored(averager):
+        return averager.initial_state(x.copy())
+    if isinstance(averager, Decoupled):
+        return {"momentum": np.zeros_like(x)}
+    tensor = setup.tensors[i]
+    views = [tensor.matrices(rows) for rows in tensor.rows(setup.shards)]
+    if isinstance(averager, PowerSGD) and any(shrinks(view, averager.rank) for view in views):
+        factor = gaussian(views[0][2], averager.rank, "powersgd", i)
+        factor = np.stack([factor] * tensor.shape[0]) if is_stack(tensor.shape) else factor
+        return {"factor": np.stack([factor] * setup.replicas), "error": np.zeros_like(x)}
+    if isinstance(averager, Full | PowerSGD) and keeps_error(averager.wire):
+        return {"error": np.zeros_like(x)}
+    return {}
 
 
 @dataclass
@@ -129,23 +137,40 @@ class TensorStep:
     def run(self, gradients: Gradients) -> None:
         self.g = g = self.gradient(gradients)
         match scheme := self.tensor.scheme:
-            case _ if is_authored(scheme):
+            case _ if has_own_step(scheme):
                 scheme.step(self)
-                return
-            case NoSync():
-                Q = g
-            case Full():
-                Q = self.mean(g, scheme.wire)
-            case PowerSGD():
-                Q = self.low_rank_mean(scheme, g)
-            case Decoupled():
-                Q = self.selected_mean(scheme, g, self.t)
+            case Averager(delay=0):
+                self.descend(scheme.update, self.estimate(scheme, g, self.t), "update")
+            case Averager():
+                self.late_step(scheme, g)
             case Local():
                 self.local_step(Schedule.of(self.setup, self.i), g)
-                return
             case _:
                 raise TypeError(f"{scheme!r} is not one of the oracle's schemes")
-        self.descend(scheme.update, Q, "update")
+
+    def estimate(self, averager: Averager, g: Array, turn: int) -> Array:
+        """Each replica's estimate Q of the mean of g."""
+        match averager:
+            case _ if is_authored(averager):
+                Q: Array = averager.mean(self, g, turn)
+                return Q
+            case NoSync():
+                return g
+            case Full():
+                return self.mean(g, averager.wire)
+            case Pair():
+                return g + self.towards_partner(averager, g, turn)
+            case PowerSGD():
+                return self.low_rank_mean(averager, g)
+            case Decoupled():
+                return self.selected_mean(averager, g, turn)
+        raise TypeError(f"{type(averager).__name__} must define mean")
+
+    def late_step(self, averager: Averager, g: Array) -> None:
+        if self.t > 0:
+            ages = [self.t - 1] * len(averager.update.decays)
+            self.descend(averager.update, self.state["pending"], "update", ages=ages)
+        self.state["pending"] = np.copy(self.estimate(averager, g, self.t))
 
     def descend(
         self,
@@ -172,6 +197,11 @@ class TensorStep:
         if keeps_error(wire):
             self.state[error] = np.concatenate(errors, axis=1)
         return np.concatenate(means, axis=1)
+
+    def towards_partner(self, pair: Pair, v: Array, turn: int) -> Array:
+        """Half of the way from each replica's rounded v to its partner's."""
+        q = np.concatenate([arrives(v[:, rows], pair.wire) for rows in self.shards], axis=1)
+        return (q[partners(len(v), pair.seed, turn)] - q) / 2
 
     def selected_mean(self, scheme: Decoupled, g: Array, t: int) -> Array:
         m, Q = self.state["momentum"].copy(), np.zeros_like(g)
@@ -234,13 +264,10 @@ class TensorStep:
 
     def exchanged(self, scheme: Local, drift: Array, round: int) -> Array:
         """The d of a turn."""
-        if isinstance(scheme, Gossip):
-            x = self.state["x"]
-            q = np.concatenate([arrives(x[:, rows], scheme.wire) for rows in self.shards], axis=1)
-            return drift + (q - q[partners(len(x), scheme.seed, round)]) / 2
-        if scheme.compressor is None:
-            return self.mean(drift, scheme.wire)
-        return self.selected_mean(scheme.compressor, drift, round)
+        averager = scheme.compressor
+        if isinstance(averager, Pair) and not is_authored(averager):
+            return drift - self.towards_partner(averager, self.state["x"], round)
+        return self.estimate(averager, drift, round)
 
 
 def step(

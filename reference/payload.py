@@ -11,10 +11,10 @@ from reference.low_bit import RUN, SLICED_FROM, is_low_bit
 from reference.options import (
     DeMo,
     Full,
-    Gossip,
     Local,
     Matrices,
     NoSync,
+    Pair,
     PowerSGD,
     Random,
     Scheme,
@@ -79,7 +79,7 @@ def demo_coefficients(scheme: DeMo, view: Matrices) -> int:
 
 
 def message_bytes(scheme: Scheme, view: Matrices, R: int) -> int:
-    """What a scheme that sends at every step sends for one shard."""
+    """What an averager sends at a turn, for one shard."""
     n, (count, a, b) = math.prod(view), view
     match scheme:
         case NoSync():
@@ -89,7 +89,7 @@ def message_bytes(scheme: Scheme, view: Matrices, R: int) -> int:
         case PowerSGD(rank=k):
             lengths = [count * k * a, count * k * b] if shrinks(view, k) else [n]
             return sum(wire_mean_bytes(length, scheme.wire, R) for length in lengths)
-        case Gossip():
+        case Pair():
             return vector_bytes(n, scheme.wire)
         case Random():
             return wire_mean_bytes(random_count(n, scheme.fraction), scheme.wire, R)
@@ -108,8 +108,7 @@ def _messages(setup: Setup, i: int) -> Sequence[tuple[Scheme, int, Schedule | No
     if not isinstance(scheme, Local):
         return [(scheme, 1, None)]
     schedule = Schedule.of(setup, i)
-    like = scheme if isinstance(scheme, Gossip) else scheme.compressor or Full(wire=scheme.wire)
-    return [(like, scheme.period, schedule)] + [
+    return [(scheme.compressor, scheme.period, schedule)] + [
         (Full(wire=schedule.state_wire), K, schedule)
         for K in schedule.state_periods.values()
         if isinstance(K, int)

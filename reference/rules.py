@@ -27,14 +27,15 @@ def newton_schulz(U: Array, steps: int) -> Array:
     return X
 
 
-def orthogonalise(tensor: Array, steps: int) -> Array:
+def orthogonalise(tensor: Array, rule: Muon) -> Array:
     """Muon's direction for one replica's whole tensor."""
     if is_stack(tensor.shape):
-        return np.stack([orthogonalise(tensor[j], steps) for j in range(len(tensor))])
+        return np.stack([orthogonalise(tensor[j], rule) for j in range(len(tensor))])
     U = tensor.reshape(len(tensor) if tensor.ndim > 1 else 1, -1)
     rows, columns = U.shape
-    X = newton_schulz(U.T, steps).T if rows > columns else newton_schulz(U, steps)
-    return (X * math.sqrt(max(1, rows / columns))).reshape(tensor.shape)
+    X = newton_schulz(U.T, rule.steps).T if rows > columns else newton_schulz(U, rule.steps)
+    aspect = rows / columns if rule.scale_wide else max(1, rows / columns)
+    return (X * math.sqrt(aspect)).reshape(tensor.shape)
 
 
 def direction(
@@ -56,7 +57,8 @@ def direction(
 
         case Muon(momentum=μ):
             state[m] = μ * state[m] + g
-            return np.stack([orthogonalise(U, rule.steps) for U in g + μ * state[m]])
+            inputs = g + μ * state[m] if rule.nesterov else state[m]
+            return np.stack([orthogonalise(U, rule) for U in inputs])
 
         case AdamW(betas=(β1, β2), eps=ε):
             state[m] = β1 * state[m] + (1 - β1) * g

@@ -9,7 +9,7 @@ from functools import singledispatch
 import numpy as np
 from numpy.typing import NDArray
 
-from reference.options import WireName
+from reference.options import SumType, WireName
 
 Array = NDArray[np.float64]
 
@@ -49,6 +49,14 @@ def all_reduce(v: Array, wire: WireName) -> Array:
     total: Array = v[0]
     for term in v[1:]:
         total = nearest(total + term, wire)
+    return total
+
+
+@singledispatch
+def sum_of_codes(q: Array, summed_as: SumType) -> Array:
+    """The sum over replicas of what their codes stand for. Only the wire knows on which numbers its
+    partial sums fall, so the oracle rounds none."""
+    total: Array = q.sum(axis=0)
     return total
 
 

@@ -11,7 +11,7 @@ from reference.conformance.cases import Case
 from reference.conformance.rounding import SLACK, Coefficients, Interval, Undecided, Unsupported
 from reference.conformance.rounding.interval import lift
 from reference.conformance.run import ConformanceError, NotApplicable, Run, Tally
-from reference.members import EXCHANGED, Origins, Turn, due_step, stayers_of, with_newcomers
+from reference.members import Origins, Turn, due_step, exchanged, stayers_of, with_newcomers
 from reference.options import Rule, Scheme, Setup, Wire, is_authored
 from reference.payload import has_closed_form, payload_bytes
 
@@ -131,7 +131,7 @@ class Comparison:
                 except Undecided:
                     self.is_whole = False
                     continue
-                kept |= {name: again[name] for name in EXCHANGED if name in again}
+                kept |= exchanged(again)
             expected = with_newcomers(kept, origins)
             bounds[i] = Coefficients(self.setup, i, expected, after[i]).end(expected)
         self._expect(bounds)

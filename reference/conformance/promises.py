@@ -8,11 +8,9 @@ from reference.low_bit import is_elementwise, is_low_bit, keeps_error
 from reference.options import (
     DiLoCo,
     Full,
-    Gossip,
     Local,
     LocalSGD,
     MuLoCo,
-    NoSync,
     PowerSGD,
     Random,
     Setup,
@@ -51,29 +49,41 @@ class Promises:
 def promises_of(setup: Setup, i: int) -> Promises:
     """A scheme that the specification does not have is taken to keep its replicas equal."""
     scheme = setup.tensors[i].scheme
-    shared = ("x", "update.", *PowerSGD.per_shard)
+    shared = ("x", "update.", *PowerSGD.per_shard, *["pending"] * _is_late(scheme))
     usual = Promises(
         agreed=lambda name, steps: name.startswith(shared),
         patient=_with_error_feedback(scheme),
         ledger=_ledger(scheme),
         unsent=("momentum", "error"),
     )
-    if isinstance(scheme, NoSync):
-        return replace(usual, agreed=None)
+    if _is_late(scheme):
+        usual = replace(usual, period=2, warm_up=1, ledger=_ledger(replace(scheme, delay=0)))
     if not isinstance(scheme, Local):
-        return usual
+        return usual if _gives_one_mean(scheme) else replace(usual, agreed=None)
     schedule, returns = Schedule.of(setup, i), scheme.order == "after" and scheme.mix == 0
 
     def agreed(name: str, steps: int) -> bool:
         if schedule.scheme.eager:
-            return name == "pending"
+            return name in ("pending", "factor")
         if name == "x":
             return returns and schedule.is_turn(steps - schedule.scheme.delay)
-        return name.startswith(("anchor", "outer.", "pending"))
+        return name.startswith(("anchor", "outer.", "pending", "factor"))
 
     calendar: Any = {"period": scheme.period, "cycle": schedule.cycle, "warm_up": 1}
-    together = None if isinstance(scheme, Gossip) else agreed
+    together = agreed if _gives_one_mean(scheme.compressor) else None
     return replace(usual, agreed=together, moving=("x", "anchor"), **calendar)
+
+
+def _is_late(scheme: Any) -> bool:
+    return (
+        not isinstance(scheme, Local)
+        and hasattr(scheme, "update")
+        and getattr(scheme, "delay", 0) == 1
+    )
+
+
+def _gives_one_mean(averager: Any) -> bool:
+    return getattr(averager, "weights_are", "equal") == "equal"
 
 
 def _is_algorithm_1(scheme: Any) -> bool:
@@ -94,8 +104,8 @@ def _ledger(scheme: Any) -> Ledger | None:
 
 def _outer_ledger(scheme: Local) -> Ledger | None:
     """With plain steps inside and out, a round of one step sends the gradient."""
-    sender = scheme.compressor or Full(wire=scheme.wire)
-    if isinstance(scheme, Gossip) or not keeps_error(sender.wire) or not (own := _ledger(sender)):
+    sender: Any = scheme.compressor
+    if not (own := _ledger(sender)) or not keeps_error(sender.wire):
         return None
     plain = LocalSGD(period=1)
     names = ("period", "inner", "outer", "outer_lr", "fragments", "delay", "mix", "eager")

@@ -169,22 +169,36 @@ low_bit_wires = _of("int4", "codebook2", "int2", "int8", "codebook3", "codebook4
 lions = st.builds(options.Lion, betas=_of((0.9, 0.99), (0.5, 0.75), (0.0, 0.9)))
 _WIRES, _RULES = st.one_of(_FLOAT_WIRES, low_bit_wires), st.one_of(rules, lions)
 _ANY_PARTS = {"wire": _WIRES, "inner": _RULES, "outer": _RULES, "outer_lr": _OUTER["outer_lr"]}
-sparseloco = _local(
-    options.SparseLoCo,
-    topk=_of(2, 1, 5, 64),
-    chunk=_of(4, 3, 64),
-    beta=_of(0.95, 0.5, 1.0),
-    **_ANY_PARTS | {"wire": st.one_of(_of("codebook2"), _WIRES), "compress": None},
-)
-muloco = _local(
-    options.MuLoCo,
-    rest=_RULES,
-    rest_lr_factor=_of(1.0, 0.25),
-    hidden=_of(None, None, True, False),
-    **_ANY_PARTS,
-)
+_TOP_K = {
+    "topk": _of(2, 1, 5, 64),
+    "chunk": _of(4, 3, 64),
+    "beta": _of(0.95, 0.5, 1.0),
+    "wire": st.one_of(_of("codebook2"), _WIRES),
+    "compress": None,
+}
+_HIDDEN = {"rest": _RULES, "rest_lr_factor": _of(1.0, 0.25), "hidden": _of(None, None, True, False)}
+sparseloco = _local(options.SparseLoCo, **_ANY_PARTS | _TOP_K)
+muloco = _local(options.MuLoCo, **_HIDDEN, **_ANY_PARTS)
 gossip = _local(options.Gossip, seed=_of(0, 1), compress=None, **_ANY_PARTS)
 _EAGER = _local(options.DiLoCo, **_ANY_PARTS)
+muons = st.builds(
+    options.Muon,
+    momentum=_of(0.9, 0.0),
+    steps=_of(1, 2, 5),
+    nesterov=_of(False, True),
+    scale_wide=_of(True, False),
+)
+sparsemuloco = _local(
+    options.SparseMuLoCo,
+    average=_of("senders", "all"),
+    **_ANY_PARTS | _TOP_K | _HIDDEN | {"inner": muons},
+)
+pair = _options(options.Pair, seed=_of(0, 1), wire=_WIRES, update=_RULES)
+
+# As `compress`, each keeps its default `update`. One whose wire is fp32 takes the scheme's.
+_AS_COMPRESS = {"update": options.AdamW(), "wire": st.one_of(_of("fp32"), _WIRES)}
+_ONE_MEAN = st.one_of(powersgd(**_AS_COMPRESS), full(**_AS_COMPRESS))
+_AVERAGERS = st.one_of(_ONE_MEAN, pair(**_AS_COMPRESS), _of(options.NoSync()))
 
 ALL_SCHEMES = SCHEMES | {
     "low-bit": st.one_of(
@@ -198,7 +212,30 @@ ALL_SCHEMES = SCHEMES | {
     "muloco": muloco(),
     "eager": _EAGER(eager=True, delay=0),
     "gossip": gossip(),
+    "pair": pair(),
+    "late": st.one_of(
+        [each(delay=1) for each in (demo, random, striding, full, powersgd, pair, nosync)]
+        + [
+            each(delay=1, wire=low_bit_wires, update=st.one_of(_RULES, muons))
+            for each in (demo, random, full)
+        ]
+    ),
+    "compress": st.one_of(
+        diloco(compress=_AVERAGERS, wire=_WIRES),
+        desloc(compress=_AVERAGERS),
+        _EAGER(compress=_ONE_MEAN, eager=True, delay=0),
+    ),
+    "sparsemuloco": sparsemuloco(),
 }
+_WITH_DEFAULTS[ALL_SCHEMES["late"]] = lambda wanted: st.tuples(
+    *(with_defaults(each(delay=1), wanted) for each in (demo, random, full))
+)
+_WITH_DEFAULTS[ALL_SCHEMES["compress"]] = lambda wanted: st.tuples(
+    *(
+        with_defaults(diloco(compress=averager), wanted)
+        for averager in (options.PowerSGD(rank=1), options.Pair())
+    )
+)
 _WITH_DEFAULTS[ALL_SCHEMES["low-bit"]] = lambda wanted: st.tuples(
     *(with_defaults(full(wire=wire), wanted) for wire in ("int4", "codebook2"))
 )

@@ -18,12 +18,16 @@ def sparseloco(
     chunk: int,
     k: int,
     Q: Callable[[Array], Array],
+    as_in_their_code: bool = False,
 ) -> Array:
-    """R workers each send the k largest values of every chunk of their error, rounded by Q."""
+    """R workers each send the k largest values of every chunk of their error, rounded by Q.
+
+    The authors' code divides each coordinate by its senders, and not by R.
+    """
     R = len(InnerOpt)
     e = np.zeros((R, *θ.shape))
     for t in range(T):
-        sent = np.zeros_like(e)
+        sent, senders = np.zeros_like(e), np.zeros_like(θ)
         for r in range(R):
             θ_r = θ
             for h in range(H):
@@ -36,6 +40,7 @@ def sparseloco(
                     rank = np.argsort(-abs(e[r][tile]), axis=None, kind="stable").argsort()
                     top[tile] = rank.reshape(top[tile].shape) < k
             sent[r][top] = Q(e[r][top])
+            senders += top
         e -= sent
-        θ = θ - α * sent.mean(axis=0)
+        θ = θ - α * sent.sum(axis=0) / (np.maximum(senders, 1) if as_in_their_code else R)
     return θ

@@ -2,10 +2,10 @@
 
 # ruff: noqa: RUF009  Rules are frozen, so defaults may be shared.
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from reference.options.rules import SGD, AdamW, Adopt, Muon, Rule
-from reference.options.schemes import Decoupled, DeMo, Order, Scheme
+from reference.options.schemes import Average, Averager, DeMo, Full, Order, Pair, Scheme
 from reference.options.wires import Wire, WireName
 
 Period = int | Literal["never", "reset", "half-life"]
@@ -23,18 +23,18 @@ class Local(Scheme):
     outer_lr: float = 1.0
     order: Order = "before"
     wire: Wire | WireName = "fp32"
-    compress: Decoupled | None = None
+    compress: Averager | None = None
     fragments: int = 1
     delay: int = 0
     mix: float = 0.0
     eager: bool = False
 
     @property
-    def compressor(self) -> Decoupled | None:
-        """`compress`, on the wire that it really uses."""
-        if self.compress is not None and self.compress.wire == "fp32":
-            return replace(self.compress, wire=self.wire)
-        return self.compress
+    def compressor(self) -> Averager:
+        """The averager of anchor - x, on the wire that it really uses."""
+        averager: Any = self.compress or Full()
+        takes_the_wire = getattr(averager, "wire", None) == "fp32"
+        return replace(averager, wire=self.wire) if takes_the_wire else averager
 
     def default_state_periods(self) -> tuple[Period, Period]:
         """The periods of the inner rule's first state and of any other, unless given."""
@@ -132,7 +132,7 @@ class SparseLoCo(DiLoCo):
         m = beta m + (anchor - x);  q = round(top_k(m));  m -= q;  anchor -= outer_lr mean(q)
 
     Args:
-        topk, chunk, beta: As for `detonation.SparseLoCo`.
+        topk, chunk, beta, average: As for `detonation.SparseLoCo`.
         period, inner, outer, outer_lr, wire, compress, fragments, delay, mix, eager: As for
             `detonation.DiLoCo`.
         state_periods, clip, order: As for `detonation.DesLoc`, with a period for each state.
@@ -149,10 +149,11 @@ class SparseLoCo(DiLoCo):
     topk: int = 64
     chunk: int = 64
     beta: float = 0.95
+    average: Average = "all"
 
     @property
-    def compressor(self) -> Decoupled:
-        tiles = DeMo(topk=self.topk, chunk=self.chunk, basis="identity", average="all")
+    def compressor(self) -> Averager:
+        tiles = DeMo(topk=self.topk, chunk=self.chunk, basis="identity", average=self.average)
         return replace(tiles, beta=self.beta, wire=self.wire)
 
 
@@ -183,6 +184,26 @@ class MuLoCo(DiLoCo):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SparseMuLoCo(SparseLoCo, MuLoCo):
+    """SparseLoCo (arXiv 2508.15706) with the inner step of MuLoCo (arXiv 2505.23725).
+
+        x -= lr inner(g) if hidden, else rest_lr_factor lr rest(g);  then as in SparseLoCo
+
+    Args:
+        topk, chunk, beta, average: As for `detonation.SparseLoCo`.
+        rest, rest_lr_factor, hidden: As for `MuLoCo`.
+        period, inner, outer, outer_lr, wire, compress, fragments, delay, mix, eager: As for
+            `detonation.DiLoCo`.
+        state_periods, clip, order: As for `detonation.DesLoc`, with a period for each state.
+
+    >>> SparseMuLoCo().inner == MuLoCo().inner, SparseMuLoCo().outer == SparseLoCo().outer
+    (True, True)
+    """
+
+    inner: Rule = MuLoCo.inner
+
+
+@dataclass(frozen=True, kw_only=True)
 class Gossip(DiLoCo):
     """Replicas meet in random pairs (NoLoCo, arXiv 2506.10911).
 
@@ -202,3 +223,7 @@ class Gossip(DiLoCo):
     period: int = 50
     outer: Rule = SGD(momentum=0.5)
     seed: int = 0
+
+    @property
+    def compressor(self) -> Averager:
+        return Pair(seed=self.seed, wire=self.wire)

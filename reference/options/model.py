@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from reference.options.schemes import PowerSGD, Scheme
+from reference.options.local import Local
+from reference.options.schemes import Averager, PowerSGD, Scheme
 
 Dtype = Literal["fp32", "bf16", "fp16"]
 Matrices = tuple[int, int, int]  # How many, and the rows and columns of each.
@@ -59,8 +60,11 @@ class Tensor:
     @property
     def per_shard(self) -> tuple[str, ...]:
         """The states that do not follow its rows. A stack has one factor for each row."""
-        follows_rows = isinstance(self.scheme, PowerSGD) and is_stack(self.shape)
-        return () if follows_rows else self.scheme.per_shard
+        scheme = self.scheme
+        if isinstance(scheme, Local) and isinstance(scheme.compress, Averager):
+            scheme = scheme.compress
+        follows_rows = isinstance(scheme, PowerSGD) and is_stack(self.shape)
+        return () if follows_rows else scheme.per_shard
 
 
 @dataclass(frozen=True)

@@ -110,10 +110,10 @@ class Adopt(Rule):
 class Muon(Rule):
     """Nesterov momentum, orthogonalised by Newton-Schulz (Jordan et al., 2024).
 
-        m = μ m + g;  φ = orthogonalise(g + μ m)
+        m = μ m + g;  φ = orthogonalise(g + μ m with `nesterov`, and otherwise m)
 
     Args:
-        momentum, steps: As for `detonation.Muon`.
+        momentum, steps, nesterov, scale_wide: As for `detonation.Muon`.
 
     >>> Muon(momentum=0.9).decays
     {'m': 0.9}
@@ -121,6 +121,8 @@ class Muon(Rule):
 
     momentum: float = 0.95
     steps: int = 5
+    nesterov: bool = True
+    scale_wide: bool = False
 
     @property
     def decays(self) -> dict[str, float]:

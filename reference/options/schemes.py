@@ -1,4 +1,4 @@
-"""The base of all schemes, and the options of those that send at every step."""
+"""The base of all schemes, and the averagers' options."""
 
 # ruff: noqa: RUF009  Rules are frozen, so defaults may be shared.
 from dataclasses import dataclass
@@ -50,53 +50,109 @@ class Scheme:
         raise TypeError(f"{type(self).__name__} must define step")
 
 
-def is_authored(scheme: object) -> bool:
-    """Whether it brings its own step, and is not a setting of the specification's."""
+@dataclass(frozen=True, kw_only=True)
+class Averager(Scheme):
+    """An averager estimates the replicas' mean: of gradients, or as `compress` of anchor - x.
+
+    For the twin of a `detonation.Averager`, write `mean`, and `initial_state` if that keeps state.
+    Set `weights_are` as there, if replicas get different estimates.
+
+    Args:
+        update, delay: As for `detonation.Averager`.
+
+    >>> class MeanOfSigns(Averager):
+    ...     def mean(self, step, values, turn):
+    ...         return step.mean(values, "sign")
+    """
+
+    weights_are: ClassVar[str] = "equal"
+
+    update: Rule = AdamW()
+    delay: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require("delay", self.delay, (0, 1))
+        if isinstance(self.update, str):  # An author's other options may mean anything.
+            _require("update", self.update, tuple(RULES))
+            object.__setattr__(self, "update", RULES[self.update])
+
+    def mean(self, step: Any, values: Any, turn: int) -> Any:
+        """For an author's averager: each replica's estimate. `step` is an `oracle.TensorStep`."""
+        raise TypeError(f"{type(self).__name__} must define mean")
+
+
+def has_own_step(scheme: object) -> bool:
     return isinstance(scheme, Scheme) and type(scheme).step is not Scheme.step
 
 
+def is_authored(scheme: object) -> bool:
+    """Whether it brings its own step or mean, and is not a setting of the specification's."""
+    has_own_mean = isinstance(scheme, Averager) and type(scheme).mean is not Averager.mean
+    return has_own_mean or has_own_step(scheme)
+
+
 @dataclass(frozen=True, kw_only=True)
-class Full(Scheme):
+class Full(Averager):
     """Average the whole gradient at every step, as hybrid FSDP does (arXiv 2304.11277).
 
         x -= lr update(mean(g))
 
     Args:
-        update, wire: As for `detonation.Full`.
+        update, delay, wire: As for `detonation.Full`.
 
     >>> from reference import Setup, Tensor, payload_bytes
     >>> payload_bytes(Setup((Tensor((64, 64), Full(wire="bf16")),), replicas=2), t=0)
     [8192, 8192]
     """
 
-    update: Rule = AdamW()
     wire: Wire | WireName = "fp32"
 
 
 @dataclass(frozen=True, kw_only=True)
-class NoSync(Scheme):
+class NoSync(Averager):
     """Replicas never talk.
 
         x -= lr update(g)
 
     Args:
-        update: As for `detonation.NoSync`.
+        update, delay: As for `detonation.NoSync`.
 
     >>> NoSync(update="sgd")
-    NoSync(update=SGD(momentum=0.0, nesterov=False))
+    NoSync(update=SGD(momentum=0.0, nesterov=False), delay=0)
     """
 
-    update: Rule = AdamW()
+    weights_are: ClassVar[str] = "own"
 
 
 @dataclass(frozen=True, kw_only=True)
-class PowerSGD(Scheme):
+class Pair(Averager):
+    """Replicas average in random pairs, as in NoLoCo (arXiv 2506.10911).
+
+        x -= lr update(g + (round(the partner's g) - round(g)) / 2)
+
+    Args:
+        seed, wire, update, delay: As for `detonation.Pair`.
+
+    >>> from reference import Setup, Tensor, payload_bytes
+    >>> payload_bytes(Setup((Tensor((64, 64), Pair(wire="bf16")),), replicas=3), t=0)
+    [8192, 8192, 8192]
+    """
+
+    weights_are: ClassVar[str] = "close"
+
+    seed: int = 0
+    wire: Wire | WireName = "fp32"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PowerSGD(Averager):
     """Average a low-rank approximation, with error feedback (arXiv 1905.13727).
 
         M = g + error;  P = orthonormalise(mean(M Q));  Q = mean(Mᵀ P);  error = M - P Qᵀ
 
     Args:
-        rank, update, wire: As for `detonation.PowerSGD`.
+        rank, update, delay, wire: As for `detonation.PowerSGD`.
 
     >>> from reference import Setup, Tensor, payload_bytes
     >>> payload_bytes(Setup((Tensor((64, 64), PowerSGD(rank=1)),), replicas=2), t=0)
@@ -106,12 +162,11 @@ class PowerSGD(Scheme):
     per_shard: ClassVar[tuple[str, ...]] = ("factor",)
 
     rank: int = 4
-    update: Rule = AdamW()
     wire: Wire | WireName = "fp32"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decoupled(Scheme):
+class Decoupled(Averager):
     """The options of Algorithm 1 (arXiv 2502.06728) that do not depend on what is selected."""
 
     beta: float = 0.999
@@ -127,7 +182,8 @@ class DeMo(Decoupled):
         m = beta m + g;  q = idct(top_k(dct(m)));  m -= alpha q;  x -= lr update(mean(q))
 
     Args:
-        topk, chunk, flat, basis, average, beta, alpha, wire, update: As for `detonation.DeMo`.
+        topk, chunk, flat, basis, average, beta, alpha, wire, update, delay: As for
+            `detonation.DeMo`.
 
     >>> from reference import Setup, Tensor, payload_bytes
     >>> payload_bytes(Setup((Tensor((64, 64), DeMo(topk=8)),), replicas=2), t=0)
@@ -148,7 +204,7 @@ class Random(Decoupled):
         m = beta m + g;  q = m[random elements];  m -= alpha q;  x -= lr update(mean(q))
 
     Args:
-        fraction, seed, beta, alpha, wire, update: As for `detonation.Random`.
+        fraction, seed, beta, alpha, wire, update, delay: As for `detonation.Random`.
 
     >>> from reference import Setup, Tensor, payload_bytes
     >>> payload_bytes(Setup((Tensor((64, 64), Random(fraction=1 / 64)),), replicas=2), t=0)
@@ -166,7 +222,7 @@ class Striding(Decoupled):
         m = beta m + g;  q = m[t % p :: p];  m -= alpha q;  x -= lr update(mean(q))
 
     Args:
-        fraction, beta, alpha, wire, update: As for `detonation.Striding`.
+        fraction, beta, alpha, wire, update, delay: As for `detonation.Striding`.
 
     >>> from reference import Setup, Tensor, payload_bytes
     >>> payload_bytes(Setup((Tensor((64, 64), Striding(fraction=1 / 64)),), replicas=2), t=0)

@@ -1,15 +1,18 @@
 """The wires by name, and the base for an author's own."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, get_args
 
 LowBit = Literal["int8", "int4", "int2", "codebook2", "codebook3", "codebook4"]
 WireName = Literal["fp32", "bf16", "fp16", "sign", LowBit]
+SumType = Literal["fp32", "bf16", "fp16", "integer"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Wire:
     """The base for the twin of a `detonation.Wire`. The built-in ones go by their names.
+
+    If its messages are summed, set `summed_as` to "fp32", "bf16", "fp16" or "integer".
 
     >>> import numpy as np
     >>> class Tenths(Wire):
@@ -18,6 +21,15 @@ class Wire:
     """
 
     keeps_error: ClassVar[bool] = True
+    summed_as: ClassVar[SumType | None] = None
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if cls.summed_as not in (None, *get_args(SumType)):
+            choices = ", ".join(get_args(SumType))
+            raise ValueError(
+                f"{cls.__name__}.summed_as is {cls.summed_as!r}; choose from {choices}"
+            )
 
     def round(self, values: Any) -> Any:
         """What arrives when one rank sends this vector."""

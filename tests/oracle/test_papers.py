@@ -18,6 +18,7 @@ from reference.methods.diloco import diloco
 from reference.methods.eager import eager_diloco
 from reference.methods.flexdemo import flexdemo
 from reference.methods.gossip import gossip
+from reference.methods.late_update import late_update
 from reference.methods.lion import lion
 from reference.methods.local_sgd import local_sgd
 from reference.methods.muloco import muloco
@@ -71,6 +72,21 @@ def nesterov():
     return torchs(torch.optim.SGD, lr=0.7, momentum=0.9, nesterov=True)
 
 
+def muon(momentum):
+    """For a tall matrix. torch's own iterates in bfloat16, so this one maps the singular values."""
+    m = np.zeros_like(START)
+
+    def step(x, g):
+        m[:] = momentum * m + g
+        U, σ, V = np.linalg.svd(g + momentum * m, full_matrices=False)
+        σ = σ / (np.linalg.norm(σ) + 1e-7)
+        for _ in range(5):
+            σ = 3.4445 * σ - 4.7750 * σ**3 + 2.0315 * σ**5
+        return x - LR * np.sqrt(x.shape[0] / x.shape[1]) * (U * σ) @ V
+
+    return step
+
+
 def assert_agree(ours, papers):
     assert abs(papers - START).mean() > LR / 2
     assert abs(ours - papers).max() < 1e-11
@@ -118,6 +134,36 @@ def test_muloco(workers):
     (ours,) = general(ref.MuLoCo(period=4), workers, start=START.T)
     papers = muloco(START.T, grad, STEPS // 4, 4, workers, LR, 0.9, 0.9, 0.8)
     assert_agree(ours.swapaxes(1, 2), papers.T)
+
+
+@each_count
+def test_sparseloco_as_in_its_authors_code(workers):
+    scheme = ref.SparseLoCo(period=4, chunk=4, topk=3, average="senders")
+    options = 1, 0.95, 4, 3, partial(low_bit.codebook, bits=2)
+    theirs = sparseloco(START, grad, STEPS // 4, 4, adamws(workers), *options, True)
+    assert_agree(*general(scheme, workers, decay=0.1), theirs)
+
+
+@each_count
+def test_muloco_as_in_its_authors_code(workers):
+    inner = ref.Muon(momentum=0.9, nesterov=False, scale_wide=True)
+    (ours,) = general(ref.MuLoCo(period=4, inner=inner), workers, start=START.T)
+    theirs = muloco(START.T, grad, STEPS // 4, 4, workers, LR, 0.9, 0.9, 0.8, True)
+    assert_agree(ours.swapaxes(1, 2), theirs.T)
+
+
+@each_count
+def test_sparse_muloco(workers):
+    (ours,) = general(ref.SparseMuLoCo(period=4, chunk=4, topk=3), workers)
+    options = 1, 0.95, 4, 3, partial(low_bit.codebook, bits=2)
+    muons = [muon(momentum=0.9) for _ in range(workers)]
+    assert_agree(ours, sparseloco(START, grad, STEPS // 4, 4, muons, *options))
+
+
+@each_count
+def test_late_update(workers):
+    (ours,) = general(ref.Full(delay=1), workers, decay=0.1)
+    assert_agree(ours, late_update(START, grad, STEPS, workers, *adamws(1)))
 
 
 def test_lion():

@@ -11,6 +11,7 @@ u = 2⁻²⁴, this is what each operation is allowed:
   elements share.
 - Sign, clamp and a wire's rounding: the operation, applied to both ends of the interval.
 - A 16-bit all-reduce: every order of summation up to 4 replicas, and the worst-case bound beyond.
+- A sum of a twin wire's codes: half a unit of their type's last place in each addition.
 - Adam's division: what interval arithmetic gives, which is wide only near a zero input.
 - Gram-Schmidt: the norm of each column's error, divided by what is left of the column.
 - Newton-Schulz: each iteration's rounding, times the later ones' slopes at the actual singular

@@ -12,7 +12,7 @@ import numpy as np
 
 from reference import demo, low_bit, powersgd, rules, wire
 from reference.conformance.rounding.interval import SLACK, UNDERFLOW, UNIT, Interval
-from reference.options import WireName
+from reference.options import SumType, WireName
 from reference.wire import Array
 
 
@@ -49,6 +49,19 @@ def _all_reduce(v: Interval, to: WireName) -> Interval:
     additions = np.maximum(np.count_nonzero(v.magnitude, axis=0) - 1, 0)
     growth = (1 + 2.0 ** -wire.SIGNIFICANT_BITS[to]) ** additions - 1
     return v.map(lambda end: end.sum(axis=0)).widened(growth * v.magnitude.sum(axis=0))
+
+
+@_in_place_of(wire.sum_of_codes)
+def _sum_of_codes(q: Interval, summed_as: SumType) -> Interval:
+    """A wire may scale its codes, so all that is known of a rounding is its relative size."""
+    total: Interval = q.sum(axis=0)
+    if summed_as == "integer":
+        return total
+    additions = np.maximum(np.count_nonzero(q.magnitude, axis=0) - 1, 0)
+    unit = 2.0 ** -wire.SIGNIFICANT_BITS[summed_as]
+    growth = (1 + unit) ** np.maximum(additions - 1, 0) - 1
+    before_the_last = total.widened(growth * q.magnitude.sum(axis=0))
+    return before_the_last.widened(unit * before_the_last.magnitude * (additions > 0))
 
 
 @_in_place_of(low_bit.total)
