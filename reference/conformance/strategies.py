@@ -239,6 +239,12 @@ _WITH_DEFAULTS[ALL_SCHEMES["compress"]] = lambda wanted: st.tuples(
 _WITH_DEFAULTS[ALL_SCHEMES["low-bit"]] = lambda wanted: st.tuples(
     *(with_defaults(full(wire=wire), wanted) for wire in ("int4", "codebook2"))
 )
+# After five of Muon's iterations, rounding leaves most top-k choices in doubt, and a codebook
+# would spread that doubt over the whole message.
+_DECIDABLE = {"inner": options.Muon(steps=1, nesterov=False, scale_wide=True), "wire": "bf16"}
+_WITH_DEFAULTS[ALL_SCHEMES["sparsemuloco"]] = lambda wanted: with_defaults(
+    sparsemuloco(), _DECIDABLE | wanted
+)
 
 _MATRICES = st.tuples(st.integers(1, 12), st.integers(1, 8))
 shapes: SearchStrategy[tuple[int, ...]] = st.one_of(

@@ -180,6 +180,46 @@ def test_a_compressed_outer_step_counts_rounds_and_feeds_back():
     assert (state["x"].tolist(), state["momentum"].tolist()) == ([[-2, -4]], [[2, 0]])
 
 
+def test_a_late_update_rests_at_step_0_and_its_rule_is_a_step_younger():
+    scheme = ref.Full(delay=1, update=ref.AdamW(betas=(0.5, 0.5), eps=1))
+    first = run(scheme, [8.0], [[2], [6]], weight_decay=0.5)
+    assert (first["x"][0], first["update.m"][0], first["pending"][0]) == (8, 0, 4)
+    second = run(scheme, [8.0], [[2], [6]], [[-1], [-3]], weight_decay=0.5)
+    assert second["x"][0] == pytest.approx(8 - 4 / 5 - 4) and second["pending"][0] == -2
+
+
+def test_those_that_stay_send_a_late_mean_again():
+    setup = ref.Setup((ref.Tensor((1,), ref.Full(delay=1, update="sgd"), lr=1.0),), replicas=2)
+    gradients = [[[np.array([2.0])], [np.array([6.0])]], [[np.zeros(1)]] * 2]
+    [state] = ref.run(setup, [np.zeros(1)], gradients, members={1: [1, None]})
+    assert state["x"].tolist() == [[-6], [-6]]
+
+
+def test_a_pair_loses_nothing_of_its_sum_to_rounding():
+    state = run(ref.Pair(wire="bf16", update="sgd"), [0.0], [[257], [2]])
+    assert state["x"].tolist() == [[-257 + 127], [-2 - 127]]
+
+
+def test_gossip_is_diloco_with_a_pair():
+    outer = {"period": 1, "inner": "sgd", "outer": "sgd", "outer_lr": 1.0, "wire": "bf16"}
+    for scheme in (ref.Gossip(**outer), ref.DiLoCo(compress=ref.Pair(), **outer)):
+        # The weights 257 and 2 are rounded, and not their changes, which bf16 holds exactly.
+        assert run(scheme, [1.0], [[-256], [-1]])["x"].tolist() == [[130], [129]]
+
+
+def test_a_summed_wire_rounds_each_replicas_share():
+    class Integers(ref.Wire):
+        summed_as = "integer"
+
+        def round(self, values):
+            return np.rint(values)
+
+    state = run(ref.Full(wire=Integers(), update="sgd"), [0.0], [[2.5], [7.5]])
+    assert (state["x"].tolist(), state["error"].tolist()) == ([[-5], [-5]], [[0.5], [-0.5]])
+    with pytest.raises(ValueError, match="summed_as is 'half'; choose from fp32"):
+        type("Halves", (ref.Wire,), {"summed_as": "half"})
+
+
 def test_fragments_are_dealt_by_size():
     scheme = ref.DiLoCo(period=5, fragments=2)
     setup = ref.Setup(tuple(ref.Tensor((n,), scheme) for n in (2, 5, 3, 2)))
