@@ -21,6 +21,8 @@ FAMILY_COLOURS = {
     "sparseloco": "#332288",
     "muloco": "#EE3377",
     "gossip": "#8C510A",
+    "pair": "#D8B365",
+    "sparsemuloco": "#AA4499",
 }
 OTHER_COLOUR = "#8844EE"
 SPARE_COLOURS = (

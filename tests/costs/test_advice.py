@@ -7,7 +7,7 @@ import pytest
 
 import detonation as dt
 import simulator as sim
-from simulator.costs.analysis.advice import PERIODS
+from simulator.costs.analysis.advice import PERIODS, is_late_in_vain
 from simulator.costs.analysis.plan import CANDIDATES
 from simulator.costs.models.describe import describe
 from simulator.costs.run.loss import compression
@@ -68,6 +68,27 @@ def test_it_ranks_every_family_and_says_what_it_does_not_know(table):
         assert "speed, not loss" in shown and "nosync" in shown
 
 
+def test_a_late_update_is_offered_only_where_it_helps(table):
+    offered = table[table.shortlisted].set_index("scheme")
+    demos = {s.delay: s for s in map(dt.parse_scheme, offered.index) if type(s) is dt.DeMo}
+    assert demos[1].topk > demos[0].topk and offered.utilisation[str(demos[1])] >= 0.8
+    assert math.isnan(offered.loss_gap[str(demos[1])])
+    assert dt.Full(wire="bf16", delay=1) not in map(dt.parse_scheme, offered.index)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "late", "in_vain"),
+    [(0.8, 0.99, True), (0.79, 0.8, False), (0.4, 0.7, False), (0.1, 0.101, True)],
+)
+def test_a_late_update_must_reach_the_target_or_come_clearly_nearer(prompt, late, in_vain):
+    assert is_late_in_vain(dt.DeMo(delay=1), lambda s: (prompt, late)[s.delay], 0.8) == in_vain
+
+
+@pytest.mark.parametrize("scheme", ["full:delay=1", "diloco:compress=powersgd", "sparsemuloco"])
+def test_no_gap_is_quoted_for_what_was_not_published(scheme):
+    assert sim.predict("olmo-1b", scheme, SITES).loss_gap is None
+
+
 def test_on_a_fast_link_it_recommends_synchronised_training():
     near = SITES.replace(bandwidth="400 Gbps", wan_bandwidth="400 Gbps", wan_latency="1 ms")
     advice = sim.plan("olmo-1b", near, ["full:wire=bf16", "diloco", "demo"], **RUN).attrs
@@ -108,14 +129,17 @@ def test_the_ranking_stays():
 
 def test_a_finished_study_is_evidence_at_its_own_compression(tmp_path):
     schemes, small = ["full:wire=bf16", "random:fraction=1/8"], regression()
+    schemes += ["full:update=muon"]
     options = {"steps": 4, "trials": 1, "seeds": 2, "batch_size": 2, "folder": tmp_path}
     sim.study(small, schemes, executor=ThreadPoolExecutor(1), **options)
     study = sim.Study.load(tmp_path)
     found = sim.predict("olmo-1b", schemes[1], SITES, evidence=study)
     assert found.loss_gap == pytest.approx(study.table.val_loss[1] / study.table.val_loss[0] - 1)
     assert "small-scale measurement" in found.loss_gap_source
-    for other in ("random:fraction=1/64", "striding:fraction=1/8"):
+    assert sim.predict("olmo-1b", schemes[2], SITES, evidence=study).loss_gap is not None
+    others = ["random:fraction=1/64", "striding:fraction=1/8", "random:fraction=1/8,delay=1"]
+    for other in [*others, "full:update=muon(nesterov=false)"]:
         assert sim.predict("olmo-1b", other, SITES, evidence=study).loss_gap is None
-    assert sim.plan("olmo-1b", SITES, schemes[1:], evidence=study).loss_gap[0] == found.loss_gap
+    assert sim.plan("olmo-1b", SITES, schemes[1:2], evidence=study).loss_gap[0] == found.loss_gap
     with pytest.raises(ValueError, match="evidence must be a Study"):
         sim.predict("olmo-1b", "demo", SITES, evidence=str(tmp_path))

@@ -50,6 +50,33 @@ def test_sending_takes_compute_only_from_what_it_overlaps():
         assert predict(waits_anyway, busy).step_seconds == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("compute", [1, 10])
+@pytest.mark.parametrize("scheme", ["full:delay=1", "random:fraction=1,delay=1"])
+def test_a_late_mean_hides_behind_the_passes_and_not_behind_the_optimizer(scheme, compute):
+    times = {"compute_seconds": compute, "optimizer_seconds": 0.5}
+    step = 0.5 + max(compute, 4 * TENSOR_SECONDS)
+    found = sim.predict(SHAPES, scheme, CLUSTER, **times)
+    assert (found.step_seconds, found.peak_step_seconds) == pytest.approx((step, step), rel=1e-3)
+    played = Clock(SHAPES, scheme, CLUSTER, **times).seconds(range(3))
+    assert played == pytest.approx([compute + 0.5, step, step], rel=1e-3)
+
+
+def test_a_late_means_second_collective_is_not_hidden():
+    cluster = CLUSTER.replace(bandwidth="100 kB/s")
+    prompt, late = (predict(f"powersgd:delay={delay}", cluster) for delay in (0, 1))
+    assert late.comm_seconds == pytest.approx(prompt.comm_seconds)
+    assert late.step_seconds == pytest.approx(1 + prompt.comm_seconds / 2)
+
+
+def test_the_timeline_waits_for_a_late_mean_before_the_optimizer():
+    times = {"compute_seconds": 1, "optimizer_seconds": 0.5}
+    spans = sim.timeline(SHAPES, "full:delay=1", CLUSTER, steps=2, **times).spans
+    node, link = spans.query("lane != 'link' and step == 1"), spans.query("lane == 'link'")
+    assert node.activity.tolist() == ["compute", "waiting", "optimizer"]
+    assert node.start_seconds.iloc[0] == pytest.approx(link.start_seconds.iloc[0])
+    assert node.start_seconds.iloc[2] == pytest.approx(link.end_seconds.iloc[0])
+
+
 def test_no_delay_outruns_a_full_link():
     found = predict("diloco:period=4,fragments=4,delay=3", CLUSTER.replace(bandwidth="100 kB/s"))
     assert found.step_seconds == pytest.approx(found.comm_seconds)

@@ -4,6 +4,7 @@ import math
 import shlex
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import detonation as dt
@@ -33,8 +34,12 @@ FAMILIES: dict[str, Sequence[float]] = {
     "diloco:wire=int4,fragments=8,delay=1,mix=0.5": PERIODS,
     "sparseloco": COUNTS,
     "muloco:wire=int4": PERIODS,
+    "sparsemuloco": COUNTS,
     "gossip:wire=bf16": PERIODS,
     "desloc:wire=bf16": PERIODS,
+    "full:wire=bf16,delay=1": (),
+    "demo:wire=bf16,delay=1": COUNTS,
+    "random:wire=bf16,delay=1": FRACTIONS,
 }
 NEARLY = 0.95
 PROXY_NODES, PROXY_ROUNDS, LONGEST_PROXY_PERIOD = 16, 15, 200
@@ -63,6 +68,17 @@ def mildest(family: str, utilisation: Callable[[dt.Scheme], float], target: floa
     return settings[first]
 
 
+def is_late_in_vain(
+    scheme: dt.Scheme, utilisation: Callable[[dt.Scheme], float], target: float
+) -> bool:
+    """A late update may cost loss, so it must reach a target that is missed without it, or else
+    come clearly nearer."""
+    if not isinstance(scheme, dt.Averager) or not scheme.delay:
+        return False
+    late, prompt = utilisation(scheme), utilisation(replace(scheme, delay=0))
+    return prompt >= (target if late >= target else NEARLY * late)
+
+
 def choose(candidates: Sequence[Candidate], target: float) -> tuple[Candidate, str] | None:
     """With the reason. Loss decides among those that are fast enough, as far as it is known."""
     usable = [c for c in candidates if c.found.fits and not (c.gap and math.isinf(c.gap.expected))]
@@ -81,7 +97,11 @@ def choose(candidates: Sequence[Candidate], target: float) -> tuple[Candidate, s
         why = "none has a smaller known loss gap"
     else:
         best, why = max(fast, key=lambda own: own.found.payload_bytes), "it compresses least"
-        periods = {own.scheme.period: own for own in fast if type(own.scheme) is dt.DiLoCo}
+        periods = {
+            own.scheme.period: own
+            for own in fast
+            if type(own.scheme) is dt.DiLoCo and own.scheme.compress is None
+        }
         if periods and type(best.scheme) is not dt.Full:
             best, why = (
                 periods[min(periods)],

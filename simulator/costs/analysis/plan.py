@@ -16,6 +16,7 @@ from simulator.costs.analysis.advice import (
     Candidate,
     built_in,
     choose,
+    is_late_in_vain,
     is_quick_to_study,
     launch_lines,
     mildest,
@@ -37,14 +38,18 @@ from simulator.labels import spelt_out
 # Every family, at its defaults and at the lighter and heavier settings of its kind.
 CANDIDATES = (
     BASELINE,
+    "full:wire=bf16,delay=1",
     "full:wire=int4",
     "demo:topk=128,wire=bf16",
     "demo:wire=bf16",
+    "demo:wire=bf16,delay=1",
     "demo:topk=8,wire=sign",
     "random:wire=bf16",
+    "random:wire=bf16,delay=1",
     "random:fraction=1/32,wire=sign",
     "striding:wire=bf16",
     "powersgd",
+    "pair:wire=bf16",
     "diloco:period=30,wire=bf16",
     "diloco:wire=bf16",
     "diloco:wire=bf16,fragments=8,delay=5,mix=0.5",
@@ -52,6 +57,7 @@ CANDIDATES = (
     "diloco:period=30,wire=bf16,eager=true",
     "sparseloco",
     "muloco:wire=int4",
+    "sparsemuloco",
     "gossip:wire=bf16",
     "desloc:wire=bf16",
     "desloc:period=256,wire=bf16",
@@ -121,13 +127,15 @@ def plan(
         found = predict(job.architecture, scheme, cluster, evidence=evidence, **options)
         return Candidate(scheme, found, loss_gap(scheme, job.architecture, job.replicas, evidence))
 
+    def busy_share(scheme: dt.Scheme) -> float:
+        return candidate(scheme).found.utilisation
+
     baseline, alone = (candidate(dt.parse_scheme(text)).found for text in (BASELINE, "nosync"))
     # No scheme mends what is lost inside a replica, and sending ever less in vain costs loss.
     aim = target if alone.utilisation >= target else target * alone.utilisation
     if schemes is None and not flag("ranking", ranking):
-        shortlist = [
-            mildest(own, lambda s: candidate(s).found.utilisation, aim) for own in FAMILIES
-        ]
+        settings = [mildest(family, busy_share, aim) for family in FAMILIES]
+        shortlist = [one for one in settings if not is_late_in_vain(one, busy_share, aim)]
     rows = [
         _row(candidate(scheme), baseline)
         | {"needed_bandwidth_mbps": 8e-6 * _needed_bandwidth(job, scheme, cluster, target)}

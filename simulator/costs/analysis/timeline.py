@@ -39,6 +39,7 @@ _COLOURS = {
     "optimizer": "#B8A8D0",
     "waiting": "#DDDDDD",
 }
+_ACTIVITIES = ("compute", "sharding", "waiting", "optimizer", "waiting")  # In a step's order.
 
 
 class Span(NamedTuple):
@@ -172,10 +173,10 @@ def _spans(clock: Clock, steps: int) -> Iterator[Span]:
     starts = np.zeros(len(lanes))
     for played in islice(clock.played(each_node=not alike), steps):
         for node, lane in enumerate(lanes):
-            start, worked = starts[node], played.worked[node]
-            edges = [*np.interp(parts[:-1], (0, parts[-1]), (start, worked)), worked]
-            edges.append(played.finished[node])
-            for activity, begin, end in zip(_COLOURS, edges, edges[1:], strict=False):
+            start, stalled, worked = starts[node], played.stalled[node], played.worked[node]
+            passes = np.interp(parts[:-1], (0, parts[-1]), (start, worked - stalled))
+            edges = [*passes, passes[-1] + stalled, worked, played.finished[node]]
+            for activity, begin, end in zip(_ACTIVITIES, edges, edges[1:], strict=False):
                 yield Span(lane, activity, played.step, begin, end)
         for transfer, begin, end in played.sent:
             yield Span("link", f"sending {transfer.name}", played.step, float(begin), float(end))

@@ -54,9 +54,9 @@ def loss_gap(
 
 
 def is_synchronised(scheme: dt.Scheme) -> bool:
-    return (
-        type(scheme) is dt.Full and type(scheme.update) is dt.AdamW and scheme.wire in EXACT_WIRES
-    )
+    if type(scheme) is not dt.Full or scheme.delay:
+        return False
+    return type(scheme.update) is dt.AdamW and scheme.wire in EXACT_WIRES
 
 
 def compression(scheme: dt.Scheme, model: Architecture) -> float:
@@ -124,14 +124,13 @@ def _measured(scheme: dt.Scheme, model: Architecture, study: Evidence) -> LossGa
     return None
 
 
-def _kind(scheme: dt.Scheme) -> object:
+def _kind(part: dt.Scheme | dt.Rule) -> object:
     """The method, without the numbers that a study tunes or that set its compression."""
 
     def plain(value: object) -> object:
-        if isinstance(value, dt.Scheme):
+        if isinstance(value, dt.Scheme | dt.Rule):
             return _kind(value)
-        if isinstance(value, dt.Rule):
-            return type(value)
         return value if isinstance(value, str | bool | dt.Wire) else None
 
-    return type(scheme), [plain(getattr(scheme, field.name)) for field in fields(scheme)]
+    is_late = bool(getattr(part, "delay", 0))
+    return type(part), is_late, [plain(getattr(part, field.name)) for field in fields(part)]

@@ -27,6 +27,7 @@ class Transfer(NamedTuple):
     seconds: Numbers
     exposed_seconds: Numbers  # less what encoding and decoding other buckets overlaps
     host_seconds: Numbers  # of the node's compute, which sending takes for itself
+    resumes: bool  # whether it is a later collective of a delayed exchange
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ def price_step(job: Job, plan: Plan, network: Network) -> StepCost:
     sharding, exposed = fsdp_cost(job, network)
     every_step = sum(stage.elements for stage in plan.stages if stage.timing.period == 1)
     transfers = []
-    for stage in (leg for whole in plan.stages for leg in whole.legs):
+    legs = [(leg, whole.timing.first) for whole in plan.stages for leg in whole.legs]
+    for stage, first in legs:
         gathers = _stage_cost(stage, "shard", job, network, shape)
         sharding = sharding.plus(gathers, 1 / stage.timing.period)
         if job.optimizer_seconds is None or job.shard_group.nodes > 1:
@@ -73,6 +75,7 @@ def price_step(job: Job, plan: Plan, network: Network) -> StepCost:
                 seconds=sent.seconds,
                 exposed_seconds=sent.seconds - hidden,
                 host_seconds=host,
+                resumes=stage.timing.first > first,
             )
         )
     return StepCost(

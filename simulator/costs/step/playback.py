@@ -48,7 +48,8 @@ class Played(NamedTuple):
     """Times since the start. Those of nodes have one row for each; other axes are clusters."""
 
     step: int
-    worked: np.ndarray  # when each node had done its own work
+    stalled: np.ndarray  # how long each node's optimizer had to wait for a delayed exchange
+    worked: np.ndarray  # when the node had done its own work
     finished: np.ndarray  # when it had also received what it was waiting for
     sent: list[tuple[Transfer, Numbers, Numbers]]  # the transfers begun, with start and end
 
@@ -57,19 +58,36 @@ def play(cost: StepCost, pace: Pace, steps: Iterable[int]) -> Iterator[Played]:
     """Visit `steps`, which rise from 0 and leave out only steps where nothing starts or lands."""
     generator = pace.generator()
     work = np.broadcast_to(cost.work_seconds, cost.shape)
+    optimizing = np.multiply.outer(
+        pace.slowness, np.broadcast_to(cost.optimizer_seconds, cost.shape)
+    )
+    link = _Link()
     finished: Numbers = 0.0
-    link_free: Numbers = 0.0
-    landings: dict[int, Numbers] = {}
     previous = -1
     for step in steps:
         worked = finished + np.multiply.outer(pace.work(step - previous, generator), work)
-        ready, sent = worked.max(axis=0), []
-        for transfer in cost.transfers:
-            if transfer.timing.due(step):
-                link_free = np.maximum(ready, link_free) + transfer.exposed_seconds
-                landings[step + transfer.timing.delay] = link_free
-                sent.append((transfer, link_free - transfer.seconds, link_free))
-                if transfer.timing.delay:
-                    worked = worked + transfer.host_seconds
-        finished, previous = np.maximum(worked, landings.pop(step, 0.0)), step
-        yield Played(step, worked, finished, sent)
+        due = [transfer for transfer in cost.transfers if transfer.timing.due(step)]
+        # The optimizer begins by waiting for the delayed exchanges that are due.
+        passed = worked - optimizing
+        sent = [link.send(t, step, passed.max(axis=0)) for t in due if t.resumes]
+        stalled = np.maximum(link.landings.pop(step, 0.0) - passed, 0)
+        worked = worked + stalled
+        sent += [link.send(t, step, worked.max(axis=0)) for t in due if not t.resumes]
+        worked = worked + sum(t.host_seconds for t in due if t.timing.delay)
+        finished, previous = np.maximum(worked, link.landings.pop(step, 0.0)), step
+        yield Played(step, stalled, worked, finished, sent)
+
+
+class _Link:
+    """The link carries one transfer at a time, in the order in which they are sent."""
+
+    def __init__(self) -> None:
+        self.free: Numbers = 0.0
+        self.landings: dict[int, Numbers] = {}  # When all has arrived that a step needs.
+
+    def send(
+        self, transfer: Transfer, step: int, ready: Numbers
+    ) -> tuple[Transfer, Numbers, Numbers]:
+        self.free = np.maximum(ready, self.free) + transfer.exposed_seconds
+        self.landings[step + transfer.timing.delay] = self.free
+        return transfer, self.free - transfer.seconds, self.free
