@@ -48,7 +48,7 @@ class Promises:
 
 def promises_of(setup: Setup, i: int) -> Promises:
     """A scheme that the specification does not have is taken to keep its replicas equal."""
-    scheme = setup.tensors[i].scheme
+    scheme: Any = setup.tensors[i].scheme
     shared = ("x", "update.", *PowerSGD.per_shard, *["pending"] * _is_late(scheme))
     usual = Promises(
         agreed=lambda name, steps: name.startswith(shared),
