@@ -8,7 +8,7 @@ import numpy as np
 from reference import oracle
 from reference.conformance.adapter import Adapter, offers, place, resized, with_lrs
 from reference.conformance.cases import Case
-from reference.conformance.rounding import SLACK, Coefficients, Interval, Undecided, Unsupported
+from reference.conformance.rounding import SLACK, Coefficients, Interval, Undecided, Unsupported, caveats
 from reference.conformance.rounding.interval import lift
 from reference.conformance.run import ConformanceError, NotApplicable, Run, Tally
 from reference.members import Origins, Turn, due_step, exchanged, stayers_of, with_newcomers
@@ -23,14 +23,14 @@ Bounds = dict[int, dict[str, Interval]]  # By the tensor's number.
 
 def is_specified(setup: Setup) -> bool:
     """Whether the oracle knows every part of every scheme, or has been given its twin."""
+    return not any(_without_twins(tensor.scheme) for tensor in setup.tensors)
 
-    def is_known(part: Any) -> bool:
-        options = (getattr(part, field.name) for field in fields(part))
-        return all(
-            isinstance(o, Rule | Wire | Scheme) and is_known(o) for o in options if is_dataclass(o)
-        )
 
-    return all(isinstance(t.scheme, Scheme) and is_known(t.scheme) for t in setup.tensors)
+def _without_twins(part: Any) -> list[str]:
+    if not isinstance(part, Rule | Wire | Scheme):
+        return [type(part).__name__]
+    options = (getattr(part, field.name) for field in fields(part))
+    return [name for option in options if is_dataclass(option) for name in _without_twins(option)]
 
 
 def step_bounds(
@@ -56,6 +56,11 @@ def step_bounds(
 def allowed(bound: Interval) -> Interval:
     """With room for the rounding of a state as it is reported."""
     return bound.widened(SLACK * bound.magnitude)
+
+
+def _holds(bound: Interval, seen: Interval) -> bool:
+    room = allowed(bound)
+    return bool(((room.lo <= seen.lo) & (seen.hi <= room.hi)).all())
 
 
 class Comparison:
@@ -87,7 +92,7 @@ class Comparison:
             if due := due_step(setup, i, t):
                 self.turns[i] = Turn(setup, t, due, before[i], gradients)
             try:
-                bounds[i] = step_bounds(setup, t, i, gradients, before[i], after[i])
+                bounds[i] = self._bounds(setup, t, i, gradients, before[i], after[i])
             except Undecided:
                 self.is_whole = False
             except Unsupported as error:
@@ -99,7 +104,7 @@ class Comparison:
     def finish(self) -> None:
         """An example does not count as passed if any step of any tensor could not be judged."""
         if not self.is_whole:
-            raise NotApplicable("at some step, rounding could send the oracle down two paths")
+            raise NotApplicable("at some step, a tie or rounding could send the oracle down two paths")
 
     def resize(self, change: int) -> None:
         """Those who stay keep what they hold, and a newcomer starts from their mean."""
@@ -127,7 +132,7 @@ class Comparison:
                 setup, t, _, then, gradients = turns[i].among(stayers)
                 now = {name: values[places] for name, values in after[i].items()}
                 try:
-                    again = step_bounds(setup, t, i, gradients, then, now)
+                    again = self._bounds(setup, t, i, gradients, then, now)
                 except Undecided:
                     self.is_whole = False
                     continue
@@ -135,6 +140,23 @@ class Comparison:
             expected = with_newcomers(kept, origins)
             bounds[i] = Coefficients(self.setup, i, expected, after[i]).end(expected)
         self._expect(bounds)
+
+    def _bounds(
+        self,
+        setup: Setup,
+        t: int,
+        i: int,
+        gradients: oracle.Gradients,
+        before: dict[str, Interval],
+        after: dict[str, Interval],
+    ) -> dict[str, Interval]:
+        with caveats.collecting() as noted:
+            bounds = step_bounds(setup, t, i, gradients, before, after)
+        self.tally.approximated |= noted.approximated
+        # A guess at a near tie can confirm a step, but the implementation may have gone another way.
+        if noted.guessed and not all(_holds(bounds[name], after[name]) for name in bounds):
+            raise Undecided
+        return bounds
 
     def _begin(self) -> None:
         self.turns: dict[int, Turn] = {}
@@ -187,9 +209,8 @@ class Comparison:
     def _expect(self, bounds: Bounds) -> None:
         for i, own in bounds.items():
             for name in sorted(own, key=lambda name: name == "x"):  # Causes before their effect.
-                room, seen = allowed(own[name]), self.seen[i][name]
-                if not ((room.lo <= seen.lo) & (seen.hi <= room.hi)).all():
-                    self._blame(i, name, room)
+                if not _holds(own[name], self.seen[i][name]):
+                    self._blame(i, name, allowed(own[name]))
 
     def _blame(self, i: int, name: str, room: Interval) -> None:
         for rank in range(self.setup.ranks):
@@ -219,8 +240,9 @@ def exactly(state: dict[str, Any]) -> dict[str, Interval]:
 
 def matches_oracle(adapter: Adapter, case: Case, tally: Tally) -> None:
     """Weights, state and counted bytes are the oracle's, at every step."""
-    if not is_specified(case.setup):
-        raise NotApplicable("the scheme has a part that is not specified and has no twin")
+    for tensor in case.setup.tensors:
+        for name in _without_twins(tensor.scheme):
+            raise NotApplicable(f"{name} has no twin; write one, and pass twins={{{name}: ...}}")
     comparison = Comparison(Run(adapter, case), tally)
     for _ in range(case.steps):
         comparison.step()

@@ -8,6 +8,7 @@ from typing import Any
 from reference.conformance.adapter import Adapter
 from reference.conformance.checks import CHECKS, Result, choose, search
 from reference.conformance.real_sizes import EXAMPLES, takes_any_mesh
+from reference.conformance.rounding import tolerance
 from reference.conformance.strategies import FAULTS
 
 
@@ -45,6 +46,11 @@ class Report:
     def excused(self) -> int:
         return sum(result.tally.excused for result in self._all())
 
+    @property
+    def approximated(self) -> list[str]:
+        """These functions of the twins were held to a tolerance, and not followed on intervals."""
+        return sorted({name for result in self._all() for name in result.tally.approximated})
+
     def _all(self) -> list[Result]:
         return [result for row in self.results.values() for result in row.values()]
 
@@ -56,6 +62,9 @@ class Report:
         if self.compared:
             share = self.excused / self.compared
             summary += f" Of {self.compared:,} elements compared, rounding excused {share:.2%}."
+        if self.approximated:
+            names = ", ".join(self.approximated)
+            summary += f"\nIntervals cannot follow {names}: compared {tolerance.STATEMENT}."
         notes = [f"  {note}" for note in (*self._reasons(), *self.limits)]
         return "\n".join([*lines, summary, *["Left out:"] * bool(notes), *notes])
 

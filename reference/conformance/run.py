@@ -1,7 +1,7 @@
 """An implementation running one case, and the words in which it fails."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -26,10 +26,12 @@ class NotApplicable(Exception):
 
 @dataclass
 class Tally:
-    """How many elements were held against the oracle, and how many were excused."""
+    """How many elements were held against the oracle, how many were excused, and which of a
+    twin's functions were held to a tolerance."""
 
     compared: int = 0
     excused: int = 0
+    approximated: set[str] = field(default_factory=set)
 
 
 class Run:

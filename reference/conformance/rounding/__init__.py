@@ -18,9 +18,11 @@ u = 2⁻²⁴, this is what each operation is allowed:
   values. After five iterations on 7 x 14 this is about 2e-3, so cases also take one and two.
 - Top-k near a tie: the new momentum shows which coefficients were sent. That choice must be
   consistent with the intervals, and the oracle then follows it.
+- A twin's own ranking: see `ranking`. Any other function that a twin calls: see `tolerance`.
 """
 
-from reference.conformance.rounding import operations  # noqa: F401  It teaches intervals NumPy.
+# These teach intervals NumPy.
+from reference.conformance.rounding import operations, ranking, tolerance  # noqa: F401
 from reference.conformance.rounding.bounds import transform_error
 from reference.conformance.rounding.coefficients import Coefficients
 from reference.conformance.rounding.interval import SLACK, Interval, Undecided, Unsupported

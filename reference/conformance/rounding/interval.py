@@ -15,9 +15,9 @@ UNIT = 2.0**-24  # The relative error of one float32 rounding.
 SLACK = 4 * UNIT
 UNDERFLOW = 2.0**-126
 
-# NumPy's operations in their forms for intervals. `operations` fills these in.
+# NumPy's operations in their forms for intervals. The other modules here fill these in.
 UFUNCS: dict[np.ufunc, Callable[..., Any]] = {}
-FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # Under None is the form for all the others.
 NEVER_FALLING: set[Any] = set()  # Exact, and no result falls when an input rises.
 
 
@@ -89,6 +89,10 @@ class Interval(NDArrayOperatorsMixin):
     def T(self) -> Interval:
         return self.map(np.transpose)
 
+    @property
+    def mT(self) -> Interval:
+        return self.map(np.matrix_transpose)
+
     def __len__(self) -> int:
         return len(self.lo)
 
@@ -102,13 +106,21 @@ class Interval(NDArrayOperatorsMixin):
         return bool(self.lo)
 
     def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise Unsupported("it makes a plain array of them; use np.stack, np.where or np.zeros_like")
+        raise Unsupported(
+            "it makes a plain array of them, as SciPy or a mask in brackets does;"
+            " use NumPy's functions, such as np.stack, np.where and np.zeros_like"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise Unsupported("it makes a plain number of one; leave it as an array")
 
     def __getattr__(self, name: str) -> Any:
         """Other methods are the functions of the same name."""
         if name.startswith("_"):
             raise AttributeError(name)
-        return partial(self._apply, getattr(np, {"flatten": "ravel"}.get(name, name), name), self)
+        if not (function := getattr(np, {"flatten": "ravel"}.get(name, name), None)):
+            raise Unsupported(f"it uses .{name}, for which NumPy has no function of that name")
+        return partial(self._apply, function, self)
 
     def __iter__(self) -> Iterator[Interval]:
         return map(Interval, self.lo, self.hi)
@@ -127,8 +139,11 @@ class Interval(NDArrayOperatorsMixin):
         return self.map(lambda end: end.astype(dtype).astype(np.float64))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if "out" in options or method == "at":
+            raise Unsupported(f"it uses np.{ufunc.__name__} in place; write a = a + b, not a += b")
         if method != "__call__" or options or ufunc not in UFUNCS:
-            raise _unsupported(f"np.{ufunc.__name__}{' in place' * ('out' in options)}")
+            function = ufunc if method == "__call__" else getattr(ufunc, method)
+            return FUNCTIONS[None](function, *inputs, **options)
         return UFUNCS[ufunc](*map(lift, inputs))
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
@@ -143,13 +158,7 @@ class Interval(NDArrayOperatorsMixin):
         if function in (np.stack, np.concatenate):
             los, his = zip(*((part.lo, part.hi) for part in map(lift, first)), strict=True)
             return Interval(function(los, *rest, **options), function(his, *rest, **options))
-        raise _unsupported(getattr(function, "__name__", function))
-
-
-def _unsupported(what: str) -> Unsupported:
-    functions = (*UFUNCS, *FUNCTIONS, *NEVER_FALLING, np.stack, np.concatenate)
-    names = ", ".join(sorted(function.__name__ for function in functions))
-    return Unsupported(f"it uses {what}; choose from {names}")
+        return FUNCTIONS[None](function, first, *rest, **options)
 
 
 def lift(value: Any) -> Interval:

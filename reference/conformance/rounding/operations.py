@@ -102,10 +102,6 @@ def _mean(a: Interval, axis: Any = None, keepdims: bool = False) -> Interval:
     return _divide(total, lift(a.size // max(total.size, 1)))
 
 
-def _norm(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
-    return np.sqrt(np.square(a).sum(axis, keepdims))
-
-
 def _rising(function: Any, least: float = -np.inf) -> Callable[[Interval], Interval]:
     return lambda a: rounded(function(np.maximum(a.lo, least)), function(np.maximum(a.hi, least)))
 
@@ -183,8 +179,10 @@ FUNCTIONS |= {
     np.sum: _sum,
     np.mean: _mean,
     np.clip: _clip,
-    np.linalg.norm: _norm,
+    np.empty_like: np.zeros_like,
 }
 NEVER_FALLING |= {np.max, np.min, np.sort, np.round, np.zeros_like, np.ones_like, np.copy, np.pad}
 NEVER_FALLING |= {np.reshape, np.ravel, np.swapaxes, np.transpose, np.broadcast_to, np.take}
 NEVER_FALLING |= {np.expand_dims, np.squeeze, np.repeat, np.tile, np.roll, np.flip}
+NEVER_FALLING |= {np.moveaxis, np.matrix_transpose, np.diagonal, np.diag, np.tril, np.triu}
+NEVER_FALLING |= {np.full_like, np.atleast_1d, np.atleast_2d}
