@@ -48,6 +48,30 @@ class Knob(NamedTuple):
     turn: Callable[[Any], "Scheme"] | None = None
 
 
+class Feedback(NamedTuple):
+    """A scheme declares with this how it keeps what it has not sent, and the kit holds it to that.
+
+        state = beta * state + gradient - alpha * sent
+
+    This must hold at every step, in the mean over the replicas, when they have the same gradient.
+
+    Args:
+        state: The name of the state that holds what was left over, in the shard's shape.
+        beta, alpha: The decay of that state, and the share of what was sent that leaves it.
+        sent: The name of a state that holds the mean which this step sent, as a delayed scheme has.
+            Without one, the kit sets every option that is a rule to plain SGD, and reads what was
+            sent from the weights' step. An `Averager` never needs it.
+
+    >>> Feedback("momentum", beta=0.999, sent="pending").alpha
+    1.0
+    """
+
+    state: str
+    beta: float = 1.0
+    alpha: float = 1.0
+    sent: str | None = None
+
+
 _USUAL_KNOBS = (
     Knob("fraction", 1e-9, 1.0),
     Knob("topk", 1, LARGEST_SETTING),
@@ -68,6 +92,7 @@ class Scheme(Options, ABC):
     - `weights_are`: "equal" on all replicas after every step, "close", or each replica's "own".
     - `for_tensors`: another scheme for some tensors, by their names or kinds.
     - `knob`, `tunable`, `default_lr`: what `at_budget` turns, and where a study searches.
+    - `conserves`, `shard_invariant`: promises that the conformance kit then checks.
 
     >>> from detonation import Collective
     >>> @dataclass(frozen=True, kw_only=True)
@@ -86,6 +111,9 @@ class Scheme(Options, ABC):
     weights_are: ClassVar[Likeness] = "close"
     """Whether the replicas' weights are "equal" after every step, bit for bit; stay "close", so
     that a tensor takes their mean when it is frozen; or are each replica's "own"."""
+
+    shard_invariant: ClassVar[bool] = False
+    """Whether the weights come out the same, but for rounding, on any number of shards."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -124,6 +152,11 @@ class Scheme(Options, ABC):
         The schemes that it returns must return themselves.
         """
         return [self] * len(tensors), ""
+
+    @property
+    def conserves(self) -> Feedback | None:
+        """The scheme's error feedback, if it promises that what it does not send is kept."""
+        return None
 
     @property
     def knob(self) -> Knob | None:

@@ -71,6 +71,10 @@ class Adapter(ABC):
         """Optional: whether to run a generated setup, for limits the attributes cannot state."""
         return True
 
+    def for_tensors(self, setup: Setup) -> Setup:
+        """Optional: the setup once its schemes have handed any tensors over to other schemes."""
+        return setup
+
     def promises(self, setup: Setup, i: int) -> Promises:
         """What the laws may expect of tensor i. Only a scheme of the adapter's own needs this."""
         return promises_of(setup, i)
@@ -109,7 +113,12 @@ class Adapter(ABC):
 
 
 def all_promises(adapter: Adapter, setup: Setup) -> list[Promises]:
+    setup = adapter.for_tensors(setup)
     return [adapter.promises(setup, i) for i in range(len(setup.tensors))]
+
+
+def takes_any_mesh(adapter: Adapter) -> bool:
+    return adapter.meshes is strategies.MESHES
 
 
 def offers(adapter: Adapter, method: str) -> bool:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import hypothesis
@@ -13,9 +14,10 @@ from hypothesis.errors import Flaky, Unsatisfiable
 from hypothesis.stateful import run_state_machine_as_test
 
 from reference.conformance import laws, real_sizes, strategies
-from reference.conformance.adapter import Adapter, all_promises
+from reference.conformance.adapter import Adapter, all_promises, takes_any_mesh
 from reference.conformance.cases import Case
 from reference.conformance.comparison import matches_oracle
+from reference.conformance.invariance import ignores_shards
 from reference.conformance.machine import follows_history, machine
 from reference.conformance.run import ConformanceError, NotApplicable, Tally
 from reference.conformance.sampling import holds_where_sampled
@@ -31,6 +33,7 @@ CHECKS: dict[str, Callable[[Adapter, Case, Tally], None]] = {
     "reload": laws.survives_reload,
     "reach": laws.reaches_every_coordinate,
     "zero": laws.zero_in_zero_out,
+    "shards": ignores_shards,
     "machine": follows_history,
     **dict.fromkeys(real_sizes.EXAMPLES, holds_where_sampled),
 }
@@ -75,6 +78,11 @@ class Result:
         )
 
 
+def _hold(adapter: Adapter, check: str, case: Case, tally: Tally) -> None:
+    # Schemes choose their tensors only now, since shrinking changes the shapes.
+    CHECKS[check](adapter, replace(case, setup=adapter.for_tensors(case.setup)), tally)
+
+
 class _Search:
     """Runs examples, and remembers the last one that failed: the most shrunk."""
 
@@ -83,8 +91,8 @@ class _Search:
         self.deadline = math.inf
 
     def run(self, case: Case) -> None:
-        law = CHECKS[self.result.check]
-        self.attempt(case, lambda: law(self.adapter, case, self.result.tally), completes=True)
+        work = partial(_hold, self.adapter, self.result.check, case, self.result.tally)
+        self.attempt(case, work, completes=True)
 
     def run_and_shrink(self, case: Case) -> None:
         """For a case that Hypothesis did not generate."""
@@ -96,7 +104,7 @@ class _Search:
         adapter, setup = self.adapter, case.setup
         sizes = itertools.accumulate((step.resize for step in case.pattern), initial=setup.replicas)
         meshes = {(replicas, setup.shards) for replicas in sizes}
-        fits = real_sizes.takes_any_mesh(adapter) or meshes <= set(map(tuple, adapter.meshes))
+        fits = takes_any_mesh(adapter) or meshes <= set(map(tuple, adapter.meshes))
         return fits and adapter.supports(setup)
 
     def _fails(self, case: Case) -> bool:
@@ -180,8 +188,7 @@ def search(
 
 def _generate(searching: _Search, schemes: Any, examples: int, seed: int) -> None:
     adapter, result = searching.adapter, searching.result
-    several = [mesh for mesh in adapter.meshes if mesh[0] > 1]
-    meshes = several if several and result.check in ("agree", "bytes") else adapter.meshes
+    meshes = _telling_meshes(adapter.meshes, result.check) or adapter.meshes
     setups = strategies.setups(schemes, meshes).filter(adapter.supports)
     if result.check == "machine":
         training = machine(adapter, setups, result.tally, searching.attempt)
@@ -203,6 +210,12 @@ def _generate(searching: _Search, schemes: Any, examples: int, seed: int) -> Non
     ordinary = _ordinary(adapter, tried[-1], meshes)
     if examples > 1 and adapter.supports(ordinary.setup):
         searching.run_and_shrink(ordinary)
+
+
+def _telling_meshes(meshes: Sequence[strategies.Mesh], check: str) -> Sequence[strategies.Mesh]:
+    if check == "shards":
+        return [(R, S) for R, S in meshes if S > 1 and (R, 1) in map(tuple, meshes)]
+    return [mesh for mesh in meshes if mesh[0] > 1] if check in ("agree", "bytes") else meshes
 
 
 def _ordinary(adapter: Adapter, case: Case, meshes: Sequence[strategies.Mesh]) -> Case:
@@ -253,7 +266,7 @@ def replay(adapter: Adapter, name: str, case: Case) -> Tally:
     """
     tally = Tally()
     try:
-        CHECKS[choose("check", name, CHECKS)](adapter, case, tally)
+        _hold(adapter, choose("check", name, CHECKS), case, tally)
     except NotApplicable as reason:
         raise ValueError(f"the check {name!r} does not apply: {reason}") from None
     return tally

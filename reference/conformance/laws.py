@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from reference.conformance.adapter import Adapter, all_promises, offers
+from reference.conformance.adapter import Adapter, Shards, all_promises, offers
 from reference.conformance.cases import Case, Step
+from reference.conformance.promises import Ledger
 from reference.conformance.rounding import transform_error
 from reference.conformance.run import ConformanceError, NotApplicable, Run, Tally
 from reference.options import Setup
 from reference.payload import has_closed_form, mean_payload_bytes
+from reference.wire import Array
 
 # Random at 1/16 misses one of 400 elements for this long about once in 10¹¹ runs.
 PATIENCE = 500
@@ -33,49 +35,65 @@ def _with_schemes(adapter: Adapter, case: Case, schemes: Sequence[Any], **rates:
     )
     setup = replace(case.setup, tensors=new)
     same_schemes = [t.scheme for t in new] == [t.scheme for t in old]
-    if not (same_schemes or adapter.takes_any_options) or not adapter.supports(setup):
-        raise NotApplicable("it needs options that the adapter rules out")
+    if not (same_schemes or adapter.takes_any_options):
+        raise NotApplicable("it changes the scheme's options; allow that with takes_any_options")
+    if not adapter.supports(setup):
+        raise NotApplicable("supports() refuses the options, rate or weight decay that it needs")
     return setup
 
 
 def conserves_momentum(adapter: Adapter, case: Case, tally: Tally) -> None:
-    """Nothing is lost: what is held, plus alpha times what was applied, is what came in.
+    """Nothing is lost: what is held, plus alpha times what was sent, is what came in.
 
     When all ranks have the same gradient, plain SGD at rate 1 moves by what each selected.
     """
-    ledgers: list[Any] = [own.ledger for own in all_promises(adapter, case.setup)]
-    if None in ledgers:
-        raise NotApplicable("the scheme has no momentum or wire error that it sends part of")
-    setup = _with_schemes(adapter, case, [ledger.scheme for ledger in ledgers], lr=1.0)
+    ledgers = [promised.ledger for promised in all_promises(adapter, case.setup)]
+    if not any(ledgers):
+        raise NotApplicable(
+            "the scheme promises no error feedback;"
+            " a scheme of yours opts in with conserves = dt.Feedback(...)"
+        )
+    pairs = zip(ledgers, case.setup.tensors, strict=True)
+    schemes = [(ledger or tensor).scheme for ledger, tensor in pairs]
+    setup = _with_schemes(adapter, case, schemes, lr=1.0)
     pattern = tuple(Step(step.values, step.exponent, "same") for step in case.pattern)
     run = Run(adapter, replace(case, setup=setup, pattern=pattern, start="zeros"))
 
-    before = run.state
+    before, is_checked = run.state, False
     for _ in range(case.steps):
         gradients: Any = run.step()
-        due = {}
-        for rank, i in run.shards():
-            old, new = before[rank][i], run.state[rank][i]
-            g = np.atleast_1d(gradients[rank][i])
-            g = g[setup.tensors[i].rows(setup.shards)[rank % setup.shards]]
-            if g.size:
-                _, name, beta, alpha, _ = ledgers[i]
-                m = beta * old.get(name, 0.0) + g
-                q = (old["x"] - new["x"]).reshape(g.shape)
-                size = sum(float(np.linalg.norm(v)) for v in (m, g, old["x"]))
-                # A transform there and back, a mean, and a conversion of the state.
-                due[rank, i] = m - alpha * q, 4 * transform_error(setup.replicas, g.size) * size
-        for (rank, i), (kept, error) in due.items():
-            name, peers = ledgers[i].state, range(rank % setup.shards, setup.ranks, setup.shards)
-            if ledgers[
-                i
-            ].pooled:  # What one replica holds too much, the others must hold too little.
-                others = [
-                    run.state[peer][i][name] - due[peer, i][0] for peer in peers if peer != rank
-                ]
-                kept, error = kept - sum(others), sum(due[peer, i][1] for peer in peers)
-            run.expect(f"are not {name} - alpha x selected", rank, i, name, kept, error)
+        for i, shard in np.ndindex(len(ledgers), setup.shards):
+            g = np.atleast_1d(gradients[0][i])[setup.tensors[i].rows(setup.shards)[shard]]
+            # A scheme may send some shards whole, and keep no state for them.
+            if (ledger := ledgers[i]) and g.size and ledger.state in run.state[shard][i]:
+                _expect_balance(run, ledger, i, shard, g, before)
+                is_checked = True
         before = run.state
+    if not is_checked:
+        name = next(filter(None, ledgers)).state
+        raise NotApplicable(f"the scheme keeps no state {name!r} for any tensor that was tried")
+
+
+def _expect_balance(run: Run, ledger: Ledger, i: int, shard: int, g: Array, before: Shards) -> None:
+    name, ranks = ledger.state, range(shard, run.setup.ranks, run.setup.shards)
+    surplus, errors = {}, {}
+    for rank in ranks:
+        old, new = before[rank][i], run.state[rank][i]
+        for state in filter(None, (name, ledger.sent)):
+            run.expect("", rank, i, state, g, np.inf)  # It must be there, in the shard's shape.
+        m = ledger.beta * old.get(name, 0 * g).reshape(g.shape) + g
+        sent = (new[ledger.sent] if ledger.sent else old["x"] - new["x"]).reshape(g.shape)
+        surplus[rank] = new[name].reshape(g.shape) - (m - ledger.alpha * sent)
+        size = sum(float(np.linalg.norm(v)) for v in (m, g, sent if ledger.sent else old["x"]))
+        # A transform there and back, a mean, and a conversion of the state.
+        errors[rank] = 4 * transform_error(run.setup.replicas, g.size) * size
+    sent_is = repr(ledger.sent) if ledger.sent else "the step under plain SGD"
+    why = f"are not {ledger.beta:g} x {name} + gradient - {ledger.alpha:g} x {sent_is}"
+    for rank in ranks:
+        # In a pool, what one replica holds too much, the others must hold too little.
+        pool = ranks if ledger.pooled else [rank]
+        due = run.state[rank][i][name].reshape(g.shape) - sum(surplus[peer] for peer in pool)
+        run.expect(why, rank, i, name, due, sum(errors[peer] for peer in pool))
 
 
 def expect_agreement(run: Run) -> None:
@@ -91,9 +109,12 @@ def replicas_agree(adapter: Adapter, case: Case, tally: Tally) -> None:
     """Replicas that should agree are bit-identical."""
     setup = case.setup
     if setup.replicas == 1:
-        raise NotApplicable("there is only one replica")
+        raise NotApplicable("it needs a mesh of two replicas or more")
     if not any(own.agreed for own in all_promises(adapter, setup)):
-        raise NotApplicable("the scheme keeps nothing equal between replicas")
+        raise NotApplicable(
+            "the scheme promises nothing equal between replicas;"
+            ' a scheme of yours opts in with weights_are = "equal" or State(agreed=True)'
+        )
     run = Run(adapter, case)
     for _ in run:
         expect_agreement(run)
@@ -130,7 +151,7 @@ def bytes_as_predicted(adapter: Adapter, case: Case, tally: Tally) -> None:
     specified = all(has_closed_form(tensor.scheme) for tensor in setup.tensors)
     cycle = math.lcm(*(own.cycle for own in promises))
     if cycle > LONGEST_CYCLE and not specified:
-        raise NotApplicable(f"the scheme's messages take over {LONGEST_CYCLE:,} steps to repeat")
+        raise NotApplicable(f"its messages take over {LONGEST_CYCLE:,} steps to repeat; check shorter periods")
     run = Run(adapter, case)
     totals = {name: mean * cycle for name, mean in adapter.predicted_bytes().items()}
     if specified:

@@ -90,7 +90,7 @@ def machine(
 
         @initialize(setup=setups, start=strategies.starts)
         def begin(self, setup: Setup, start: Values) -> None:
-            self.case = Case(setup, steps=0, pattern=(), start=start)
+            self.case = Case(adapter.for_tensors(setup), steps=0, pattern=(), start=start)
             attempt(self.case, lambda: setattr(self, "history", History(adapter, self.case, tally)))
 
         @rule(step=strategies.steps(), times=st.integers(1, 3))

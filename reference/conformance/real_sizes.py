@@ -13,7 +13,7 @@ import hypothesis
 from hypothesis.strategies import SearchStrategy
 
 from reference.conformance import laws, strategies
-from reference.conformance.adapter import Adapter, all_promises, offers
+from reference.conformance.adapter import Adapter, all_promises, offers, takes_any_mesh
 from reference.conformance.cases import LARGEST_DRAWN, Case, Step
 from reference.conformance.run import NotApplicable
 from reference.conformance.strategies import Mesh
@@ -71,7 +71,7 @@ class Examples:
             if case.setup.tensors[0].size <= LARGEST_DRAWN:
                 raise NotApplicable("supports() refuses a tensor that fills a bucket")
             if case.steps > LONGEST_ROUND + 1:
-                raise NotApplicable(f"a period above {LONGEST_ROUND} makes it too slow")
+                raise NotApplicable(f"a period above {LONGEST_ROUND} is too slow; check a shorter one")
             yield replace(case, steps=_to_first_meeting(case), start="zeros")
 
     def many(self) -> Iterator[Case]:
@@ -85,7 +85,7 @@ class Examples:
             yield from self._case([(64, 66), (17,)], mesh, period=1)
             for wire in ["bf16"] if is_local else ["bf16", "sign"]:
                 for case in self._case(SMALL, mesh, period=1, wire=wire, update=SGD()):
-                    if any(getattr(t.scheme, "wire", None) == wire for t in case.setup.tensors):
+                    if any(_wire_of(t.scheme) == wire for t in case.setup.tensors):
                         yield replace(case, steps=max(case.steps, 3), pattern=pattern)
 
     def long(self) -> Iterator[Case]:
@@ -101,21 +101,24 @@ class Examples:
             for case in self._case(shapes, self._mesh(2, 1), wire=wire, **exact):
                 tensors = tuple(replace(t, lr=1.0, weight_decay=0.0) for t in case.setup.tensors)
                 scheme = tensors[0].scheme
-                if getattr(scheme, "wire", None) != wire:
+                if _wire_of(scheme) != wire:
                     continue
-                if getattr(scheme, "inner", SGD()) != SGD():
-                    raise NotApplicable("the inner rule leaves no value exactly halfway")
+                if not _is_plain_sgd(getattr(scheme, "inner", SGD())):
+                    raise NotApplicable("it needs inner=sgd, which leaves values exactly halfway")
                 found, setup = True, replace(case.setup, tensors=tensors)
                 yield Case(setup, _to_first_meeting(case), (Step("halfway"),), seed=self.seed)
         if not found:
-            raise NotApplicable("the scheme has no 16-bit wire here")
+            raise NotApplicable("it needs an example with the option wire=bf16 or wire=fp16")
 
     def sixteen_bit(self) -> Iterator[Case]:
         """A sum of 16-bit gradients inside a node is not specified, so there is one shard."""
         narrow = [dtype for dtype in self.adapter.dtypes if dtype != "fp32"]
-        if not narrow or (mesh := self._mesh(2, 1))[1] > 1:
-            raise NotApplicable("the adapter has no 16-bit dtypes, or no mesh of one shard")
-        for case in self._case(SMALL, mesh, period=2):
+        unsharded = [mesh for mesh in self.adapter.meshes if mesh[1] == 1]
+        if not narrow:
+            raise NotApplicable("the adapter's dtypes have neither bf16 nor fp16")
+        if not unsharded:
+            raise NotApplicable("the adapter has no mesh of one shard")
+        for case in self._case(SMALL, min(unsharded, key=lambda m: abs(m[0] - 2)), period=2):
             for dtype in narrow:
                 yield replace(case, setup=replace(case.setup, dtype=dtype))
 
@@ -123,8 +126,10 @@ class Examples:
         """A replica joins while an exchange is pending, and leaves in the next round."""
         meshes = list(map(tuple, self.adapter.meshes))
         growing = [(R, S) for R, S in meshes if (R + 1, S) in meshes]
-        if not offers(self.adapter, "resize") or not growing:
-            raise NotApplicable("the adapter has no resize(), or no two meshes a replica apart")
+        if not offers(self.adapter, "resize"):
+            raise NotApplicable("the adapter has no resize()")
+        if not growing:
+            raise NotApplicable("it needs two meshes a replica apart, such as 2x1 and 3x1")
         for case in self._case(SMALL, max(growing), period=2, delay=1):
             wait = [Step()] * case.steps
             pattern = (*wait[1:], Step(resize=1), *wait[1:], Step(resize=-1), Step())
@@ -173,8 +178,13 @@ EXAMPLES: dict[str, Callable[[Examples], Iterator[Case]]] = {
 }
 
 
-def takes_any_mesh(adapter: Adapter) -> bool:
-    return adapter.meshes is strategies.MESHES
+def _wire_of(scheme: Any) -> str:
+    """A scheme that has no twin may hold its wire as an object."""
+    return str(getattr(scheme, "wire", None))
+
+
+def _is_plain_sgd(rule: Any) -> bool:
+    return type(rule).__name__ == "SGD" and not getattr(rule, "momentum", 0)
 
 
 def draw(strategy: SearchStrategy[Any], count: int, seed: int) -> list[Any]:

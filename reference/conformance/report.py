@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from reference.conformance.adapter import Adapter
+from reference.conformance.adapter import Adapter, takes_any_mesh
 from reference.conformance.checks import CHECKS, Result, choose, search
-from reference.conformance.real_sizes import EXAMPLES, takes_any_mesh
+from reference.conformance.real_sizes import EXAMPLES
 from reference.conformance.rounding import tolerance
 from reference.conformance.strategies import FAULTS
 
