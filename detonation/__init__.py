@@ -11,7 +11,7 @@ from detonation.backend.optimizer import Optimizer
 from detonation.core.exchange import Collective, Stage
 from detonation.core.options import Range
 from detonation.core.rule import Rule
-from detonation.core.scheme import Knob, Scheme, parse_scheme
+from detonation.core.scheme import Feedback, Knob, Scheme, parse_scheme
 from detonation.core.shard import Shard
 from detonation.core.state import State
 from detonation.core.wire import Wire
@@ -43,6 +43,7 @@ __all__ = [
     "DesLoc",
     "DiLoCo",
     "Elastic",
+    "Feedback",
     "Full",
     "Gossip",
     "Knob",

@@ -8,7 +8,14 @@ import numpy as np
 from reference import oracle
 from reference.conformance.adapter import Adapter, offers, place, resized, with_lrs
 from reference.conformance.cases import Case
-from reference.conformance.rounding import SLACK, Coefficients, Interval, Undecided, Unsupported, caveats
+from reference.conformance.rounding import (
+    SLACK,
+    Coefficients,
+    Interval,
+    Undecided,
+    Unsupported,
+    caveats,
+)
 from reference.conformance.rounding.interval import lift
 from reference.conformance.run import ConformanceError, NotApplicable, Run, Tally
 from reference.members import Origins, Turn, due_step, exchanged, stayers_of, with_newcomers
@@ -104,7 +111,9 @@ class Comparison:
     def finish(self) -> None:
         """An example does not count as passed if any step of any tensor could not be judged."""
         if not self.is_whole:
-            raise NotApplicable("at some step, a tie or rounding could send the oracle down two paths")
+            raise NotApplicable(
+                "at some step, a tie or rounding could send the oracle down two paths"
+            )
 
     def resize(self, change: int) -> None:
         """Those who stay keep what they hold, and a newcomer starts from their mean."""

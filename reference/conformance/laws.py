@@ -151,7 +151,9 @@ def bytes_as_predicted(adapter: Adapter, case: Case, tally: Tally) -> None:
     specified = all(has_closed_form(tensor.scheme) for tensor in setup.tensors)
     cycle = math.lcm(*(own.cycle for own in promises))
     if cycle > LONGEST_CYCLE and not specified:
-        raise NotApplicable(f"its messages take over {LONGEST_CYCLE:,} steps to repeat; check shorter periods")
+        raise NotApplicable(
+            f"its messages take over {LONGEST_CYCLE:,} steps to repeat; check shorter periods"
+        )
     run = Run(adapter, case)
     totals = {name: mean * cycle for name, mean in adapter.predicted_bytes().items()}
     if specified:

@@ -6,29 +6,35 @@ from typing import Any, NamedTuple
 
 from reference.low_bit import is_elementwise, is_low_bit, keeps_error
 from reference.options import (
+    SGD,
     DiLoCo,
     Full,
     Local,
     LocalSGD,
     MuLoCo,
+    NoSync,
+    Pair,
     PowerSGD,
     Random,
     Setup,
     SparseLoCo,
     Striding,
 )
+from reference.options.rules import RULES
 from reference.schedule import Schedule
 
 
 class Ledger(NamedTuple):
     """Under `scheme`, which moves by what it sends, `state` becomes m - alpha * sent, where
-    m = beta * state + g. If it is `pooled`, that holds for the mean over the replicas."""
+    m = beta * state + g. If it is `pooled`, that holds for the mean over the replicas. If
+    `sent` names a state, that holds what was sent, and the weights may move in any way."""
 
     scheme: Any
     state: str
     beta: float = 1.0
     alpha: float = 1.0
     pooled: bool = False
+    sent: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +50,7 @@ class Promises:
     warm_up: int = 0  # once so many have been taken.
     ledger: Ledger | None = None
     unsent: tuple[str, ...] = ()  # States that hold only noise once everything has been sent.
+    shard_invariant: bool = False  # Whether the weights are the same on any number of shards.
 
 
 def promises_of(setup: Setup, i: int) -> Promises:
@@ -55,9 +62,10 @@ def promises_of(setup: Setup, i: int) -> Promises:
         patient=_with_error_feedback(scheme),
         ledger=_ledger(scheme),
         unsent=("momentum", "error"),
+        shard_invariant=_ignores_shards(scheme),
     )
     if _is_late(scheme):
-        usual = replace(usual, period=2, warm_up=1, ledger=_ledger(replace(scheme, delay=0)))
+        usual = replace(usual, period=2, warm_up=1)
     if not isinstance(scheme, Local):
         return usual if _gives_one_mean(scheme) else replace(usual, agreed=None)
     schedule, returns = Schedule.of(setup, i), scheme.order == "after" and scheme.mix == 0
@@ -92,20 +100,21 @@ def _is_algorithm_1(scheme: Any) -> bool:
 
 def _ledger(scheme: Any) -> Ledger | None:
     if isinstance(scheme, Local):
-        return _outer_ledger(scheme)
+        return outer_ledger(scheme, _ledger(scheme.compressor))
+    if not _is_algorithm_1(scheme) and not isinstance(scheme, Full | PowerSGD):
+        return None
+    wire: Any = scheme.wire if keeps_error(scheme.wire) else "fp32"
+    plain, pooled = replace(scheme, wire=wire, update="sgd"), is_low_bit(wire)
+    sent = "pending" if _is_late(scheme) else None
     if _is_algorithm_1(scheme):
-        wire: Any = scheme.wire if keeps_error(scheme.wire) else "fp32"
-        plain = replace(scheme, wire=wire, update="sgd")
-        return Ledger(plain, "momentum", scheme.beta, scheme.alpha, is_low_bit(wire))
-    if isinstance(scheme, Full | PowerSGD) and keeps_error(scheme.wire):
-        return Ledger(replace(scheme, update="sgd"), "error", pooled=is_low_bit(scheme.wire))  # type: ignore[arg-type]
-    return None
+        return Ledger(plain, "momentum", scheme.beta, scheme.alpha, pooled, sent)
+    has_error = isinstance(scheme, PowerSGD) or keeps_error(wire)
+    return Ledger(plain, "error", pooled=pooled, sent=sent) if has_error else None
 
 
-def _outer_ledger(scheme: Local) -> Ledger | None:
-    """With plain steps inside and out, a round of one step sends the gradient."""
-    sender: Any = scheme.compressor
-    if not (own := _ledger(sender)) or not keeps_error(sender.wire):
+def outer_ledger(scheme: Local, averager: Ledger | None) -> Ledger | None:
+    """With plain steps inside and out, a round of one step gives its averager the gradient."""
+    if averager is None:
         return None
     plain = LocalSGD(period=1)
     names = ("period", "inner", "outer", "outer_lr", "fragments", "delay", "mix", "eager")
@@ -113,7 +122,25 @@ def _outer_ledger(scheme: Local) -> Ledger | None:
     if not isinstance(scheme, DiLoCo):
         shared |= {"order": "after", "clip": None, "state_periods": None}
     shared |= {"rest": plain.inner, "rest_lr_factor": 1.0} if isinstance(scheme, MuLoCo) else {}
-    return own._replace(scheme=replace(scheme, **shared))
+    if scheme.compress is None:
+        shared |= {"wire": averager.scheme.wire}
+    else:
+        compress = replace(averager.scheme, update=scheme.compress.update)
+        shared |= {"compress": compress, "wire": "fp32"}
+    return averager._replace(scheme=replace(scheme, **shared))
+
+
+def has_plain_parts(scheme: Any) -> bool:
+    """Whether its rules are the specification's, which ignore shards, and its wire is fp32."""
+    options = (getattr(scheme, name, SGD()) for name in ("update", "inner", "outer", "rest"))
+    specified = set(map(type, RULES.values()))
+    return getattr(scheme, "wire", "fp32") == "fp32" and set(map(type, options)) <= specified
+
+
+def _ignores_shards(scheme: Any) -> bool:
+    if isinstance(scheme, Local):
+        return has_plain_parts(scheme) and _ignores_shards(scheme.compressor)
+    return type(scheme) in (Full, NoSync, Pair) and has_plain_parts(scheme)
 
 
 def _with_error_feedback(scheme: Any) -> Any:

@@ -71,7 +71,9 @@ class Examples:
             if case.setup.tensors[0].size <= LARGEST_DRAWN:
                 raise NotApplicable("supports() refuses a tensor that fills a bucket")
             if case.steps > LONGEST_ROUND + 1:
-                raise NotApplicable(f"a period above {LONGEST_ROUND} is too slow; check a shorter one")
+                raise NotApplicable(
+                    f"a period above {LONGEST_ROUND} is too slow; check a shorter one"
+                )
             yield replace(case, steps=_to_first_meeting(case), start="zeros")
 
     def many(self) -> Iterator[Case]:

@@ -1,6 +1,5 @@
 """What the adapters for virtual and for real ranks share."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,14 +9,15 @@ from hypothesis import strategies as st
 
 import detonation as dt
 import reference
-from detonation.driver import Layout, one_of
+from detonation.driver import Layout, assign_schemes, one_of, role_of_shape
 from reference import Setup
 from reference.conformance import Adapter, strategies
-from reference.conformance.promises import Promises
-from reference.options import is_authored
+from reference.conformance.promises import Ledger, Promises, has_plain_parts, outer_ledger
+from reference.options import Local
 from reference.wire import Array
 from simulator.costs import Cluster, predict
 from simulator.drivers.dry_run import dry_run
+from simulator.verification.declarations import declared_ledger, declared_promises
 from simulator.verification.rank import DTYPES
 from simulator.verification.twins import Twins, checked_twins, translate
 
@@ -55,28 +55,35 @@ class OurAdapter(Adapter):
         self.setup = setup
         self.backend_schemes = [self._as_backend(tensor.scheme) for tensor in setup.tensors]
 
+    def for_tensors(self, setup: Setup) -> Setup:
+        """Only a user's scheme is asked. The oracle makes a built-in one's choice by itself."""
+        tensors = list(setup.tensors)
+        users = [i for i, tensor in enumerate(tensors) if not _is_built_in(tensor.scheme)]
+        schemes = [self._as_backend(tensors[i].scheme) for i in users]
+        chosen, _ = assign_schemes(schemes, [role_of_shape(tensors[i].shape) for i in users])
+        for i, scheme in zip(users, chosen, strict=True):
+            tensors[i] = replace(tensors[i], scheme=self._as_reference(scheme))
+        return replace(setup, tensors=tuple(tensors))
+
     def promises(self, setup: Setup, i: int) -> Promises:
-        """The specification's, or for a user's scheme what it declares."""
-        usual, tensor = super().promises(setup, i), setup.tensors[i]
-        if isinstance(tensor.scheme, reference.Scheme) and not is_authored(tensor.scheme):
+        """The specification's, or for a user's scheme or averager what it declares."""
+        usual, scheme = super().promises(setup, i), setup.tensors[i].scheme
+        if not _is_built_in(scheme):
+            return replace(self._declared(usual, setup, i), ledger=self._ledger(scheme))
+        if not isinstance(scheme, Local) or _is_built_in(scheme.compressor):
             return usual
-        scheme, layout = self._as_backend(tensor.scheme), Layout.of(tensor.shape, 0, setup.shards)
-        states = dt.Shard(i, layout, torch.zeros(layout.shape), scheme).declared
-        copies = [
-            name for name, state in states.items() if state.agreed and state.start == "weights"
-        ]
-        agreed = {name for name, state in states.items() if state.agreed}
-        agreed |= {"x"} if scheme.weights_are == "equal" else set()
-        sizes = [own.size for own in setup.tensors if own.scheme == tensor.scheme]
-        timings = [stage.timing for stage in scheme.stages(sizes)]
+        schedule, declared = usual.agreed, self._declared(usual, setup, i).agreed
+
+        def agreed(name: str, steps: int) -> bool:
+            promise = schedule if name == "x" else declared
+            return promise is not None and promise(name, steps)
+
+        averager = self._as_backend(scheme.compressor)
         return replace(
             usual,
-            agreed=(lambda name, steps: name in agreed) if agreed else None,
-            moving=("x", *copies),
-            period=max((max(t.period, t.first + 1) for t in timings), default=1),
-            cycle=math.lcm(*(timing.period for timing in timings)),
-            warm_up=max((t.first + 1 - t.period + t.delay for t in timings), default=0),
-            ledger=usual.ledger if usual.ledger and usual.ledger.state in states else None,
+            agreed=agreed if declared else None,
+            ledger=outer_ledger(scheme, self._ledger(scheme.compressor)),
+            shard_invariant=averager.shard_invariant and has_plain_parts(scheme),
         )
 
     def predicted_bytes(self) -> Mapping[str, float]:
@@ -92,7 +99,24 @@ class OurAdapter(Adapter):
         if isinstance(scheme, str) and scheme in strategies.ALL_SCHEMES:
             return scheme, strategies.ALL_SCHEMES[scheme]
         scheme = dt.parse_scheme(scheme)
-        return str(scheme), st.just(translate(scheme, dt, reference, self._twins))
+        return str(scheme), st.just(self._as_reference(scheme))
+
+    def _declared(self, usual: Promises, setup: Setup, i: int) -> Promises:
+        tensor = setup.tensors[i]
+        sizes = [other.size for other in setup.tensors if other.scheme == tensor.scheme]
+        layout = Layout.of(tensor.shape, 0, setup.shards)
+        return declared_promises(usual, self._as_backend(tensor.scheme), i, layout, sizes)
+
+    def _ledger(self, scheme: object) -> Ledger | None:
+        ledger = declared_ledger(self._as_backend(scheme))
+        return ledger and ledger._replace(scheme=self._as_reference(ledger.scheme))
+
+    def _as_reference(self, scheme: dt.Scheme) -> Any:
+        return translate(scheme, dt, reference, self._twins)
 
     def _as_backend(self, scheme: object) -> dt.Scheme:
         return translate(scheme, reference, dt, {twin: ours for ours, twin in self._twins.items()})
+
+
+def _is_built_in(scheme: object) -> bool:
+    return type(scheme) is getattr(reference, type(scheme).__name__, None)

@@ -37,17 +37,17 @@ def declared_promises(
     )
 
 
-def declared_ledger(scheme: dt.Scheme, *, keeps_rules: bool = False) -> Ledger | None:
-    """Its feedback, under wires that lose nothing and, unless it `keeps_rules`, plain SGD."""
+def declared_ledger(scheme: dt.Scheme) -> Ledger | None:
+    """Its feedback, with plain SGD for every rule and with wires that lose nothing."""
+    if _feedback(scheme) is None:  # Such a scheme need not accept other options.
+        return None
     changes: dict[str, Any] = {}
     for field in fields(scheme):
         option = getattr(scheme, field.name)
-        if isinstance(option, dt.Rule) and not keeps_rules:
+        if isinstance(option, dt.Rule):
             changes[field.name] = dt.SGD()
         elif (isinstance(option, dt.Wire) or field.name == "wire") and _loses(option):
             changes[field.name] = "fp32"
-    if _feedback(scheme) is None:  # Such a scheme need not accept other options.
-        return None
     plain = replace(scheme, **changes)
     if (feedback := _feedback(plain)) is None:
         return None

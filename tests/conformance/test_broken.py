@@ -209,7 +209,7 @@ def test_the_machine_changes_the_learning_rate():
 
 @pytest.mark.parametrize("name", CHECKS)
 def test_an_unchanged_copy_passes(name):
-    assert check(Mutant(), name, "demo").examples
+    assert check(Mutant(), name, some.nosync() if name == "shards" else "demo").examples
 
 
 def test_a_failure_is_shrunk_names_the_element_and_can_be_rerun():

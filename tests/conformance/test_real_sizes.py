@@ -157,15 +157,17 @@ def test_an_adapters_limits_are_kept_and_printed():
     assert report.results["random"]["halfway"].examples == 1
     assert str(report).partition("Left out:\n")[2].splitlines() == [
         "  bytes: the adapter lacks payload_bytes() or predicted_bytes()",
-        "  conserve: it needs options that the adapter rules out",
+        "  conserve: it changes the scheme's options; allow that with takes_any_options",
         "  reload: the adapter has no reload()",
+        "  shards: the scheme does not promise the same result on any number of shards;"
+        " a scheme of yours opts in with shard_invariant = True",
         "  part of large: supports() refuses some of its tensors",
         "  buckets: supports() refuses some of its tensors",
         "  buckets: supports() refuses a tensor that fills a bucket",
         "  many: the adapter has no mesh of 9 replicas or more",
         "  long: a step takes a second",
-        "  16-bit: the adapter has no 16-bit dtypes, or no mesh of one shard",
-        "  members: the adapter has no resize(), or no two meshes a replica apart",
+        "  16-bit: the adapter's dtypes have neither bf16 nor fp16",
+        "  members: the adapter has no resize()",
         "  meshes other than 1x1, 2x1",
         "  options that the adapter's schemes do not offer",
         "  gradients that are missing or inf",

@@ -110,7 +110,9 @@ def orthonormalise(rows):
     """Gram-Schmidt on a matrix whose rows the shards share out."""
     columns = rows.T.double()
     for j, column in enumerate(columns):
-        column -= (yield dt.Collective("all_reduce", columns[:j] @ column, axis="shard")) @ columns[:j]
+        column -= (yield dt.Collective("all_reduce", columns[:j] @ column, axis="shard")) @ columns[
+            :j
+        ]
         square = yield dt.Collective("all_reduce", column.square().sum(0, True), axis="shard")
         column /= square.sqrt().clamp(min=1e-300)
     return columns.T.float()

@@ -51,7 +51,7 @@ def test_it_matches_its_twin_and_keeps_every_law(scheme):
     assert report.passed and row["oracle"].examples, report
     if "two paths" in str(row["buckets"].left_out):  # It has one step, which may be a tie.
         idle.discard("buckets")
-    assert idle <= {"conserve", "agree", "halfway"}
+    assert idle <= {"conserve", "agree", "shards", "halfway"}
 
 
 def test_real_ranks_match_the_twins():
@@ -116,13 +116,22 @@ def test_a_step_that_cannot_be_judged_hides_no_other():
     assert "differ from the oracle" in long(Hasty).failure
 
 
-def test_a_twin_that_cannot_run_on_intervals_is_told_what_can():
-    class Sorting(methods.NibblesTwin):
+@pytest.mark.parametrize(
+    ("rounding", "advice"),
+    [
+        (np.asarray, "plain array .* use NumPy's functions"),
+        (lambda values: float(values.max()) * values, "leave it as an array"),
+        (lambda values: values.__iadd__(1), "write a = a . b"),
+        (np.fft.fft, "multiply by a real matrix"),
+    ],
+)
+def test_a_twin_that_cannot_run_on_intervals_is_told_what_can(rounding, advice):
+    class Awkward(methods.NibblesTwin):
         def round(self, values):
-            return values[np.argsort(values)]
+            return rounding(values)
 
-    adapter = OnVirtualRanks(dt.Full(wire=Nibbles()), twins={Nibbles: Sorting})
-    with pytest.raises(ConformanceError, match=r"uses argsort; choose from .*clip"):
+    adapter = OnVirtualRanks(dt.Full(wire=Nibbles()), twins={Nibbles: Awkward})
+    with pytest.raises(ConformanceError, match=advice):
         check(adapter, "oracle", "full:wire=nibbles", shrink_attempts=0)
 
 

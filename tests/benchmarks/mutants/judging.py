@@ -55,7 +55,9 @@ def modules_built_on(file):
     while count < len(stale):
         count, imports = len(stale), rf"^from detonation.*\b({'|'.join(stale)})\b"
         compiled = (other for other in FILES if other.startswith(reach.COMPILED))
-        stale |= {Path(other).stem for other in compiled if re.search(imports, source_of(other), re.M)}
+        stale |= {
+            Path(other).stem for other in compiled if re.search(imports, source_of(other), re.M)
+        }
     return stale
 
 
