@@ -162,7 +162,7 @@ class Comparison:
         with caveats.collecting() as noted:
             bounds = step_bounds(setup, t, i, gradients, before, after)
         self.tally.approximated |= noted.approximated
-        # A guess at a near tie can confirm a step, but the implementation may have gone another way.
+        # A guess at a near tie can confirm a step, but not refute one.
         if noted.guessed and not all(_holds(bounds[name], after[name]) for name in bounds):
             raise Undecided
         return bounds

@@ -14,7 +14,7 @@ from detonation.driver import Layout
 from reference.conformance.promises import Ledger, Promises
 
 # A subclass may write these, and still keep the books as its built-in parent does.
-_NO_ARITHMETIC = {"count", "select", "knob", "tunable", "default_lr"}
+_NO_ARITHMETIC = {"count", "select", "select_all", "knob", "tunable", "default_lr"}
 
 
 def declared_promises(

@@ -120,7 +120,7 @@ def test_a_subclass_keeps_its_parents_promise_only_with_its_arithmetic():
 
     assert run(Renamed(), "conserve").examples
     assert "opts in" in run(Halving(), "conserve").left_out[0]
-    with pytest.raises(ConformanceError, match="are not 0.999 x momentum"):
+    with pytest.raises(ConformanceError, match=r"are not 0.999 x momentum"):
         run(Promising(), "conserve")
 
 
@@ -132,7 +132,7 @@ def test_a_slip_in_a_declaration_is_named():
         conserves = "error"
 
     assert "no state 'eror'" in run(Misspelt(), "conserve").left_out[0]
-    with pytest.raises((ValueError, ConformanceError), match="must be a detonation.Feedback"):
+    with pytest.raises((ValueError, ConformanceError), match=r"must be a detonation.Feedback"):
         run(Bare(), "conserve")
 
 
