@@ -16,7 +16,7 @@ from cosmic_ray.mutating import mutate_code
 
 from tests.benchmarks.mutants import reach
 from tests.benchmarks.mutants.judging import verdict_on
-from tests.benchmarks.mutants.sites import sites, source_of
+from tests.benchmarks.mutants.sites import FOLDERS, sites, source_of
 
 THOROUGH_CHECKS = ("oracle", "many", "large")
 
@@ -44,6 +44,10 @@ def main():
     preloaded = ["__main__", "torch._dynamo", "numba", "pandas", "matplotlib.figure"]
     context.set_forkserver_preload(preloaded)
     traces = reach.trace_all(context, options.rows)
+    # A fault in making the copies would otherwise pass for a catch.
+    control, cell = "rules/plain.py", reach.Cell("full", "oracle", "compiled")
+    if verdict_on(context, control, source_of(control), {cell: 1}, 1)[0] != "survived":
+        raise SystemExit("the kit fails an unchanged copy, so its verdicts would mean nothing")
 
     draw, found = random.Random(options.seed), sites()
     chosen = draw.sample(list(found), options.count)
@@ -60,13 +64,14 @@ def main():
         change = difflib.ndiff(*([row.strip() for row in s.splitlines()] for s in (source, mutant)))
         title = f"{number:3} {verdict:13} {file}:{line}  {where}, {time.monotonic() - began:.0f} s"
         print("\n".join([title, *(f"    {row}" for row in change if row[0] in "+-")]), flush=True)
-        return verdict
+        return file.split("/")[0], verdict
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        verdicts = Counter(pool.map(judge, options.only or range(options.count)))
-    print(
-        f"Of {len(found):,} sites, {verdicts.total()} were mutated: {dict(verdicts.most_common())}"
-    )
+        verdicts = list(pool.map(judge, options.only or range(options.count)))
+    print(f"Of {len(found):,} sites, {len(verdicts)} were mutated.")
+    for folder in (*FOLDERS, "all"):
+        counts = Counter(verdict for where, verdict in verdicts if folder in (where, "all"))
+        print(f"{folder}: {dict(counts.most_common())}")
 
 
 if __name__ == "__main__":
