@@ -60,7 +60,7 @@ def approximately(function: Callable[..., Any], *arguments: Any, **options: Any)
 def _spanning(result: Any, probes: list[Any]) -> Any:
     if isinstance(result, tuple | list):
         parts = [_spanning(part, [probe[n] for probe in probes]) for n, part in enumerate(result)]
-        return getattr(result, "_make", type(result))(parts)  # type: ignore[misc]
+        return getattr(result, "_make", type(result))(parts)
     if np.iscomplexobj(result):
         raise Unsupported("it uses complex numbers; multiply by a real matrix instead")
     if np.asarray(result).dtype.kind != "f":
