@@ -40,7 +40,7 @@ def test_ours_by_default_on_both_kinds_of_rank(verify):
     assert status == 0
     assert rows[:4] == [["virtual", "ranks"], *table]
     assert rows[rows.index(["real", "ranks"]) + 1 :][:3] == table
-    assert out.count("conserve for full: the scheme has no momentum") == 2
+    assert out.count("conserve for full: the scheme promises no error feedback") == 2
     assert out.count("meshes other than 2x1") == 2
 
 

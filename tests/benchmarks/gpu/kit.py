@@ -11,7 +11,18 @@ from tests.benchmarks.gpu.machine import device_type, require_triton
 from tests.benchmarks.gpu.records import add_note, add_row
 
 # `long` is left out: it waits for the device at each of a thousand steps, on a card that is shared.
-GENERATED = ["oracle", "bytes", "conserve", "agree", "repeat", "reload", "reach", "zero", "machine"]
+GENERATED = [
+    "oracle",
+    "bytes",
+    "conserve",
+    "agree",
+    "repeat",
+    "reload",
+    "reach",
+    "zero",
+    "shards",
+    "machine",
+]
 REAL_SIZES = [check for check in CHECKS if check not in (*GENERATED, "long")]
 MUON = "full:update=muon"
 FIRST = ["demo", "sparseloco", "muloco", MUON]
