@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from detonation.backend.elastic.options import Elastic
 from detonation.backend.optimizer import Optimizer
+from detonation.core.averager import Averager
 from detonation.core.exchange import Collective, Stage
 from detonation.core.options import Range
 from detonation.core.rule import Rule
@@ -16,7 +17,6 @@ from detonation.core.shard import Shard
 from detonation.core.state import State
 from detonation.core.wire import Wire
 from detonation.rules import SGD, AdamW, Adopt, Lion, Muon, Sign
-from detonation.schemes.averager import Averager
 from detonation.schemes.demo import DeMo
 from detonation.schemes.dense import Full, NoSync
 from detonation.schemes.gossip import Gossip, Pair

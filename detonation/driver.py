@@ -43,27 +43,33 @@ from detonation.backend.blocks import find_blocks
 from detonation.backend.elastic.calendar import arrivals, is_roll_call
 from detonation.backend.elastic.gate import DEAD_SECONDS
 from detonation.backend.elastic.rendezvous import serve
+from detonation.backend.groups import ParamGroups, parameter_names, read_groups
 from detonation.backend.hazards import ORDERED_LAUNCHES
 from detonation.backend.member_log import FORMAT as LOG_FORMAT
 from detonation.backend.member_log import Change
 from detonation.backend.placement import local_part
 from detonation.backend.transport import naming_lost_peers
 from detonation.checkpoint.folder import NoCheckpointError, generations_in
-from detonation.core.checks import flag, number, one_of, whole_number
 from detonation.core.engine import Engine, Handle, StepInput, Traffic, Transport
 from detonation.core.exchange import Axis, Message, Timing
-from detonation.core.groups import ParamGroups, parameter_names, read_groups
 from detonation.core.layout import Layout, bundle_size, convolution_weights
-from detonation.core.names import UndefinedNameError, numbered_name
-from detonation.core.options import Options, with_written, write, written
 from detonation.core.plan import Plan, PlannedStage, make_plan
-from detonation.core.roles import Role, role_of_shape, roles_by_name, roles_in
 from detonation.core.scheme import assign_schemes, say
 from detonation.core.state import mean_of
 from detonation.core.supervision import StageRun
-from detonation.core.text import bare_text, qualified_text, read_value, resolve, say_if_ambiguous
 from detonation.core.tracing import MetaShard
-from detonation.core.user_files import (
+from detonation.settings.checks import flag, number, one_of, whole_number
+from detonation.settings.names import UndefinedNameError, numbered_name
+from detonation.settings.options import Options, with_written, write, written
+from detonation.settings.roles import Role, role_of_shape, roles_by_name, roles_in
+from detonation.settings.text import (
+    bare_text,
+    qualified_text,
+    read_value,
+    resolve,
+    say_if_ambiguous,
+)
+from detonation.settings.user_files import (
     FILE_REFERENCE,
     find_in,
     load_file,

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from detonation.backend.materialise import named_tensors
 from detonation.core.scheme import Scheme
-from detonation.core.text import portable_text
+from detonation.settings.text import portable_text
 
 
 def model_facts(

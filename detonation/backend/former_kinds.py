@@ -7,7 +7,7 @@ import re
 
 from torch import Tensor, nn
 
-from detonation.core.roles import Kind
+from detonation.settings.roles import Kind
 
 _IN_A_BLOCK = re.compile(r"(^|\.)\d+\.(\d+\.)*[^\d.][^.]*\.")
 _EMBEDDING = re.compile(r"emb|position|patch|(\b|_)(pos|wte|wpe)(\b|_)", re.IGNORECASE)

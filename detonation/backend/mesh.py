@@ -14,7 +14,7 @@ from detonation.backend.agreement import gather, require_agreement
 from detonation.backend.hazards import ORDERED_LAUNCHES
 from detonation.backend.rendezvous import meet
 from detonation.backend.shutdown import shut_down
-from detonation.core.checks import number, whole_number
+from detonation.settings.checks import number, whole_number
 
 
 def as_duration(timeout: float | timedelta) -> timedelta:

@@ -18,6 +18,7 @@ from detonation.backend.agreement import gather, real_axes, require_agreement
 from detonation.backend.consensus import mean_buffers, mean_weights
 from detonation.backend.ddp import forbid_ddp
 from detonation.backend.facts import optimizer_facts, platform_facts
+from detonation.backend.groups import checked_settings
 from detonation.backend.hazards import (
     ParameterCheck,
     check_max_norm,
@@ -40,12 +41,11 @@ from detonation.backend.state_dicts import matching_states, saved_kinds, stamp, 
 from detonation.backend.stopwatch import Stopwatch
 from detonation.backend.transport import GroupTransport
 from detonation.core.engine import Engine, StepInput, Traffic
-from detonation.core.groups import checked_settings
 from detonation.core.layout import convolution_weights
-from detonation.core.roles import Kind, Role, listing, role_of_shape, roles_in
 from detonation.core.scheme import Scheme, assign_schemes, parse_scheme, say
 from detonation.core.shard import Shard
-from detonation.core.text import portable_text
+from detonation.settings.roles import Kind, Role, listing, role_of_shape, roles_in
+from detonation.settings.text import portable_text
 
 
 class Optimizer(torch.optim.Optimizer):

@@ -16,6 +16,7 @@ from detonation.backend.ddp import ADVICE
 from detonation.backend.elastic.optimizer import ElasticOptimizer
 from detonation.backend.elastic.options import Elastic
 from detonation.backend.facts import model_facts
+from detonation.backend.groups import ParamGroups, checked_settings, parameter_names, read_groups
 from detonation.backend.materialise import initialise, move, named_tensors
 from detonation.backend.mesh import as_duration, build_mesh, join
 from detonation.backend.optimizer import Optimizer
@@ -23,10 +24,9 @@ from detonation.backend.placement import local_part, require_real
 from detonation.backend.precision import Precision, as_policy
 from detonation.backend.replication import take_from_first
 from detonation.backend.sharding import describe_whole_gradients, shard
-from detonation.core.checks import one_of
 from detonation.core.engine import NONFINITE_POLICIES
-from detonation.core.groups import ParamGroups, checked_settings, parameter_names, read_groups
 from detonation.core.scheme import Scheme
+from detonation.settings.checks import one_of
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -7,13 +7,13 @@ from typing import Any, get_args
 from torch import Tensor, nn
 
 from detonation.backend.former_kinds import former_kinds
+from detonation.backend.resharding import inherited
 from detonation.backend.transport import GroupTransport
-from detonation.core.inheritance import inherited
 from detonation.core.layout import Layout
-from detonation.core.roles import Kind
 from detonation.core.scheme import Scheme, parse_scheme
 from detonation.core.shard import Shard
-from detonation.core.text import bare_text, portable_text, say_if_ambiguous
+from detonation.settings.roles import Kind
+from detonation.settings.text import bare_text, portable_text, say_if_ambiguous
 
 STATE_FORMAT = 3
 BARE_NAMES_FORMAT = 2  # The last whose texts did not tell a user's class from a built-in.

@@ -11,9 +11,9 @@ from detonation.backend.optimizer import Optimizer
 from detonation.backend.placement import layout_of, local_part, sharded_modules
 from detonation.backend.state_dicts import stamp_with_kinds, unstored_kinds
 from detonation.core.layout import Layout
-from detonation.core.roles import WRAPPERS, Kind
 from detonation.core.scheme import Scheme
-from detonation.core.text import portable_text
+from detonation.settings.roles import WRAPPERS, Kind
+from detonation.settings.text import portable_text
 
 
 @dataclass

@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from detonation.backend.resharding import common_rows, copy_rows, inherited
 from detonation.backend.state_dicts import as_saved
 from detonation.checkpoint.contents import Contents, LiveRun
 from detonation.checkpoint.folder import Manifest
 from detonation.checkpoint.parts import PartReader
-from detonation.core.inheritance import common_rows, copy_rows, inherited
 from detonation.core.layout import Layout
 from detonation.core.state import RunningMean
 

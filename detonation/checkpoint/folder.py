@@ -19,7 +19,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
-from detonation.core.roles import Kind
+from detonation.settings.roles import Kind
 
 # For each file of a part, its "bytes" and its "sha256".
 Inventory: TypeAlias = dict[str, dict[str, Any]]

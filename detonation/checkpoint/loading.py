@@ -25,7 +25,7 @@ from detonation.checkpoint.delivery import plan_transfers, receive_part, send_pa
 from detonation.checkpoint.folder import Manifest, NoCheckpointError, part_name
 from detonation.checkpoint.ownership import record
 from detonation.checkpoint.parts import PartReader, verify_part
-from detonation.core.text import bare_text, portable_text, say_if_ambiguous
+from detonation.settings.text import bare_text, portable_text, say_if_ambiguous
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, opt: Optimizer) -> Any:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from detonation.core.arithmetic import in_full_precision
 from detonation.core.bundle import Bundle, make_bundles
-from detonation.core.checks import one_of
 from detonation.core.exchange import Collective, Exchange, Message, Stage
 from detonation.core.gradients import not_finite
 from detonation.core.launch import Launch
@@ -22,6 +21,7 @@ from detonation.core.scheme import Scheme
 from detonation.core.shard import Shard
 from detonation.core.signals import Rates
 from detonation.core.supervision import StageRun, coalesce
+from detonation.settings.checks import one_of
 
 NONFINITE_POLICIES = ("zero", "raise")
 _QUICKER_ON_META = 2**14  # Elements. A meta operation takes as long as a real one on about so many.

@@ -12,9 +12,9 @@ from typing import Literal, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from detonation.core.checks import whole_number
-from detonation.core.options import Options
 from detonation.core.shard import Shard
+from detonation.settings.checks import whole_number
+from detonation.settings.options import Options
 
 Result = TypeVar("Result")
 Axis: TypeAlias = Literal["replica", "shard"]

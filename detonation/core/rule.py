@@ -10,10 +10,10 @@ from torch import Tensor
 
 from detonation.core.descent import Descent, Rate
 from detonation.core.exchange import Exchange
-from detonation.core.options import Options
 from detonation.core.shard import Shard
 from detonation.core.signals import Signal
 from detonation.core.state import State, describe
+from detonation.settings.options import Options
 
 # For rules that move a weight by about the rate, whatever the gradient's scale. Like the other
 # default rates it comes from short searches on small models, and larger ones want less.

@@ -11,20 +11,19 @@ from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
 import torch
 
-from detonation.core.checks import one_of
 from detonation.core.exchange import Stage
-from detonation.core.options import Options
-from detonation.core.roles import Role
 from detonation.core.rule import UNIT_STEP_LR, Rule
 from detonation.core.shard import Shard
 from detonation.core.state import State
-from detonation.core.text import is_ours, resolve
-from detonation.core.user_files import run_files
 from detonation.core.wire import Wire
+from detonation.settings.checks import one_of
+from detonation.settings.options import Options
+from detonation.settings.roles import Role
+from detonation.settings.text import is_ours, resolve
+from detonation.settings.user_files import run_files
 
 LARGEST_SETTING = 2**20
-# Marks an option that came after results were stored under keys that spell out all options.
-ADDED = {"added": True}
+PART_KINDS: list[type[Options]] = [Rule, Wire]  # `Averager`, which is a scheme, adds itself.
 _SAID: set[str] = set()
 Likeness = Literal["equal", "close", "own"]
 
@@ -85,9 +84,9 @@ class Scheme(Options, ABC):
     """A way to keep replicas together.
 
     Subclass it as a frozen dataclass, whose fields become its options. Write `stages`, and `states`
-    if it keeps anything between steps. An option that is annotated as a `Rule` or a `Wire`, or has
-    one as its default, may be given as text. A stage calls `Rule.descend` for a step by any rule,
-    and `Wire.mean` or `Wire.swap` to send through any wire. These members are optional:
+    if it keeps anything between steps. An option that is annotated as a `Rule`, a `Wire` or an
+    `Averager`, or has one as its default, may be given as text. A stage calls `Rule.descend` for a
+    step by any rule, and `Wire.mean` or `Wire.swap` to send through any wire. These are optional:
 
     - `weights_are`: "equal" on all replicas after every step, "close", or each replica's "own".
     - `for_tensors`: another scheme for some tensors, by their names or kinds.
@@ -120,7 +119,7 @@ class Scheme(Options, ABC):
             value = getattr(self, field.name, None)
             if isinstance(value, list) and field.compare:
                 self._set(field.name, tuple(value))
-            for kind in (Rule, Wire) if isinstance(value, str) else ():
+            for kind in PART_KINDS if isinstance(value, str) else ():
                 annotated = re.search(rf"\b{kind.__name__}\b", str(field.type))
                 if annotated or isinstance(field.default, kind):
                     self._check(field.name, part, kind)

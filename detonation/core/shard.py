@@ -11,7 +11,7 @@ from torch import Tensor
 from detonation.core.layout import Layout, flatten, working_dtype
 from detonation.core.signals import Compressed, Signal
 from detonation.core.state import State, States, assign
-from detonation.core.text import title
+from detonation.settings.text import title
 
 Result = TypeVar("Result")
 

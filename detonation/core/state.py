@@ -7,8 +7,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from detonation.core.checks import flag, number, one_of
-from detonation.core.options import Options
+from detonation.settings.checks import flag, number, one_of
+from detonation.settings.options import Options
 
 
 @dataclass(frozen=True, kw_only=True)

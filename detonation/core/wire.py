@@ -10,9 +10,9 @@ from torch import Tensor
 
 from detonation.core.exchange import Collective, Exchange
 from detonation.core.layout import flatten
-from detonation.core.options import Options
 from detonation.core.shard import Shard
 from detonation.core.state import describe
+from detonation.settings.options import Options
 
 _ALONE = "one message at a time, and its scheme keeps the rounding error for it"
 

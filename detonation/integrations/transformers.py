@@ -10,11 +10,11 @@ import transformers
 
 from detonation.backend.agreement import gather
 from detonation.backend.blocks import Blocks
+from detonation.backend.groups import ParamGroups, parameter_names, read_groups
 from detonation.backend.optimizer import Optimizer
 from detonation.backend.precision import Precision
 from detonation.checkpoint.loading import load
 from detonation.checkpoint.saving import save_over
-from detonation.core.groups import ParamGroups, parameter_names, read_groups
 from detonation.core.scheme import Scheme, parse_scheme
 from detonation.integrations.accelerate import STATE_FOLDER, adopt, require_plain
 from detonation.integrations.common import (

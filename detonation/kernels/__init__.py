@@ -16,9 +16,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from detonation.core.checks import one_of
 from detonation.kernels.meta import MetaKernels
 from detonation.kernels.portable import Kernels
+from detonation.settings.checks import one_of
 
 _PORTABLE, _META = Kernels(), MetaKernels()
 

@@ -9,10 +9,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from detonation.core.checks import flag, number, two_decays
 from detonation.core.descent import Rate
 from detonation.core.options import Range
 from detonation.core.rule import Rule
+from detonation.settings.checks import flag, number, two_decays
 
 
 @dataclass(frozen=True, kw_only=True)

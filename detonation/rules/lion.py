@@ -6,9 +6,9 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from detonation.core.checks import two_decays
 from detonation.core.options import Range
 from detonation.core.rule import UNIT_STEP_LR, Rule
+from detonation.settings.checks import two_decays
 
 
 @dataclass(frozen=True, kw_only=True)

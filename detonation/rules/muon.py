@@ -8,11 +8,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from detonation.core.checks import flag, number, whole_number
-from detonation.core.options import Range
+from detonation.core.options import ADDED, Range
 from detonation.core.rule import Rule
-from detonation.core.scheme import ADDED
 from detonation.rules.plain import heavy_ball
+from detonation.settings.checks import flag, number, whole_number
 
 
 @dataclass(frozen=True, kw_only=True)

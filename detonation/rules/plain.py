@@ -7,9 +7,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from detonation.core.checks import flag, number
 from detonation.core.options import Range
 from detonation.core.rule import UNIT_STEP_LR, Rule, RuleInput
+from detonation.settings.checks import flag, number
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from detonation.core.averager import Averager
 from detonation.core.exchange import Exchange
 from detonation.core.scheme import wire_option
 from detonation.core.shard import Shard
 from detonation.core.signals import Signal
 from detonation.core.state import State
 from detonation.core.wire import Wire
-from detonation.schemes.averager import Averager
 
 
 @dataclass(frozen=True, kw_only=True)

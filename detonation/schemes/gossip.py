@@ -6,7 +6,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from detonation.core.checks import whole_number
+from detonation.core.averager import Averager
 from detonation.core.exchange import Exchange
 from detonation.core.rule import Rule
 from detonation.core.scheme import wire_option
@@ -15,8 +15,8 @@ from detonation.core.signals import Signal
 from detonation.core.wire import Wire
 from detonation.kernels.randomness import partners
 from detonation.rules import SGD
-from detonation.schemes.averager import Averager
 from detonation.schemes.local_recipes import DiLoCo
+from detonation.settings.checks import whole_number
 
 _HEAVY_BALL = SGD(momentum=0.5)
 

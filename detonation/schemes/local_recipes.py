@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from detonation.core.checks import number, one_of, whole_number
 from detonation.core.options import Range
 from detonation.core.rule import Rule
 from detonation.core.scheme import Scheme
 from detonation.rules import SGD
 from detonation.schemes.local_steps import LocalSteps, Recipe
 from detonation.schemes.theory import half_life
+from detonation.settings.checks import number, one_of, whole_number
 
 _NESTEROV = SGD(momentum=0.9, nesterov=True)
 _NAMED_PERIODS = ("never", "reset", "half-life")

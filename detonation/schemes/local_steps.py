@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from detonation.core.checks import flag, number, whole_number
+from detonation.core.averager import Averager
 from detonation.core.exchange import Exchange, Stage
 from detonation.core.rule import Rule
 from detonation.core.scheme import LARGEST_SETTING, Knob, Scheme, part, wire_option
 from detonation.core.shard import Shard
 from detonation.core.signals import Signal
 from detonation.core.state import State
-from detonation.core.text import resolve
 from detonation.core.wire import Wire
-from detonation.schemes.averager import Averager
 from detonation.schemes.dense import Full, NoSync
+from detonation.settings.checks import flag, number, whole_number
+from detonation.settings.text import resolve
 
 
 class Recipe(NamedTuple):
@@ -116,9 +116,8 @@ class LocalSteps(Scheme):
         return self._averager.requirements(device)
 
     def _check_compress(self) -> None:
-        if isinstance(self.compress, Scheme) and not isinstance(self.compress, Averager):
+        if not isinstance(self.compress, Averager):
             self._refuse("compress", "an averager, such as DeMo or a subclass of dt.Averager")
-        self._check("compress", part, Averager)
         averager = self._averager
         if averager._rule != resolve(type(averager).update, Rule) or averager.delay:
             self._refuse("compress", "left at its default update and delay, which are set here")

@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from detonation.core.checks import number
 from detonation.core.options import Range
-from detonation.core.roles import Role, listing, role_of_shape
 from detonation.core.rule import Rule
 from detonation.core.scheme import Scheme, part
-from detonation.core.text import resolve
 from detonation.rules import SGD, Muon
 from detonation.schemes.local_recipes import DiLoCo
 from detonation.schemes.local_steps import Recipe
 from detonation.schemes.sparseloco import SparseLoCo
+from detonation.settings.checks import number
+from detonation.settings.roles import Role, listing, role_of_shape
+from detonation.settings.text import resolve
 
 _MUON, _NESTEROV = Muon(momentum=0.9), SGD(momentum=0.8, nesterov=True)
 

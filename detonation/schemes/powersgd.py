@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from detonation.core.checks import whole_number
+from detonation.core.averager import Averager
 from detonation.core.exchange import Exchange
 from detonation.core.scheme import wire_option
 from detonation.core.shard import Shard
@@ -16,7 +16,7 @@ from detonation.core.signals import Signal
 from detonation.core.state import State
 from detonation.core.wire import Wire
 from detonation.kernels.randomness import gaussian
-from detonation.schemes.averager import Averager
+from detonation.settings.checks import whole_number
 
 # What is left of a column below this share of its norm is rounding error, not a direction.
 DEPENDENT = 2.0**-12

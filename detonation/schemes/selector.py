@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from detonation.core.checks import number
+from detonation.core.averager import Averager
 from detonation.core.exchange import Exchange
 from detonation.core.layout import flatten
 from detonation.core.options import Range
@@ -20,7 +20,7 @@ from detonation.core.signals import Signal
 from detonation.core.state import State
 from detonation.core.wire import Wire
 from detonation.kernels.runs import Counts, pad_or_trim
-from detonation.schemes.averager import Averager
+from detonation.settings.checks import number
 from detonation.wires.sparse import SparseMean, SparseMessage, in_bundle
 
 FEEDBACK_RANGES = {"beta": Range(0.5, 0.9999, "decay"), "alpha": Range(0.1, 1.0)}

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from detonation.core.checks import number, one_of, whole_number
-from detonation.core.options import Range
+from detonation.core.options import ADDED, Range
 from detonation.core.rule import Rule
-from detonation.core.scheme import ADDED, Knob
+from detonation.core.scheme import Knob
 from detonation.core.wire import Wire
 from detonation.schemes.demo.scheme import MAX_CHUNK, DeMo
 from detonation.schemes.local_recipes import DiLoCo
+from detonation.settings.checks import number, one_of, whole_number
 
 
 @dataclass(frozen=True, kw_only=True)

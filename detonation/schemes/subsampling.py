@@ -9,7 +9,6 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from detonation.core.checks import number, whole_number
 from detonation.core.rule import RuleInput
 from detonation.core.scheme import LARGEST_SETTING, Knob
 from detonation.core.shard import Shard
@@ -17,6 +16,7 @@ from detonation.kernels import kernels_for
 from detonation.kernels.randomness import draw
 from detonation.kernels.runs import Counts, for_each_entry, starts
 from detonation.schemes.selector import Selector
+from detonation.settings.checks import number, whole_number
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import math
 
-from detonation.core.checks import number
+from detonation.settings.checks import number
 
 
 def half_life(beta: float) -> float:

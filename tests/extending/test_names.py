@@ -11,7 +11,7 @@ import torch
 import detonation as dt
 import simulator as sim
 from detonation.checkpoint import folder
-from detonation.core import names
+from detonation.settings import names
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import torch
 import detonation as dt
 from detonation.core.layout import Layout
 from detonation.core.shard import Shard
-from detonation.core.text import resolve
 from detonation.kernels import kernels_for
+from detonation.settings.text import resolve
 
 WIRES = ["int8", "int4", "int2", "codebook2", "codebook3", "codebook4"]
 KERNELS = ["compiled", "torch"]

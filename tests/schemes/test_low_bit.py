@@ -7,7 +7,7 @@ import torch
 
 import detonation as dt
 import simulator as sim
-from detonation.core.text import resolve
+from detonation.settings.text import resolve
 from tests.schemes.harness import Mesh
 
 WIRES = ["int8", "int4", "int2", "codebook2", "codebook3", "codebook4"]

@@ -13,7 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import detonation as dt
 import simulator as sim
 from detonation.core import scheme
-from detonation.core.roles import WRAPPERS, roles_in
+from detonation.settings.roles import WRAPPERS, roles_in
 from tests.backend.choices import Mixer
 from tests.backend.toys import Toy
 

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from detonation.core.checks import number, whole_number
+from detonation.settings.checks import number, whole_number
 
 MOST_NODES = 64  # Each reads the cards of all the others four times a second.
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from detonation.backend.elastic.options import Elastic
-from detonation.core.checks import whole_number
+from detonation.settings.checks import whole_number
 
 # What a lost connection surfaces as, from the store, from gloo and from torch's rendezvous.
 NETWORK_ERRORS = (RuntimeError, OSError, ValueError)

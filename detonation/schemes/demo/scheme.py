@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from detonation.core.checks import flag, one_of, whole_number
+from detonation.core.averager import Averager
 from detonation.core.exchange import Exchange
 from detonation.core.layout import bundle_size
 from detonation.core.options import Range
@@ -19,10 +19,10 @@ from detonation.core.wire import Wire
 from detonation.kernels import kernels_for
 from detonation.kernels.bases import BASES, Basis
 from detonation.kernels.tiling import SparseCoefficients, Tiling, tile
-from detonation.schemes.averager import Averager
 from detonation.schemes.demo.mean import TileMean, gather_tiles
 from detonation.schemes.demo.momentum import Coefficients
 from detonation.schemes.selector import FEEDBACK_RANGES, check_feedback
+from detonation.settings.checks import flag, one_of, whole_number
 from detonation.wires.sparse import SparseMessage
 
 MAX_CHUNK = 4096  # A basis is a dense chunk x chunk matrix.

@@ -154,5 +154,5 @@ def _as_data(report: "Report") -> dict[str, Any]:
         for scheme, row in report.results.items()
         for check, result in row.items()
     ]
-    totals = ("passed", "examples", "compared", "excused", "limits")
+    totals = ("passed", "examples", "compared", "excused", "approximated", "limits")
     return {name: getattr(report, name) for name in totals} | {"results": results}

@@ -8,15 +8,16 @@ from typing import Any, ClassVar, cast
 
 from torch import Tensor
 
-from detonation.core.checks import whole_number
 from detonation.core.exchange import Exchange, Stage
+from detonation.core.options import ADDED
 from detonation.core.rule import Rule, RuleInput
-from detonation.core.scheme import ADDED, Likeness, Scheme, part
+from detonation.core.scheme import PART_KINDS, Likeness, Scheme, part
 from detonation.core.shard import Shard
 from detonation.core.signals import Compressed, Signal
 from detonation.core.state import State, describe
-from detonation.core.text import is_ours, resolve
 from detonation.core.wire import Wire
+from detonation.settings.checks import whole_number
+from detonation.settings.text import is_ours, resolve
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,3 +160,6 @@ class Averager(Scheme):
     @cached_property
     def _wire(self) -> Wire:
         return resolve(getattr(self, "wire", "fp32"), Wire)
+
+
+PART_KINDS.append(Averager)

@@ -12,8 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from detonation.core import names
-from detonation.core.options import Options
+from detonation.settings import names
+from detonation.settings.options import Options
 
 FILE_REFERENCE = re.compile(r"\.py['\"]?:\s*([^\W\d]\w*)['\"]?")
 _BARE_NAME = re.compile(r"(^\s*|=\s*)([\w-]+)(?=\s*(?:[:(),]|$))")

@@ -8,9 +8,9 @@ from dataclasses import fields, replace
 from fractions import Fraction
 from typing import Any, TypeVar
 
-from detonation.core import names
-from detonation.core.names import is_ours as is_ours
-from detonation.core.options import Options, with_written, write, written
+from detonation.settings import names
+from detonation.settings.names import is_ours as is_ours
+from detonation.settings.options import Options, with_written, write, written
 
 Kind = TypeVar("Kind", bound=Options)
 

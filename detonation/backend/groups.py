@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
-from detonation.core.checks import number
 from detonation.core.scheme import parse_scheme
+from detonation.settings.checks import number
 
 ParamGroups: TypeAlias = Iterable[Mapping[str, Any]]
 
