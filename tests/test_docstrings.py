@@ -19,7 +19,7 @@ PUBLIC = {
     for name in module.__all__
     if callable(value := getattr(module, name)) or inspect.ismodule(value)
 }
-BASES = (dt.Rule, dt.Scheme, dt.Averager, dt.Selector, ref.Rule, ref.Scheme)
+BASES = (dt.Rule, dt.Scheme, dt.Averager, dt.Selector, ref.Rule, ref.Scheme, ref.Averager)
 IN_NO_PAPER = (dt.NoSync, ref.NoSync)
 
 
