@@ -17,7 +17,7 @@ from reference.conformance.adapter import Adapter, all_promises, offers, takes_a
 from reference.conformance.cases import LARGEST_DRAWN, Case, Step
 from reference.conformance.run import NotApplicable
 from reference.conformance.strategies import Mesh
-from reference.options import SGD, AdamW, Local, Setup, Tensor
+from reference.options import SGD, AdamW, Local, Pair, Setup, Tensor
 
 Shapes = Sequence[tuple[int, ...]]
 
@@ -79,13 +79,13 @@ class Examples:
     def many(self) -> Iterator[Case]:
         """Signs travel in another way from 8 replicas, and in a third from 128."""
         pattern = Step("integers"), Step(), Step("ones")  # The last gives the largest sums.
-        is_local = any(isinstance(t.scheme, Local) for t in self._pick(SMALL, (1, 1), {}))
+        no_signs = any(isinstance(t.scheme, Local | Pair) for t in self._pick(SMALL, (1, 1), {}))
         for least in (9, 129) if self.thorough else (9,):
             meshes = [(least, 1)] if takes_any_mesh(self.adapter) else self.adapter.meshes
             if not (mesh := min((mesh for mesh in meshes if mesh[0] >= least), default=None)):
                 raise NotApplicable(f"the adapter has no mesh of {least} replicas or more")
             yield from self._case([(64, 66), (17,)], mesh, period=1)
-            for wire in ["bf16"] if is_local else ["bf16", "sign"]:
+            for wire in ["bf16"] if no_signs else ["bf16", "sign"]:
                 for case in self._case(SMALL, mesh, period=1, wire=wire, update=SGD()):
                     if any(_wire_of(t.scheme) == wire for t in case.setup.tensors):
                         yield replace(case, steps=max(case.steps, 3), pattern=pattern)
