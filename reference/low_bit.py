@@ -83,8 +83,9 @@ def coded_mean(v: Array, wire: Wire | WireName) -> tuple[Array, Array]:
     """The wire mean of one shard's messages on a wire that codes them, and each one's error."""
     R, n = len(v), math.prod(v.shape[1:])
     if isinstance(wire, Wire) and wire.summed_as:
-        q = arrives(v / R, wire)
-        return np.broadcast_to(sum_of_codes(q, wire.summed_as), v.shape), v - R * q
+        share = v / R
+        q = arrives(share, wire)
+        return np.broadcast_to(sum_of_codes(q, wire.summed_as), v.shape), R * (share - q)
     if R < SLICED_FROM or not is_low_bit(wire):
         q = arrives(v, wire)
         return np.broadcast_to(q.sum(axis=0) / R, v.shape), v - q

@@ -228,7 +228,7 @@ ALL_SCHEMES = SCHEMES | {
     "sparsemuloco": sparsemuloco(),
 }
 _WITH_DEFAULTS[ALL_SCHEMES["late"]] = lambda wanted: st.tuples(
-    *(with_defaults(each(delay=1), wanted) for each in (demo, random, full))
+    *(with_defaults(each(delay=1), wanted) for each in (random, demo, full))
 )
 _WITH_DEFAULTS[ALL_SCHEMES["compress"]] = lambda wanted: st.tuples(
     *(

@@ -140,6 +140,15 @@ def test_members_change_while_a_mean_travels(shards):
     assert tally.excused <= 0.02 * tally.compared
 
 
+@pytest.mark.parametrize("kernel", [None, "torch"])
+def test_a_late_demo_on_whole_and_ragged_tiles(virtual, kernel, monkeypatch):
+    monkeypatch.delenv("DETONATION_KERNEL", raising=False)
+    if kernel:
+        monkeypatch.setenv("DETONATION_KERNEL", kernel)
+    setup = Setup((Tensor((130, 70), ref.DeMo(topk=8, delay=1), lr=0.01),), replicas=2)
+    assert replay(virtual, "oracle", Case(setup, steps=3)).compared
+
+
 def test_the_authors_options(virtual):
     inner = ref.Muon(steps=2, nesterov=False, scale_wide=True)
     schemes = [

@@ -32,6 +32,8 @@ EVERY_STEP = [
     "random:fraction=1/4",
     "striding:fraction=1/4",
     "powersgd:rank=1",
+    "demo:topk=4,chunk=8,delay=1",
+    "powersgd:rank=1,delay=1",
 ]
 LOCAL_STEPS = [
     "diloco:period=4",
@@ -43,6 +45,7 @@ LOCAL_STEPS = [
     "localsgd:period=4",
     "sparseloco:period=4,topk=8,chunk=8,delay=2",
     "muloco:period=4",
+    "diloco:period=4,delay=2,compress=powersgd(rank=1)",
     "gossip:period=4,delay=1",
     "nosync",
 ]
