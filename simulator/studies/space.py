@@ -144,6 +144,8 @@ def _open_settings(
         raise ValueError(
             f"unknown option in {owner}, {unknown[0]!r}; choose from {', '.join(options)}"
         )
+    if isinstance(part, dt.Averager) and prefix == "compress.":
+        del options["update"]  # The outer rule takes its place.
     for name, value in options.items():
         if isinstance(value, Options):
             yield from _open_settings(value, f"{prefix}{name}.", name in fixed)

@@ -98,3 +98,12 @@ def test_a_users_option_is_tuned_and_a_whole_one_stays_whole():
 def test_a_bad_range_is_refused(ranges, message):
     with pytest.raises(ValueError, match=message):
         Space(dt.Full(update=rule_with(ranges)), lr=None)
+
+
+@pytest.mark.parametrize("averager", ["powersgd", "pair", "full"])
+def test_the_unused_update_of_a_compress_is_not_tuned(averager):
+    space = Space(dt.DiLoCo(compress=averager), None)
+    assert space.ranges == Space(dt.DiLoCo(), None).ranges
+    assert {space.at(point)[0].compress for point in space.propose([])} == {
+        dt.parse_scheme(averager)
+    }
