@@ -98,7 +98,7 @@ class Wire(Options, ABC):
         """
         counts, shape, dtype = _counts(shard, values), values.shape, values.dtype
         # A message may be a view of the values, which go on changing while a delayed one travels.
-        sent, sizes, _ = self.encode_all(flatten(values).clone(), counts)
+        sent, sizes, _ = self.encode_all(_copy(flatten(values), dtype), counts)
 
         def exchange() -> Exchange[tuple[Tensor, Tensor]]:
             both = torch.stack([sent, (yield Collective("swap", sent, partner))])
@@ -167,7 +167,7 @@ class Wire(Options, ABC):
     def _encoded(self, values: Tensor) -> Tensor:
         if not len(values):
             return values.new_empty(0, dtype=torch.uint8)
-        message = self._call(self.encode, values.to(torch.float32, copy=True), given=_ALONE)
+        message = self._call(self.encode, _copy(values, torch.float32), given=_ALONE)
         if getattr(message, "dtype", None) != torch.uint8 or message.dim() != 1:
             raise ValueError(
                 f"{type(self).__name__}.encode must return a vector of torch.uint8, not"
@@ -186,6 +186,11 @@ class Wire(Options, ABC):
                 f" says, not {describe(values)}"
             )
         return values
+
+
+def _copy(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy that can be viewed as bytes. A missing gradient of one element has a stride of 0."""
+    return values.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def _counts(shard: Shard, values: Tensor) -> tuple[int, ...]:

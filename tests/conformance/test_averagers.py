@@ -56,6 +56,25 @@ class FixedPointTwin(ref.Wire):
 
 
 @options
+class Bytes(dt.Wire):
+    keeps_error = False
+
+    def encode(self, values):
+        return values.view(torch.uint8)
+
+    def decode(self, message, count):
+        return message.view(torch.float32)
+
+
+@options
+class BytesTwin(ref.Wire):
+    keeps_error = False
+
+    def round(self, values):
+        return values
+
+
+@options
 class Smoothed(dt.Averager):
     """The mean of a running sum, whose decay depends on the turn."""
 
@@ -78,6 +97,7 @@ class SmoothedTwin(ref.Averager):
 
 
 TWINS = {ScaledHalves: ScaledHalvesTwin, FixedPoint: FixedPointTwin, Smoothed: SmoothedTwin}
+TWINS |= {Bytes: BytesTwin}
 STEADY = (Step(),) * 4
 # A replica leaves, and later two join, each time while a mean travels.
 CHANGES = (Step(), Step(), Step(members=(0, 2)), Step(), Step(members=(None, 1, None)), Step())
@@ -147,6 +167,14 @@ def test_a_late_demo_on_whole_and_ragged_tiles(virtual, kernel, monkeypatch):
         monkeypatch.setenv("DETONATION_KERNEL", kernel)
     setup = Setup((Tensor((130, 70), ref.DeMo(topk=8, delay=1), lr=0.01),), replicas=2)
     assert replay(virtual, "oracle", Case(setup, steps=3)).compared
+
+
+@pytest.mark.parametrize("wire", ["fp32", BytesTwin()], ids=str)
+@pytest.mark.parametrize("kind", [ref.Pair, ref.Full])
+def test_a_missing_gradient_of_one_element_can_be_sent(kind, wire):
+    setup = Setup((Tensor((1,), kind(wire=wire, update="sgd")),), replicas=2)
+    missing = Case(setup, pattern=(Step(faults=(("missing", 0, 0),)),))
+    assert replay(OnVirtualRanks(twins=TWINS), "oracle", missing).compared
 
 
 def test_the_authors_options(virtual):
