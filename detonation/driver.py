@@ -9,6 +9,9 @@ To run schemes on ranks of your own kind
     `Axis`. The engine counts its `Traffic`. A newcomer starts from `mean_of` the others.
     `convolution_weights` finds the tensors whose layouts must not be stacks.
     `bundle_size` is how many elements to work on at a time.
+To run a stage without an engine
+    Start a `StageRun` on a shard with its `States`, inside `in_full_precision`, and `coalesce` what
+    it asks for. `not_finite` finds the gradients that it must not be given.
 To price schemes without running them
     `make_plan` gives the `Plan` that the engine would carry out: `PlannedStage`s, each with its
     `Timing` and `Message`s. A `MetaShard` plays one `StageRun` by itself.
@@ -50,13 +53,15 @@ from detonation.backend.member_log import Change
 from detonation.backend.placement import local_part
 from detonation.backend.transport import naming_lost_peers
 from detonation.checkpoint.folder import NoCheckpointError, generations_in
+from detonation.core.arithmetic import in_full_precision
 from detonation.core.engine import Engine, Handle, StepInput, Traffic, Transport
 from detonation.core.exchange import Axis, Message, Timing
+from detonation.core.gradients import not_finite
 from detonation.core.layout import Layout, bundle_size, convolution_weights
 from detonation.core.plan import Plan, PlannedStage, make_plan
 from detonation.core.scheme import assign_schemes, say
-from detonation.core.state import mean_of
-from detonation.core.supervision import StageRun
+from detonation.core.state import States, mean_of
+from detonation.core.supervision import StageRun, coalesce
 from detonation.core.tracing import MetaShard
 from detonation.settings.checks import flag, number, one_of, whole_number
 from detonation.settings.names import UndefinedNameError, numbered_name

@@ -127,6 +127,16 @@ class Engine:
         self._release(inputs.weights, stored)
         self.steps_taken += 1
 
+    def local_work(self, replicas: int) -> list[tuple[Stage, list[int]]] | None:
+        """The stages of the next step with their tensors, if all are local and the step does
+        nothing else. A driver may then run them itself, and add one to `steps_taken`."""
+        step = self.steps_taken
+        due = [each for each in self.plan(replicas).stages if each.stage.timing.due(step)]
+        is_awaited = step in self._in_flight or any(each.due <= step for each in self.launches)
+        if step == 0 or is_awaited or not all(each.stage.local for each in due):
+            return None
+        return [(each.stage, [n for b in each.buckets for n in b.tensors]) for each in due]
+
     def wait_pending(self) -> Iterator[Handle]:
         """Wait for delayed exchanges. Their results go into the state, and land when due."""
         for due in sorted(self._in_flight):

@@ -108,6 +108,8 @@ class Stage(Options):
         bundled: True if `run` treats all elements alike. It is then given many small tensors as one
             flat shard, which on a GPU is many times faster. `shard.lr` and `shard.weight_decay` are
             then vectors if the tensors differ in them.
+        local: True if it is `bundled`, sends nothing, and does not look at `shard.replica`. The
+            simulator may then run it once for all replicas.
 
     >>> Stage(print, period=50).timing
     Timing(period=50, first=49, delay=0)
@@ -121,6 +123,7 @@ class Stage(Options):
     members: Sequence[int] | None = None
     dense: bool = True
     bundled: bool = False
+    local: bool = False
 
     def __post_init__(self) -> None:
         if not callable(self.run):
@@ -129,6 +132,8 @@ class Stage(Options):
         self._check("delay", whole_number, 0, self.period)
         if self.first is not None:
             self._check("first", whole_number, 0)
+        if self.local and not self.bundled:
+            self._refuse("local", "False unless the stage is bundled")
         self._set("name", self.name or getattr(self.run, "__name__", "stage"))
 
     @cached_property

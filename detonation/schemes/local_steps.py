@@ -85,11 +85,11 @@ class LocalSteps(Scheme):
         return states | self._averager._with_states(shard, states | rules)
 
     def stages(self, sizes: Sequence[int]) -> list[Stage]:
-        inner, sync = [], []
+        inner, sync, local = [], [], self._inner_rule.elementwise
         for fragment, members in enumerate(deal_fragments(sizes, self.fragments)):
             offset = fragment * self.period // self.fragments
             step = partial(self._inner_step, offset)
-            inner.append(Stage(step, name="inner step", members=members, bundled=True))
+            inner.append(Stage(step, name="inner step", members=members, bundled=True, local=local))
             for stage in self._sync_stages:
                 first = (
                     (offset % stage.period or stage.period) - self._clock(0) + (stage.first or 0)

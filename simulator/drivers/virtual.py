@@ -18,9 +18,11 @@ from detonation.driver import (
     Traffic,
     assign_schemes,
     mean_of,
+    not_finite,
     role_of_shape,
 )
 from simulator.drivers.lockstep import LocalProcessGroup, Mismatch, Port, run_in_lockstep
+from simulator.drivers.stacked import StackedShards
 
 Value = TypeVar("Value")
 # For each replica after a change, the number that it had before, or None for a newcomer.
@@ -108,6 +110,28 @@ class VirtualRanks:
         )
 
     @torch.no_grad()
+    def step_stacked(
+        self,
+        stacks: Sequence[Tensor],
+        gradients: Sequence[Tensor | None],
+        lr: Sequence[float],
+        weight_decay: Sequence[float],
+    ) -> None:
+        """As `step`, for weights that are the rows of `stacks`, and gradients that are stacked
+        likewise. A step of local stages alone is then taken once for all replicas."""
+        first = self.engines[0][0]
+        stages = first.local_work(len(self.engines))
+        # An engine does more for 16-bit weights, and for each rank whose gradient is not finite.
+        if stages is None or any(shard.residual for shard in first.shards) or not_finite(gradients):
+            self.step(unstacked(gradients, len(self.engines)), lr, weight_decay)
+            return
+        self._stacked = self._stacked or StackedShards(stacks, self.engines)
+        rates = list(zip(lr, weight_decay, strict=True))
+        self._stacked.step(first.steps_taken, stages, gradients, rates)
+        for engine in chain(*self.engines):
+            engine.steps_taken += 1
+
+    @torch.no_grad()
     def wait_pending(self) -> None:
         """Finish delayed exchanges, so that the engines' states are complete."""
         self._run([engine.wait_pending() for engines in self.engines for engine in engines])
@@ -150,6 +174,7 @@ class VirtualRanks:
                         part.join(weight)
 
     def _build(self, weights: Sequence[Sequence[Tensor]]) -> None:
+        self._stacked: StackedShards | None = None
         self._scalar_copies: list[tuple[Tensor, Tensor]] = []
         self._parts = [[self._cut(own, shard) for shard in range(self.shards)] for own in weights]
         self._ports = self._connect(len(weights))
@@ -180,6 +205,8 @@ class VirtualRanks:
         return parts
 
     def _run(self, programs: Iterable[Iterator[Handle]]) -> None:
+        if self._stacked:
+            self._stacked.give_back()
         try:
             run_in_lockstep(programs)
         except Mismatch as error:
@@ -188,6 +215,12 @@ class VirtualRanks:
         for shared in self._shared:
             if shared:
                 shared.clear()
+
+
+def unstacked(gradients: Sequence[Tensor | None], replicas: int) -> Iterator[Sequence[Any]]:
+    """Each replica's row of each gradient."""
+    missing = [None] * replicas
+    return zip(*(missing if g is None else g.unbind() for g in gradients), strict=True)
 
 
 def _cut_gradients(

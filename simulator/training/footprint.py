@@ -16,6 +16,9 @@ from simulator.workloads.workload import Workload, evaluating
 COPIES = 7
 HISTORY_BYTES_A_STEP = 200
 BYTES_A_PROCESS = 400e6  # torch, a built-in workload and its activations.
+MOST_IN_A_PASS = 32  # Replicas. More would save little, and cost memory.
+# Passes that are taken together must stay in a CPU's cache, or they are slower than in turn.
+CPU_PASS_BYTES, GPU_PASS_SHARE = 40e6, 0.25
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -57,6 +60,21 @@ def activation_bytes(workload: Workload, model: nn.Module, batch_size: int) -> f
     for parameter in model.parameters():
         saved.pop(parameter.untyped_storage().data_ptr(), None)
     return sum(saved.values()) * batch_size / len(examples)
+
+
+def replicas_in_a_pass(
+    model: nn.Module, activations: float, device: torch.device, vmap: bool | None
+) -> int:
+    """How many replicas are worth taking together. It depends on sizes and never on a clock, so
+    that a run repeats bit for bit."""
+    if vmap is not None:
+        return MOST_IN_A_PASS if vmap else 1
+    room = CPU_PASS_BYTES
+    if device.type == "cuda":
+        room = GPU_PASS_SHARE * torch.cuda.get_device_properties(device).total_memory
+    gradient = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+    fitting = int(min(room / max(1, activations + gradient), MOST_IN_A_PASS))
+    return 1 if fitting < 8 else 2 ** (fitting.bit_length() - 1)  # Groups then come out even.
 
 
 def check_fits(

@@ -23,7 +23,6 @@ from simulator.training.run import Run
 from simulator.training.schedules import Schedule, lr_factor
 from simulator.training.timetable import Timetable
 from simulator.training.trainer import Trainer
-from simulator.training.vmapped import AT_ONCE
 from simulator.workloads import Workload, load_workload
 from simulator.workloads.sampler import Sampler
 from simulator.workloads.workload import seeded
@@ -49,7 +48,7 @@ def train(
     partition: Sequence[Sequence[int]] | None = None,
     eval_every: int | None = None,
     compute_seconds: float | None = None,
-    vmap: bool = False,
+    vmap: bool | None = None,
     progress: bool | None = None,
     device: str | torch.device = "cpu",
     callbacks: Iterable[Callback] = (),
@@ -83,8 +82,9 @@ def train(
         partition: In place of `skew`, the indices of each replica's examples.
         eval_every: Also measure the validation loss after every so many steps.
         compute_seconds: A measured compute time for a step, in place of the cost model's.
-        vmap: Take many replicas' gradients in one pass of `torch.func.vmap`, which is faster for
-            a small model on many ranks. The model and loss must be pure functions of the batch.
+        vmap: Whether many replicas' gradients are taken in one pass of `torch.func.vmap`. By
+            default they are if the passes are small, draw no random numbers and change nothing in
+            the model or the loss. True also takes dropout, and refuses what vmap cannot take.
         progress: Whether to show a bar. By default, in a terminal, or Jupyter with ipywidgets.
         device: Where all ranks compute: "cpu", or one GPU, such as "cuda". Time stays simulated.
         callbacks: Functions that get a `Snapshot` after each step. A dict of numbers that one
@@ -105,7 +105,7 @@ def train(
     lr_factor(schedule, 0, steps)
     eval_every = steps if eval_every is None else whole_number("eval_every", eval_every)
     clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
-    vmap = flag("vmap", vmap)
+    vmap = None if vmap is None else flag("vmap", vmap)
     device, callbacks = _checked_device(device), checked_callbacks(callbacks)
     gauge = CompressionGauge() if flag("compression_error", compression_error) else None
     workload = as_workload(workload)
@@ -124,7 +124,7 @@ def train(
     }
 
     with seeded(seed, device), torch.enable_grad():
-        model = _own_model(sampler, max(replica_counts.values()), steps, vmap, device)
+        model, at_once = _own_model(sampler, max(replica_counts.values()), steps, vmap, device)
         groups = assign_settings(model, main, lr, param_groups)
         timetable = Timetable(
             model=describe(model),
@@ -147,7 +147,14 @@ def train(
             nodes = founders.nodes
         seconds, seats = timetable.seconds(cluster), None if members is None else cluster.nodes
         trainer = Trainer(
-            model, sampler, groups, nodes, seats=seats, clip_norm=clip_norm, vmap=vmap
+            model,
+            sampler,
+            groups,
+            nodes,
+            seats=seats,
+            clip_norm=clip_norm,
+            at_once=at_once,
+            must_vmap=bool(vmap),
         )
         rows = []
         with progress_bar(range(steps), str(main.scheme), "step", progress) as bar:
@@ -206,26 +213,27 @@ def as_workload(workload: Workload | str) -> Workload:
 
 
 def _own_model(
-    sampler: Sampler, replicas: int, steps: int, vmap: bool, device: torch.device
-) -> nn.Module:
-    """The initial model, once it is known that the run fits and that the loss works."""
+    sampler: Sampler, replicas: int, steps: int, vmap: bool | None, device: torch.device
+) -> tuple[nn.Module, int]:
+    """The initial model and the replicas in a pass, once it is known that the run fits and that
+    the loss works."""
     workload = sampler.workload
     if (outline := footprint.outline(workload)) is not None:
         footprint.check_fits(outline, replicas, sampler.shards, steps, device)
     model = workload.build_model(sampler.seed)
     if any(parameter.device.type != "cpu" for parameter in model.parameters()):
         raise ValueError("build the model on the CPU, and choose where it trains with device=")
-    at_once = min(replicas, AT_ONCE) if vmap else 1
-    activations = at_once * footprint.activation_bytes(workload, model, sampler.batch_size)
+    activations = footprint.activation_bytes(workload, model, sampler.batch_size)
+    at_once = min(replicas, footprint.replicas_in_a_pass(model, activations, device, vmap))
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("the model has no trainable parameters")
-    footprint.check_fits(model, replicas, sampler.shards, steps, device, activations)
+    footprint.check_fits(model, replicas, sampler.shards, steps, device, at_once * activations)
     sampler.parts(replicas)
     # A factory may hand out the same object every time, and that one must not be trained.
     model = copy.deepcopy(model).to(device)
     model.zero_grad()
     # Pretrained models arrive in evaluation mode. Parts that the user set to it are left so.
-    return model if model.training else model.train()
+    return model if model.training else model.train(), at_once
 
 
 def _checked_device(given: str | torch.device) -> torch.device:

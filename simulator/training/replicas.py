@@ -1,7 +1,9 @@
 """Every rank's copy of a model, played in turn by one module."""
 
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,6 +27,13 @@ class Replicas:
         self.model, self.shards = model, shards
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._slots = [(module, name) for module in model.modules() for name in module._buffers]
+        numbers = {parameter: number for number, parameter in enumerate(self.parameters)}
+        self._holders: list[tuple[Any, str, int]] = [
+            (module._parameters, name, numbers[parameter])
+            for module in model.modules()
+            for name, parameter in module._parameters.items()
+            if parameter in numbers
+        ]
         self.stacks = [parameter.detach()[None] for parameter in self.parameters]
         own = self._read_buffers()
         self._buffers = [own, *(_cloned(own) for _ in range(shards - 1))]
@@ -34,6 +43,10 @@ class Replicas:
         """Newcomers start from the mean weights and buffers of those that stay."""
         self.stacks = [_regrouped(stack, origins) for stack in self.stacks]
         self.weights = [[stack[row] for stack in self.stacks] for row in range(len(origins))]
+        # Drift is measured on so many columns at a time that they stay in a CPU's cache.
+        columns = bundle_size(self.stacks[0].device) // (2 * len(origins)) + 1
+        matrices = [stack.view(len(stack), stack[0].numel()) for stack in self.stacks]
+        self._pieces = [piece for matrix in matrices for piece in matrix.split(columns, dim=1)]
         ranks = [
             o if o is None else o * self.shards + s for o in origins for s in range(self.shards)
         ]
@@ -41,6 +54,27 @@ class Replicas:
         self._buffers = [before[rank] for rank in ranks if rank is not None]
         means = self._mean_buffers()
         self._buffers = [_cloned(means) if rank is None else before[rank] for rank in ranks]
+
+    def play(self, replica: int) -> None:
+        """Give the module this replica's weights, and the buffers of its first rank."""
+        self._point_parameters_at(self.weights[replica])
+        self._write_buffers(self._buffers[replica * self.shards])
+
+    @contextmanager
+    def holding(self, weights: Sequence[Tensor]) -> Iterator[nn.Module]:
+        """The module, with these tensors in place of its parameters. `functional_call` does the
+        same, but searches the module at every call."""
+        buffers = self._read_buffers()
+        for holder, name, number in self._holders:
+            holder[name] = weights[number]
+        try:
+            yield self.model
+            if any(map(operator.is_not, buffers, self._read_buffers())):
+                raise RuntimeError("the model replaces one of its buffers")
+        finally:
+            self._write_buffers(buffers)
+            for holder, name, number in self._holders:
+                holder[name] = self.parameters[number]
 
     def gradient(
         self, replica: int, batches: Sequence[Sequence[Any]], loss: Callable[[Any, Any], Tensor]
@@ -66,8 +100,10 @@ class Replicas:
 
     def drift(self) -> float:
         """The root mean square distance of a weight from its mean over the replicas."""
-        squares = sum(map(_squared_deviations, self.stacks))
-        return math.sqrt(abs(squares) / sum(stack.numel() for stack in self.stacks))
+        squares = [square for piece in self._pieces for square in _sums_of_squares(piece)]
+        each, of_total = torch.stack(squares).view(-1, 2).double().sum(dim=0).tolist()
+        deviations = each - of_total / len(self.weights)
+        return math.sqrt(abs(deviations) / sum(stack.numel() for stack in self.stacks))
 
     def consensus(self) -> nn.Module:
         """The module, holding the mean weights and buffers until the next gradient is taken."""
@@ -100,15 +136,12 @@ def _cloned(buffers: list[Tensor | None]) -> list[Tensor | None]:
     return [buffer if buffer is None else buffer.clone() for buffer in buffers]
 
 
-def _squared_deviations(stack: Tensor) -> float:
-    """Offsets from replica 0 keep the sum accurate, and exactly zero where all agree."""
-    rows, squares = stack.view(len(stack), stack[0].numel()), []
-    for columns in rows.split(bundle_size(rows.device) // (2 * len(rows)) + 1, dim=1):
-        offsets = columns[1:] - columns[0].to(torch.promote_types(rows.dtype, torch.float32))
-        flat, total = offsets.view(-1), offsets.sum(dim=0)
-        squares += [flat.dot(flat), total.dot(total)]
-    own, of_total = torch.stack(squares).view(-1, 2).double().sum(dim=0).tolist()
-    return own - of_total / len(rows)
+def _sums_of_squares(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the rows' offsets from the first, and of the offsets' total. Offsets keep the difference
+    of the two accurate, and exactly zero where all replicas agree."""
+    offsets = rows - rows[0].to(torch.promote_types(rows.dtype, torch.float32))
+    flat, total = offsets.view(-1), offsets.sum(dim=0)
+    return flat.dot(flat), total.dot(total)
 
 
 def _mean_buffer(copies: Sequence[Tensor | None]) -> Tensor | None:

@@ -1,17 +1,18 @@
 """One step of training: every replica's gradient, handed to the virtual ranks."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain
-from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.linalg import vector_norm
 
 from detonation.driver import Change, convolution_weights
-from simulator.drivers.virtual import VirtualRanks, first_of
+from simulator.drivers.virtual import VirtualRanks, first_of, unstacked
 from simulator.training.groups import Settings
-from simulator.training.replicas import Gradients, Replicas
-from simulator.training.vmapped import AT_ONCE, Objective
+from simulator.training.passes import Batches, Group, Passes
+from simulator.training.replicas import Replicas
 from simulator.workloads.sampler import Sampler
 from simulator.workloads.workload import seeded, to_device
 
@@ -29,7 +30,8 @@ class Trainer:
         *,
         seats: int | None,
         clip_norm: float | None,
-        vmap: bool,
+        at_once: int,
+        must_vmap: bool,
     ) -> None:
         self.sampler, self.groups, self.clip_norm = sampler, groups, clip_norm
         self.nodes, self._seats = nodes, seats
@@ -45,8 +47,7 @@ class Trainer:
             redoable=seats is not None,
         )
         self.device = self.replicas.parameters[0].device
-        self._vmap = vmap
-        self._objective = Objective(model, sampler.workload.loss)
+        self._passes = Passes(self.replicas, sampler.workload.loss, at_once, must_vmap)
 
     @property
     def count(self) -> int:
@@ -66,19 +67,23 @@ class Trainer:
 
     def step(self, step: int, factor: float) -> float:
         """Train one step at `factor` times each group's rate, and return the ranks' mean loss."""
-        passes = self._passes_at_once(step) if self._vmap else self._passes_in_turn(step)
+        rates = [group.lr * factor for group in self.groups]
+        decays = [group.weight_decay for group in self.groups]
+        groups = map(self._clipped, self._passes.groups(partial(self._batches, step)))
+        first = next(groups)
+        if len(first.losses) == self.count > 1:
+            self.ranks.step_stacked(self.replicas.stacks, first.gradients, rates, decays)
+            return sum(first.losses) / self.count
         losses: list[float] = []
+        groups = chain(iter([first]), groups)
+        del first  # A group's gradients are freed as soon as they have been used.
 
-        def gradients() -> Iterator[Gradients]:
-            for loss, gradient in passes:
-                losses.append(loss)
-                yield gradient if self.clip_norm is None else _clip(gradient, self.clip_norm)
+        def gradients() -> Iterator[Sequence[Tensor | None]]:
+            for group in groups:
+                losses.extend(group.losses)
+                yield from unstacked(group.gradients, len(group.losses))
 
-        self.ranks.step(
-            gradients(),
-            [group.lr * factor for group in self.groups],
-            [group.weight_decay for group in self.groups],
-        )
+        self.ranks.step(gradients(), rates, decays)
         return sum(losses) / self.count
 
     def validation_loss(self) -> float:
@@ -86,22 +91,7 @@ class Trainer:
         with seeded(self.sampler.seed, self.device):
             return self.sampler.workload.validation_loss(self.replicas.consensus(), self.device)
 
-    def _passes_in_turn(self, step: int) -> Iterator[tuple[float, Gradients]]:
-        for replica in range(self.count):
-            with torch.enable_grad():
-                batches = self._batches(replica, step)
-                result = self.replicas.gradient(replica, batches, self.sampler.workload.loss)
-            yield result
-
-    def _passes_at_once(self, step: int) -> Iterator[tuple[float, Gradients]]:
-        for first in range(0, self.count, AT_ONCE):
-            together = range(first, min(first + AT_ONCE, self.count))
-            yield from self._objective.gradients(
-                [stack[together.start : together.stop] for stack in self.replicas.stacks],
-                [list(chain(*self._batches(replica, step))) for replica in together],
-            )
-
-    def _batches(self, replica: int, step: int) -> list[list[Any]]:
+    def _batches(self, step: int, replica: int) -> Batches:
         """The micro-batches of each of a replica's ranks."""
         shards, node = self.sampler.shards, self.nodes[replica]
         ranks, world = (
@@ -111,11 +101,15 @@ class Trainer:
         batches = [self.sampler.batches(step, rank, world) for rank in ranks]
         return batches if self.device.type == "cpu" else to_device(batches, self.device)
 
-
-def _clip(gradient: Gradients, most: float) -> Gradients:
-    """As `clip_grad_norm_` does: a norm that is not finite spoils every tensor, so none is used."""
-    present = [tensor for tensor in gradient if tensor is not None]
-    scale = (most / (nn.utils.get_total_norm(present) + 1e-6)).clamp(max=1.0)
-    for tensor in present:
-        tensor.mul_(scale)
-    return gradient
+    def _clipped(self, group: Group) -> Group:
+        """As `clip_grad_norm_` does: a norm that is not finite spoils all of a replica's tensors,
+        so none is used."""
+        present = [gradient for gradient in group.gradients if gradient is not None]
+        if self.clip_norm is None or not present:
+            return group
+        count = len(group.losses)
+        norms = torch.stack([vector_norm(each.reshape(count, -1), dim=1) for each in present])
+        scales = (self.clip_norm / (vector_norm(norms, dim=0) + 1e-6)).clamp(max=1.0)
+        for gradient in present:
+            gradient.movedim(0, -1).mul_(scales)
+        return group
