@@ -14,7 +14,9 @@ import typer
 Command = Callable[..., None]
 PICTURES = (".png", ".svg", ".pdf")
 
-WorkloadName = Annotated[str, typer.Argument(metavar="[WORKLOAD]", help="lm, vit or seq2seq.")]
+WorkloadName = Annotated[
+    str, typer.Argument(metavar="[WORKLOAD]", help="standard, lm, vit or seq2seq.")
+]
 Data = Annotated[
     Path | None,
     typer.Option(

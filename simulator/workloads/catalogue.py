@@ -1,7 +1,7 @@
 """The built-in workloads by name."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,16 +13,18 @@ from simulator.workloads.hugging_face import is_hugging_face
 from simulator.workloads.images import read_images
 from simulator.workloads.lm import lm, pretrained_lm, python_manual
 from simulator.workloads.seq2seq import seq2seq
+from simulator.workloads.standard import standard
 from simulator.workloads.texts import read_prose, read_texts
 from simulator.workloads.vit import digits, vit
 from simulator.workloads.workload import Workload
 
 # How each is built, how it reads a user's data, and its own data.
-WORKLOADS: dict[str, tuple[Callable[..., Any], ...]] = {
+TAKE_DATA: dict[str, tuple[Callable[..., Any], ...]] = {
     "lm": (lm, read_prose, python_manual),
     "vit": (vit, read_images, digits),
     "seq2seq": (seq2seq, read_texts, python_manual),
 }
+WORKLOADS = (*TAKE_DATA, "standard")
 
 
 def load_workload(
@@ -59,7 +61,7 @@ def load_workload(
     and left out. Where the columns are not plain, the refusal lists them.
 
     Args:
-        name: "lm", "vit" or "seq2seq".
+        name: "standard", "lm", "vit" or "seq2seq".
         data: The path of your own data, or a `datasets.Dataset`.
         columns: Those that hold the text, the source and the target, or the class; or an archive's
             two arrays. Give names or numbers from 1, as in `("en", "de")`, `"en,de"` or `(2, 3)`.
@@ -75,12 +77,17 @@ def load_workload(
     """
     if not isinstance(name, str) or name.lower() not in WORKLOADS:
         raise ValueError(f"unknown workload {name!r}; choose from {', '.join(WORKLOADS)}")
-    build, read, own_data = WORKLOADS[name.lower()]
+    if name.lower() == "standard":
+        if data is not None or columns is not None or model is not None:
+            raise ValueError(
+                "standard has a fixed text and model; give data, columns or model to lm"
+            )
+        _check_options(name, standard, size)
+        return standard(**size)
+    build, read, own_data = TAKE_DATA[name.lower()]
     if model is not None and build is not lm:
         raise ValueError(f"only lm takes a pretrained model; give one for {name} to Workload")
-    options = (build if model is None else pretrained_lm).__kwdefaults__ or {}
-    if unknown := sorted(set(size) - set(options)):
-        raise ValueError(f"{name} has no option {unknown[0]!r}; choose from {', '.join(options)}")
+    _check_options(name, build if model is None else pretrained_lm, size)
     if isinstance(data, str | os.PathLike):
         data = Path(data).expanduser()
     elif data is not None and not is_hugging_face(data):
@@ -93,3 +100,9 @@ def load_workload(
     with blaming(data if isinstance(data, Path) else "the dataset"):
         examples = own_data() if data is None else read(data, [str(c).strip() for c in listed])
     return build(examples, **size)
+
+
+def _check_options(name: str, build: Callable[..., Any], given: Iterable[str]) -> None:
+    options = build.__kwdefaults__ or {}
+    if unknown := sorted(set(given) - set(options)):
+        raise ValueError(f"{name} has no option {unknown[0]!r}; choose from {', '.join(options)}")

@@ -11,6 +11,15 @@ MAX_HELD_OUT = 2048
 def hold_out(*columns: Tensor) -> tuple[list[Tensor], list[Tensor]]:
     """Training and validation rows, each in their first order. No run's seed affects the split."""
     count = len(columns[0])
-    held = min(max(1, round(count * HELD_OUT_SHARE)), MAX_HELD_OUT)
-    is_held = torch.from_numpy(np.random.default_rng(0).permutation(count) < held)
+    is_held = torch.from_numpy(np.random.default_rng(0).permutation(count) < _held_count(count))
     return [column[~is_held] for column in columns], [column[is_held] for column in columns]
+
+
+def evenly_held_out(count: int) -> np.ndarray:
+    """The indices of validation rows at even distances, which no random stream affects."""
+    held = _held_count(count)
+    return (2 * np.arange(held, dtype=np.int64) + 1) * count // (2 * held)
+
+
+def _held_count(count: int) -> int:
+    return min(max(1, round(count * HELD_OUT_SHARE)), MAX_HELD_OUT)
