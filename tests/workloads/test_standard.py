@@ -16,7 +16,7 @@ def workload():
 def test_both_splits_have_the_bytes_on_which_the_tables_were_measured(workload):
     splits = (workload.train.tensors[0], workload.validation.tensors[0])
     digests = [hashlib.sha256(split.numpy()).hexdigest()[:16] for split in splits]
-    assert digests == 0.1425942340000006
+    assert digests == ["225323e57052784a", "ba8c204ac814bc67"]
 
 
 def test_a_run_of_four_times_the_standard_length_sees_no_window_twice(workload):
