@@ -21,12 +21,19 @@ Data = Annotated[
     Path | None,
     typer.Option(
         "--data",
-        help="Your own data: text for lm; sentence pairs (TSV, CSV or JSON Lines) or text for "
-        "seq2seq; .npz, CSV or a folder of classes for vit.",
+        help="Your own data: text or token ids (.bin, .npy) for lm; sentence pairs (TSV, CSV or "
+        "JSON Lines) or text for seq2seq; .npz, CSV or a folder of classes for vit.",
     ),
 ]
 Columns = Annotated[
     str | None, typer.Option(help="Those of --data to use, by name or number, such as en,de.")
+]
+Vocabulary = Annotated[
+    int | None,
+    typer.Option(help="The number of ids, for tokenised --data. Default: from the largest."),
+]
+TokenDtype = Annotated[
+    str | None, typer.Option(help="The type of the ids in --data, such as uint16, if in doubt.")
 ]
 _SCHEME_HELP = "One of those below, such as demo:topk=8, or your own as FILE.py:NAME."
 Scheme = Annotated[str, typer.Option("--scheme", "-s", help=_SCHEME_HELP)]

@@ -11,10 +11,11 @@ import numpy as np
 from simulator.text_files import blaming
 from simulator.workloads.hugging_face import is_hugging_face
 from simulator.workloads.images import read_images
-from simulator.workloads.lm import lm, pretrained_lm, python_manual
+from simulator.workloads.lm import lm, pretrained_lm, python_manual, tokenised_lm
 from simulator.workloads.seq2seq import seq2seq
 from simulator.workloads.standard import standard
 from simulator.workloads.texts import read_prose, read_texts
+from simulator.workloads.tokens import read_tokens
 from simulator.workloads.vit import digits, vit
 from simulator.workloads.workload import Workload
 
@@ -33,21 +34,28 @@ def load_workload(
     *,
     columns: str | int | Sequence[str | int] | None = None,
     model: str | os.PathLike[str] | None = None,
+    token_dtype: str | None = None,
     **size: int,
 ) -> Workload:
-    """A small built-in model, on its own data or on yours.
+    """Build one of our small models with its data, which is its own or yours.
 
-    `lm` is a decoder on bytes, and learns the Python language reference. That text comes from the
-    standard library, so losses change slightly with Python's version. `vit` is a vision
-    transformer, and learns Alpaydin and Kaynak's handwritten digits, from scikit-learn. `seq2seq`
-    is an encoder-decoder on bytes, and fills gaps in the text of `lm`. Losses are cross-entropy in
-    nats, for a byte or an image. A tenth of the examples, at most 2,048, is held out, the same for
-    every seed.
+    - `standard` is a decoder on bytes, and learns 9 MB of the source of SymPy 1.14.0, which is by
+      the SymPy Development Team, under the BSD licence. Its data is the same on every machine, and
+      cannot be replaced.
+    - `lm` is the same decoder, and learns the Python language reference. That text comes from the
+      standard library, so losses change slightly with Python's version.
+    - `vit` is a vision transformer, and learns Alpaydin and Kaynak's handwritten digits, from
+      scikit-learn.
+    - `seq2seq` is an encoder-decoder on bytes, and fills gaps in the text of `lm`.
+
+    Losses are cross-entropy in nats, for a byte, a token or an image. A tenth of the examples, at
+    most 2,048, is held out, the same for every seed.
 
     Your data is a file of up to 256 MB. Text is UTF-8, -16 or -32, and is used as it is written. A
     table is CSV, TSV, JSON Lines or a JSON list, and for text it may be a `datasets.Dataset`.
 
-    - `lm` takes a text file, or a table's column `text`, or its only one.
+    - `lm` takes a text file, or a table's column `text`, or its only one. It also takes token ids,
+      as described below.
     - `seq2seq` takes up to 2,000,000 pairs: the columns `source` and `target`, or the only two
       besides an `id`. A file with a tab in most lines is a table whatever its name. In any other
       text it learns to fill gaps.
@@ -60,16 +68,27 @@ def load_workload(
     `source`, `en` or `label`. A few rows of one cell above and below a table are taken for titles,
     and left out. Where the columns are not plain, the refusal lists them.
 
+    Token ids are a `.bin` file as nanoGPT or llm.c writes it, an `.npy` file with one axis or two,
+    or the column `input_ids` of a `datasets.Dataset` or of JSON Lines. All but JSON Lines may have
+    any size, and are read as batches need them. Rows are joined in order, without the padding that
+    a column `attention_mask` marks, and the whole is cut into examples.
+
     Args:
         name: "standard", "lm", "vit" or "seq2seq".
         data: The path of your own data, or a `datasets.Dataset`.
         columns: Those that hold the text, the source and the target, or the class; or an archive's
             two arrays. Give names or numbers from 1, as in `("en", "de")`, `"en,de"` or `(2, 3)`.
+            A column of token ids is given by its name.
         model: For `lm`, the name or folder of a pretrained causal language model to train in place
             of ours, on its own tokens. It needs the `hf` extra, and a far lower learning rate.
-        size: `width` (64, or a multiple) and `layers` (2, or for `seq2seq` 1 in each stack) of our
-            model. For text, `seq_len`: the tokens in an example of `lm` (64), or the bytes to which
-            a pair's sentences are cut, with a warning (128).
+        token_dtype: The type of the ids in a file without a header: "uint8", "uint16", "uint32",
+            "int32" or "int64". By default 16 and 32 bits are told apart by the first megabyte, and
+            a file that leaves a doubt is refused.
+        size: `width` (64, or a multiple) and `layers` (2; 1 for `standard`, and for each stack of
+            `seq2seq`) of our model. For text, `seq_len`: the tokens in an example of `lm` (64) or
+            `standard` (32), or the bytes to which a pair's sentences are cut, with a warning (128).
+            For token ids, `vocabulary`: by default the least multiple of 64 that holds them all.
+            Finding that reads the whole file once, so give it for a huge one.
 
     >>> model = load_workload("lm", width=128, layers=5).build_model(seed=0)
     >>> sum(parameter.numel() for parameter in model.parameters())
@@ -78,7 +97,7 @@ def load_workload(
     if not isinstance(name, str) or name.lower() not in WORKLOADS:
         raise ValueError(f"unknown workload {name!r}; choose from {', '.join(WORKLOADS)}")
     if name.lower() == "standard":
-        if data is not None or columns is not None or model is not None:
+        if any(given is not None for given in (data, columns, model, token_dtype)):
             raise ValueError(
                 "standard has a fixed text and model; give data, columns or model to lm"
             )
@@ -87,18 +106,29 @@ def load_workload(
     build, read, own_data = TAKE_DATA[name.lower()]
     if model is not None and build is not lm:
         raise ValueError(f"only lm takes a pretrained model; give one for {name} to Workload")
-    _check_options(name, build if model is None else pretrained_lm, size)
     if isinstance(data, str | os.PathLike):
         data = Path(data).expanduser()
     elif data is not None and not is_hugging_face(data):
         raise ValueError(f"data is a path or a datasets.Dataset, not a {type(data).__name__}")
-    if model is not None:
-        build = partial(pretrained_lm, str(Path(model).expanduser()))
-    listed = columns.split(",") if isinstance(columns, str) else np.atleast_1d(columns or ())
     if data is None and columns:
         raise ValueError("columns are those of your own data, and no data is given")
-    with blaming(data if isinstance(data, Path) else "the dataset"):
-        examples = own_data() if data is None else read(data, [str(c).strip() for c in listed])
+    listed = columns.split(",") if isinstance(columns, str) else np.atleast_1d(columns or ())
+    given = [str(column).strip() for column in listed]
+    source = data if isinstance(data, Path) else "the dataset"
+    with blaming(source):
+        tokens = read_tokens(data, given, token_dtype) if build is lm and data is not None else None
+    if tokens is None and (token_dtype is not None or "vocabulary" in size):
+        raise ValueError("vocabulary and token_dtype are only for lm on tokenised data")
+    if model is not None:
+        _check_options(name, pretrained_lm, size)
+        build = partial(pretrained_lm, str(Path(model).expanduser()))
+    else:
+        build = build if tokens is None else tokenised_lm
+        _check_options(name, build, size)
+    if tokens is not None:
+        return build(tokens, **size)
+    with blaming(source):
+        examples = own_data() if data is None else read(data, given)
     return build(examples, **size)
 
 

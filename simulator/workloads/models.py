@@ -90,15 +90,15 @@ def _with_positions(x: Tensor, positions: nn.Embedding) -> Tensor:
 
 
 class Decoder(nn.Module):
-    """Bytes in, logits of each next byte out."""
+    """Bytes or other tokens in, logits of each next one out."""
 
-    def __init__(self, width: int, layers: int) -> None:
+    def __init__(self, width: int, layers: int, vocabulary: int = BYTE_VALUES) -> None:
         super().__init__()
-        self.sizes = (width, layers)
-        self.tokens = _embedding(BYTE_VALUES, width)
+        self.sizes = (width, layers) if vocabulary == BYTE_VALUES else (width, layers, vocabulary)
+        self.tokens = _embedding(vocabulary, width)
         self.blocks = nn.ModuleList(Block(width, causal=True) for _ in range(layers))
         self.norm = nn.LayerNorm(width, bias=False)
-        self.head = nn.Linear(width, BYTE_VALUES, bias=False)
+        self.head = nn.Linear(width, vocabulary, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.tokens(tokens)

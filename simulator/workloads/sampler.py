@@ -6,10 +6,15 @@ from typing import Any
 import numpy as np
 
 from detonation.driver import number, whole_number
+from simulator.workloads.permutation import KeyedPermutation
 from simulator.workloads.workload import Workload
 
 MAX_PASSES = 100_000  # In a step. Virtual ranks take turns, so this many take minutes.
 MAX_EXAMPLES = 10_000_000  # In one rank's step. They are all fetched at once.
+MAX_TABLE = 10_000_000  # Examples whose order is kept as a table, of 8 bytes for each.
+MAX_SKEWED = 100_000_000  # Dealing them to replicas takes about 32 bytes for each.
+
+Order = np.ndarray | KeyedPermutation
 
 
 class Sampler:
@@ -47,9 +52,14 @@ class Sampler:
             raise ValueError("give skew or partition, not both")
         self.workload, self.seed, self.skew = workload, seed, skew
         self._examples = len(workload.train)
+        if skew and workload.labels is None and self._examples > MAX_SKEWED:
+            raise ValueError(
+                f"skew takes up to {MAX_SKEWED:,} examples, and there are {self._examples:,}; "
+                "use a part of the data, or longer examples"
+            )
         self._partition = None if partition is None else self._checked(partition)
         self._parts: dict[int, list[np.ndarray]] = {}
-        self._latest_epoch: dict[tuple[int, int], tuple[int, np.ndarray]] = {}
+        self._latest_epoch: dict[tuple[int, int], tuple[int, Order]] = {}
 
     def batches(self, step: int, rank: int, world_size: int) -> list[Any]:
         """This rank's `accumulate` micro-batches for a step."""
@@ -61,11 +71,11 @@ class Sampler:
         if not self.skew and self._partition is None:
             return self._shuffled(0, self._examples, (step * world_size + rank) * count, count)
         replica, shard = divmod(rank, self.shards)
-        part = self.parts(world_size // self.shards)[replica]
+        part = np.asarray(self.parts(world_size // self.shards)[replica])
         start = (step * self.shards + shard) * count
         return part[self._shuffled(1 + replica, len(part), start, count)]
 
-    def parts(self, replicas: int) -> list[np.ndarray]:
+    def parts(self, replicas: int) -> Sequence[np.ndarray | range]:
         """The indices of the examples that each replica draws from."""
         passes = replicas * self.shards * self.accumulate
         whole_number("ranks x accumulate, the passes of a step,", passes, high=MAX_PASSES)
@@ -78,7 +88,7 @@ class Sampler:
                 )
             return self._partition[:replicas]
         if not self.skew:
-            return [np.arange(self._examples)] * replicas
+            return [range(self._examples)] * replicas
         if replicas not in self._parts:
             self._parts[replicas] = self._deal(replicas)
         return self._parts[replicas]
@@ -102,7 +112,7 @@ class Sampler:
             epoch, offset = divmod(start, size)
             latest = self._latest_epoch.get((stream, size))
             if latest is None or latest[0] != epoch:
-                order = np.random.default_rng([self.seed, 1 + stream, epoch]).permutation(size)
+                order = _permutation(size, [self.seed, 1 + stream, epoch])
                 latest = self._latest_epoch[stream, size] = epoch, order
             pieces.append(latest[1][offset : offset + count])
             start, count = start + len(pieces[-1]), count - len(pieces[-1])
@@ -118,3 +128,9 @@ class Sampler:
                     f"from 0 to {self._examples - 1}"
                 )
         return [part.astype(np.int64) for part in parts]
+
+
+def _permutation(size: int, seed: list[int]) -> Order:
+    if size > MAX_TABLE:
+        return KeyedPermutation(size, seed)
+    return np.random.default_rng(seed).permutation(size)

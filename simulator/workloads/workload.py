@@ -38,6 +38,7 @@ class Workload:
         loss: `loss(model, batch)` gives the batch's mean loss as a scalar tensor.
         name: Shown in tables and plots.
         batch_size: The default number of examples on a rank.
+        validation_batch_size: The number of held-out examples that are evaluated at once.
         seq_len: Tokens in an example, from which the cost model estimates compute time.
             The default is the length of the first example's token ids, or 1 if it has none.
         collate: Turns a list of examples into a batch. The default is `DataLoader`'s.
@@ -59,6 +60,7 @@ class Workload:
     loss: Callable[[Any, Any], Tensor]
     name: str = "custom"
     batch_size: int = 16
+    validation_batch_size: int = VALIDATION_BATCH
     seq_len: int | None = None
     collate: Callable[[list[Any]], Any] | None = None
     labels: Sequence[Any] | np.ndarray | Tensor | None = field(default=None, repr=False)
@@ -86,6 +88,7 @@ class Workload:
             with seeded(0):
                 object.__setattr__(self, "seq_len", _token_count(self.train[0]))
         whole_number("batch_size", self.batch_size)
+        whole_number("validation_batch_size", self.validation_batch_size)
         whole_number("seq_len", self.seq_len)
         if self.labels is not None and len(self.labels) != len(self.train):
             raise ValueError(
@@ -105,7 +108,12 @@ class Workload:
         if self.collate is None and type(dataset) is TensorDataset:
             rows = torch.from_numpy(indices)
             return [tensor.index_select(0, rows) for tensor in dataset.tensors]
-        return (self.collate or default_collate)([dataset[index] for index in indices.tolist()])
+        # Asked of the class, since a wrapper may pass unknown names on to what it wraps.
+        if getattr(type(dataset), "__getitems__", None):
+            examples = dataset.__getitems__(indices.tolist())
+        else:
+            examples = [dataset[index] for index in indices.tolist()]
+        return (self.collate or default_collate)(examples)
 
     def fingerprint(self, dataset: Any) -> str:
         """Of the number of examples and a sample of them, since files may move."""
@@ -124,8 +132,8 @@ class Workload:
         """The mean loss on the held-out examples. Every rank of a sharded model must call it."""
         total, count = 0.0, len(self.validation)
         with evaluating(model), torch.no_grad():
-            for start in range(0, count, VALIDATION_BATCH):
-                indices = np.arange(start, min(start + VALIDATION_BATCH, count))
+            for start in range(0, count, self.validation_batch_size):
+                indices = np.arange(start, min(start + self.validation_batch_size, count))
                 batch = to_device(self.fetch(self.validation, indices), device)
                 total += float(self.loss(model, batch)) * len(indices)
         return total / count

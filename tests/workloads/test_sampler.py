@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import simulator as sim
+from simulator.workloads.permutation import KeyedPermutation
 from simulator.workloads.sampler import Sampler
 
 NUMBERS = sim.Workload(
@@ -55,7 +58,7 @@ def test_ranks_and_micro_batches_divide_one_global_batch():
 def test_skew_sets_how_far_a_replica_keeps_to_its_own_class():
     def own_share(skew):
         parts = Sampler(NUMBERS, skew=skew).parts(4)
-        return np.mean([part % 4 == replica for replica, part in enumerate(parts)])
+        return np.mean([np.array(part) % 4 == replica for replica, part in enumerate(parts)])
 
     assert [own_share(0), own_share(1)] == [0.25, 1]
     assert own_share(0.5) == pytest.approx(0.5 + 0.5 / 4, abs=0.07)
@@ -106,3 +109,26 @@ def test_a_step_that_would_take_hours_is_refused(options, message):
     )
     with pytest.raises(ValueError, match=message):
         sim.train(tiny, "full", **options)
+
+
+@pytest.mark.parametrize("size", [1, 2, 17, 100, 1001])
+def test_a_keyed_permutation_has_every_number_once_however_it_is_sliced(size):
+    order = KeyedPermutation(size, [0])
+    assert sorted(order[:]) == list(range(size))
+    assert np.array_equal(np.concatenate([order[:7], order[7 : size + 7]]), order[:])
+
+
+def test_a_huge_dataset_is_drawn_evenly_and_anew_for_each_seed_and_epoch():
+    size = 10**10
+    huge = replace(NUMBERS, train=range(size), labels=None, batch_size=10_000)
+    first, other_seed, next_epoch = (
+        Sampler(huge, seed=seed).indices(step, 0, 1) for seed, step in [(0, 0), (1, 0), (0, 10**6)]
+    )
+    assert len({*first, *other_seed, *next_epoch}) == 30_000
+    assert np.bincount(first * 10 // size) == pytest.approx([1000] * 10, rel=0.1)
+    assert abs(np.corrcoef(first[:-1], first[1:])[0, 1]) < 0.04
+
+
+def test_a_small_dataset_keeps_the_released_order():
+    released = np.random.default_rng([3, 1, 0]).permutation(120)[:5]
+    assert np.array_equal(Sampler(NUMBERS, seed=3).indices(0, 0, 1), released)

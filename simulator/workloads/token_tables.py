@@ -1,0 +1,102 @@
+"""Token ids in a column of a Hugging Face dataset or of a JSON Lines file."""
+
+import json
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from simulator.text_files import read_text
+from simulator.workloads.hugging_face import one_split
+from simulator.workloads.tables import Columns, named, read_table
+from simulator.workloads.token_files import largest_of
+
+IDS, MASK = "input_ids", "attention_mask"
+ROWS_AT_ONCE = 1000
+MAX_LINE = 2**24  # Bytes that are read in search of a file's first record.
+
+
+def token_column(data: Path | Any, given: Columns) -> str | None:
+    """The column of ids to train on, or None if the data is to be read as text."""
+    first = _first_row(data)
+    column = given[0] if len(given) == 1 else IDS
+    if not isinstance(first.get(column), list):
+        return None
+    if not given and named(first, "text"):
+        warnings.warn(
+            f"the data has both text and {IDS}, and the text is used; choose with columns= or "
+            "--columns",
+            stacklevel=4,
+        )
+        return None
+    return column
+
+
+class TokenTable:
+    """A column's ids as one sequence, row after row, without those that `attention_mask` hides.
+
+    The ids stay where they are. It keeps one number for each row: where that ends in the sequence.
+    """
+
+    def __init__(self, data: Path | Any, column: str) -> None:
+        self.column = column
+        if isinstance(data, Path):
+            self.table = read_table(read_text(data), [], "")
+        else:
+            dataset = one_split(data).with_format("pandas")
+            self.table = dataset.select_columns(sorted({column, MASK} & {*dataset.column_names}))
+        lengths, self._largest = np.zeros(len(self.table), np.int64), 0
+        for start in range(0, len(lengths), ROWS_AT_ONCE):
+            rows = self._rows(range(start, min(start + ROWS_AT_ONCE, len(lengths))))
+            lengths[start : start + len(rows)] = [len(row) for row in rows]
+            self._largest = max(self._largest, largest_of(np.concatenate(rows)))
+        self._ends = np.cumsum(lengths)
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def largest_id(self, sample: bool) -> int:
+        """It is exact even where a `sample` would do, since every row had to be measured."""
+        return self._largest
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        numbers = np.searchsorted(self._ends, positions, side="right")
+        needed = np.unique(numbers)
+        rows = self._rows(needed.tolist())
+        ends_in_rows = np.cumsum([len(row) for row in rows])[np.searchsorted(needed, numbers)]
+        return np.concatenate(rows)[ends_in_rows - (self._ends[numbers] - positions)]
+
+    def _rows(self, numbers: Sequence[int]) -> list[np.ndarray]:
+        is_frame = isinstance(self.table, pd.DataFrame)
+        part = self.table.iloc[numbers] if is_frame else self.table[numbers]
+        masks = part[MASK] if MASK in part else [None] * len(part)
+        return list(map(_unmasked, numbers, part[self.column], masks))
+
+
+def _unmasked(number: int, cell: Any, mask: Any) -> np.ndarray:
+    ids = np.asarray(cell)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise ValueError(f"row {number + 1} must hold a list of integer ids, not {cell!r:.40}")
+    if mask is not None:
+        if np.shape(mask) != ids.shape:
+            raise ValueError(f"the {MASK} of row {number + 1} is not as long as its ids")
+        ids = ids[np.asarray(mask, bool)]
+    return ids.astype(np.int64, copy=False)
+
+
+def _first_row(data: Path | Any) -> dict[str, Any]:
+    """Empty for a file that is not JSON Lines. What is wrong with it is found when it is read."""
+    if not isinstance(data, Path):
+        dataset = one_split(data).with_format(None)
+        return dataset[0] if len(dataset) else {}
+    if data.is_file():
+        with suppress(ValueError, RecursionError), data.open("rb") as file:
+            head = file.read(MAX_LINE)
+            text = head.decode(json.detect_encoding(head), "replace").lstrip("[ \t\r\n")
+            record, _ = json.JSONDecoder().raw_decode(text)
+            return record if isinstance(record, dict) else {}
+    return {}
