@@ -3,6 +3,7 @@
 import codecs
 import json
 import math
+import mmap
 import re
 from functools import cached_property
 from pathlib import Path
@@ -54,10 +55,14 @@ class TokenFile:
         return {name: value for name, value in vars(self).items() if name != "_array"}
 
     @cached_property
-    def _array(self) -> np.memmap:
+    def _array(self) -> np.ndarray:
         if _stamp(self.path) != self.stamp:
             raise ValueError(f"{self.path} has changed since it was loaded; load it again")
-        return np.memmap(self.path, self.dtype, "r", self.offset, self.shape, self.order)
+        with self.path.open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if hasattr(mmap, "MADV_RANDOM"):  # Otherwise megabytes are read around each example.
+            mapped.madvise(mmap.MADV_RANDOM)
+        return np.ndarray(self.shape, self.dtype, mapped, self.offset, order=self.order)
 
     def take(self, positions: np.ndarray) -> np.ndarray:
         return self._array[np.unravel_index(positions, self.shape)]
