@@ -34,7 +34,8 @@ class Wire(Options, ABC):
     rounding drops is added to the next message, unless the class sets `keeps_error = False`.
 
     If the sum of messages stands for the sum of their values, set `summed_as` to the type in which
-    they add up, such as `torch.bfloat16`. A mean is then one all-reduce, of values / replicas.
+    they add up: a float of 16 bits or more, or an integer of 8, 32 or 64. A mean is then one
+    all-reduce, of values / replicas.
 
     >>> @dataclass(frozen=True, kw_only=True)
     ... class Tenths(Wire):
@@ -141,9 +142,8 @@ class Wire(Options, ABC):
     def _average(self, shard: Shard, values: Tensor, counts: tuple[int, ...]) -> Exchange[Tensor]:
         """Their flat mean. Where the error is kept, `values` is left holding it."""
         count, dtype = values.numel(), values.dtype
-        parts = (
-            1 if self.summed_as is None else shard.replicas
-        )  # Dividing first keeps a sum finite.
+        # Dividing first keeps a sum finite.
+        parts = 1 if self.summed_as is None else shard.replicas
         sent, sizes, dropped = self.encode_all(flatten(values) / parts, counts)
         if dropped is not None:
             values.copy_(dropped.mul_(parts).view(values.shape))

@@ -42,7 +42,8 @@ def resolve(value: Any, kind: type[Kind]) -> Kind:
     found = names.find(form[1], kind)
     chosen = found if inspect.isclass(found) else type(found)
     if not issubclass(chosen, kind):
-        raise ValueError(f"{chosen.__name__} is not a {noun}")
+        hint = "; a rule goes in full:update=... or diloco:inner=..., and a wire in full:wire=..."
+        raise ValueError(f"{chosen.__name__} is not a {noun}{hint * (noun == 'scheme')}")
     options = _read_options(form[2] or form[3] or "", chosen)
     try:
         if found is chosen:

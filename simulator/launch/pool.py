@@ -6,21 +6,25 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 import torch
 
 
 @contextmanager
-def one_thread() -> Iterator[None]:
-    """Rounding follows the number of threads, and a result must not depend on the machine's."""
+def using_threads(count: int) -> Iterator[None]:
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    torch.set_num_threads(count)
     try:
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+def one_thread() -> AbstractContextManager[None]:
+    """Rounding follows the number of threads, and a result must not depend on the machine's."""
+    return using_threads(1)
 
 
 @contextmanager

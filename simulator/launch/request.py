@@ -21,6 +21,8 @@ class Request:
     lr: float
     data: Path | None = None
     columns: str | None = None
+    vocabulary: int | None = None
+    token_dtype: str | None = None
     nodes: int | None = None
     shards: int | None = None
     steps: int = 400

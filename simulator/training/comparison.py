@@ -14,10 +14,12 @@ from simulator.costs import Cluster
 from simulator.costs.units import Duration, Size, three_digits
 from simulator.tables import Frame, fold_label
 from simulator.training.groups import make_settings
-from simulator.training.loop import as_workload, train
+from simulator.training.loop import as_workload
+from simulator.training.parallel import train_each
 from simulator.training.plots import plot_losses, shown_labels
 from simulator.training.progress import progress_bar
 from simulator.training.run import Run, flaw
+from simulator.training.setting import cluster_for
 from simulator.workloads import Workload
 
 if TYPE_CHECKING:
@@ -42,6 +44,7 @@ class Comparison(Mapping[str, Run]):
     Args:
         runs: From labels to runs, of which the first is the baseline.
 
+    >>> from simulator import train
     >>> runs = {rule: train("vit", f"full:update={rule}", steps=2) for rule in ("adamw", "lion")}
     >>> Comparison(runs).table["compression"].tolist()
     [1.0, 1.0]
@@ -134,6 +137,7 @@ def compare(
     cluster: Cluster | None = None,
     *,
     lr: float | Sequence[float | None] | None = None,
+    workers: int | None = None,
     **options: Any,
 ) -> Comparison:
     """Train each scheme from the same weights on the same batches.
@@ -141,8 +145,10 @@ def compare(
     Args:
         workload: A `Workload`, or the name of a built-in one.
         schemes: A list, or a mapping from labels to schemes. The first is the baseline.
-        cluster: The ranks that train, and the links that time them. The default is `Cluster()`.
+        cluster: The ranks that train, and the links that time them. The default is `train`'s.
         lr: One rate for all, or one for each. Where it is None, a scheme gets its default.
+        workers: How many processes train at once. By default each scheme has a core, unless the
+            runs are short or have callbacks. With 1, all runs are in this process.
         options: `train`'s.
 
     >>> result = compare("vit", ["full", "full:wire=bf16"], steps=2)
@@ -162,9 +168,10 @@ def compare(
     if repeated := [label for label in labels if labels.count(label) > 1]:
         raise ValueError(f"{repeated[0]} is given twice")
     workload = as_workload(workload)
-    settings = list(zip(labels, chosen, rates, strict=True))
-    with progress_bar(settings, workload.name, "scheme", options.get("progress")) as bar:
-        runs = {label: train(workload, s, cluster, lr=rate, **options) for label, s, rate in bar}
+    choices = [{"scheme": scheme, "lr": rate} for scheme, rate in zip(chosen, rates, strict=True)]
+    trained = train_each(workload, cluster_for(workload, cluster), choices, options, workers)
+    with progress_bar(labels, workload.name, "scheme", options.get("progress")) as bar:
+        runs = dict(zip(bar, trained, strict=True))
     for label, run in runs.items():
         if fault := flaw(run):
             warnings.warn(

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from simulator.costs.models.describe import describe
 from simulator.costs.units import Size
 from simulator.workloads.workload import Workload, evaluating
 
@@ -31,6 +32,16 @@ def machine_memory() -> float:
         with suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))
     return min(limits)
+
+
+def most_workers(workload: Workload, replicas: int, device: str | torch.device) -> int:
+    """How many runs to train at once: as many as cores and memory allow, or one on a GPU."""
+    if str(device) != "cpu":
+        return 1
+    import loky  # Here, so that `make gpu` runs on an image that lacks it.
+
+    needed = BYTES_A_PROCESS + 2 * 4 * COPIES * replicas * describe(workload).parameters
+    return max(1, int(min(machine_memory() // needed, loky.cpu_count())))
 
 
 def outline(workload: Workload) -> nn.Module | None:

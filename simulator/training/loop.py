@@ -21,6 +21,7 @@ from simulator.training.observers import Callback, CompressionGauge, call_back, 
 from simulator.training.progress import progress_bar
 from simulator.training.run import Run
 from simulator.training.schedules import Schedule, lr_factor
+from simulator.training.setting import cluster_for, steps_for
 from simulator.training.timetable import Timetable
 from simulator.training.trainer import Trainer
 from simulator.workloads import Workload, load_workload
@@ -33,7 +34,7 @@ def train(
     scheme: dt.Scheme | str,
     cluster: Cluster | None = None,
     *,
-    steps: int = 400,
+    steps: int | None = None,
     lr: float | None = None,
     seed: int = 0,
     batch_size: int | None = None,
@@ -58,10 +59,12 @@ def train(
     """Train with real gradients on every rank of a cluster, all in this process.
 
     Args:
-        workload: `"lm"`, `"vit"`, `"seq2seq"` or a `Workload`.
+        workload: `"standard"`, `"lm"`, `"vit"`, `"seq2seq"` or a `Workload`.
         scheme: A `Scheme`, or its text form.
-        cluster: Gives the number of ranks and the simulated time. The default is `Cluster()`.
-        steps: Of the optimizer.
+        cluster: Gives the number of ranks and the simulated time. The default is `Cluster()`,
+            or for the standard workload eight CPUs on links of 10 Mbit/s.
+        steps: Of the optimizer. The default is 400, or for the standard workload the least
+            multiple of 240 that gives 20 tokens a weight.
         seed: Of the initial weights, the order of the data, dropout and any `Churn`.
         weight_decay: It is decoupled, as in AdamW.
         lr: The peak learning rate. The default is `default_lr(scheme)`.
@@ -95,8 +98,10 @@ def train(
     >>> list(run.history)
     ['step', 'loss', 'seconds', 'bytes', 'drift', 'lr', 'replicas', 'val_loss']
     """
-    cluster = Cluster() if cluster is None else cluster
-    steps = whole_number("steps", steps)
+    workload = as_workload(workload)
+    cluster = cluster_for(workload, cluster)
+    length = {"steps": steps, "batch_size": batch_size, "accumulate": accumulate}
+    steps = steps_for(workload, cluster, length)
     shards = checked_shards(cluster, shards)
     resize = _checked_resize(resize, steps)
     if resize and cluster.sites > 1:
@@ -108,7 +113,6 @@ def train(
     vmap = None if vmap is None else flag("vmap", vmap)
     device, callbacks = _checked_device(device), checked_callbacks(callbacks)
     gauge = CompressionGauge() if flag("compression_error", compression_error) else None
-    workload = as_workload(workload)
     sampler = Sampler(
         workload,
         seed=seed,

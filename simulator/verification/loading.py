@@ -20,8 +20,12 @@ PERIOD = 3  # Few of the kit's examples last longer than 13 steps.
 
 def load(target: str) -> Adapter | list[dt.Scheme]:
     """Run a file or import a module, and return the named adapter, or the schemes to check."""
-    if not (form := _TARGET.fullmatch(target)):
-        raise ValueError(f"cannot read {target!r}: name an {_NOUN} as FILE.py:NAME or MODULE:NAME")
+    form = _TARGET.fullmatch(target)
+    if not form or ("=" in form["source"] and not Path(form["source"]).exists()):
+        raise ValueError(
+            f"cannot read {target!r}: name an {_NOUN} as FILE.py:NAME or MODULE:NAME. A scheme's"
+            " text goes after -s"
+        )
     source, name, options = form["source"], form["name"], form["options"] or ""
     module = load_file(source) if source.endswith(".py") else _import(source)
     found = find_in(module, source, name, (Adapter, *_PARTS), _NOUN)

@@ -26,6 +26,10 @@ REMEDY = "run: pip install --force-reinstall --no-deps sympy==1.14.0"
 LEFT_OUT = re.compile(r"test|benchmarks|_antlr|_generated|resolvent_lookup|polyquinticconst")
 
 
+class StandardWorkload(Workload):
+    """A run of it has the standard cluster and length, unless it is given others."""
+
+
 def standard(*, width: int = 64, layers: int = 1, seq_len: int = 32) -> Workload:
     check_size(width, layers)
     text = sympy_source()
@@ -37,7 +41,7 @@ def standard(*, width: int = 64, layers: int = 1, seq_len: int = 32) -> Workload
     whole_number("seq_len", seq_len, 2, len(text) // 2 - 1)
     windows = _distinct_windows(text, seq_len + 1)
     held = evenly_held_out(len(windows))
-    return Workload(
+    return StandardWorkload(
         name="standard",
         model=partial(Decoder, width, layers),
         train=TensorDataset(torch.from_numpy(np.delete(windows, held, axis=0))),

@@ -49,6 +49,8 @@ def train(
     timeout: Annotated[float, typer.Option(help="Seconds to wait for another rank.")] = 1800,
     json: options.Json = False,
     columns: options.Columns = None,
+    vocabulary: options.Vocabulary = None,
+    token_dtype: options.TokenDtype = None,
     rendezvous: Annotated[
         str | None,
         typer.Option(metavar="HOST:PORT", help="Be one node of the elastic run that meets there."),
@@ -94,6 +96,8 @@ def train(
         lr=default_lr(chosen) if lr is None else lr,
         data=data,
         columns=columns,
+        vocabulary=vocabulary,
+        token_dtype=token_dtype,
         nodes=nodes,
         shards=shards,
         steps=steps,

@@ -1,0 +1,54 @@
+"""The cluster and the number of steps of a run that does not state them."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from detonation.driver import whole_number
+from simulator.costs import Cluster
+from simulator.costs.models.describe import describe
+from simulator.workloads import Workload
+from simulator.workloads.standard import StandardWorkload
+
+USUAL_STEPS = 400
+# With many replicas and small batches, replicas that never talk fall far behind those that do.
+STANDARD_CLUSTER = Cluster(
+    nodes=8, gpus_per_node=1, device="cpu", bandwidth="10 Mbps", latency="1 ms"
+)
+TOKENS_A_WEIGHT = 20  # Hoffmann et al. (arXiv 2203.15556) found that this makes most of compute.
+ROUND_STEPS = 240  # Most periods divide it, so that a run ends with an exchange.
+
+
+def cluster_for(workload: Workload, cluster: Cluster | None) -> Cluster:
+    if cluster is None:
+        return STANDARD_CLUSTER if isinstance(workload, StandardWorkload) else Cluster()
+    if not isinstance(cluster, Cluster):
+        raise ValueError(f"cluster must be a Cluster, such as Cluster(nodes=2), not {cluster!r}")
+    return cluster
+
+
+def examples_a_step(workload: Workload, cluster: Cluster, options: Mapping[str, Any]) -> int:
+    """Of all ranks together, under these options of `train`."""
+    batch_size = options.get("batch_size")
+    batch_size = whole_number(
+        "batch_size", workload.batch_size if batch_size is None else batch_size
+    )
+    return cluster.ranks * batch_size * whole_number("accumulate", options.get("accumulate", 1))
+
+
+def steps_for(workload: Workload, cluster: Cluster, options: Mapping[str, Any]) -> int:
+    """The standard workload is trained on at least 20 tokens a weight, and on no text twice."""
+    steps, examples = options.get("steps"), examples_a_step(workload, cluster, options)
+    if not isinstance(workload, StandardWorkload):
+        return whole_number("steps", USUAL_STEPS if steps is None else steps)
+    if steps is None:
+        needed = TOKENS_A_WEIGHT * describe(workload).parameters / (workload.seq_len or 1)
+        steps = ROUND_STEPS * math.ceil(needed / examples / ROUND_STEPS)
+    if whole_number("steps", steps) * examples > len(workload.train):
+        warnings.warn(
+            f"the standard text lasts for {len(workload.train) // examples:,} of these"
+            f" {steps:,} steps, and is then seen again",
+            stacklevel=3,
+        )
+    return steps
