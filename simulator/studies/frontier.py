@@ -27,7 +27,7 @@ def plot_frontier(table: pd.DataFrame, title: str) -> "Figure":
     table["marker"] = [MARKERS[n % len(MARKERS)] for n in in_family]
     notes = np.select(
         [table["val_loss"].isna(), table["seconds"].isna(), table["bytes_per_step"] == 0],
-        [" (diverged)", " (too short)", " (sends nothing)"],
+        [" (" + table["verdict"] + ")", " (too short)", " (sends nothing)"],
         "",
     )
     labels = [

@@ -1,30 +1,34 @@
 """What makes two studies the same one, so that their runs may share a folder."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterator, Mapping
 from inspect import signature
 from typing import Any
 
 import numpy as np
+import torch
 
 from simulator.costs import Cluster
 from simulator.costs.models.describe import describe
 from simulator.launch.pool import one_thread
+from simulator.studies.checksums import checksum
 from simulator.studies.folder import digest
 from simulator.training.churn import Churn
 from simulator.training.loop import train
 from simulator.training.members import checked_changes
 from simulator.training.schedules import lr_factor
 from simulator.workloads import Workload
-from simulator.workloads.workload import evaluating, seeded
+from simulator.workloads.workload import VALIDATION_BATCH, evaluating, seeded
 
 DEFAULTS = {
     name: p.default for name, p in signature(train).parameters.items() if p.kind == p.KEYWORD_ONLY
 }
 _CHANGE_ONLY_ROUNDING = ("device", "vmap")
+PROBE_STEPS, PROBE_EXAMPLES, PROBE_STEP_LENGTH = 3, 4, 0.1
 
 
 def identity(workload: Workload, cluster: Cluster, options: Mapping[str, Any]) -> dict[str, Any]:
-    """All that losses depend on. Links change only the clock, unless nodes fail at random."""
+    """The setting that losses depend on. Links change only the clock, unless nodes fail."""
     model = workload.build_model(0)
     with seeded(0), evaluating(model), one_thread():
         batch = workload.fetch(workload.train, np.arange(min(2, len(workload.train))))
@@ -55,4 +59,54 @@ def identity(workload: Workload, cluster: Cluster, options: Mapping[str, Any]) -
         "number of ranks": cluster.ranks,
         **{name: value for name, value in changed.items() if name not in _CHANGE_ONLY_ROUNDING},
         "steps": given["steps"],
+    }
+
+
+def contents(workload: Workload) -> dict[str, Any]:
+    """What shows a change inside a workload: checksums of all its data, and a few real steps."""
+    model = copy.deepcopy(workload.build_model(0))  # A factory may hand out one object every time.
+    frozen = [name for name, weight in model.named_parameters() if not weight.requires_grad]
+    with seeded(0), one_thread(), torch.enable_grad():
+        return {
+            "checksum of the training data": checksum(_batches(workload, workload.train)),
+            "checksum of the validation data": checksum(_batches(workload, workload.validation)),
+            "set of frozen weights": digest(frozen),
+            **_probe(workload, model if model.training else model.train()),
+        }
+
+
+def _batches(workload: Workload, dataset: Any) -> Iterator[Any]:
+    """All of a dataset, as the model is given it. One batch at a time is in memory."""
+    for start in range(0, len(dataset), VALIDATION_BATCH):
+        yield workload.fetch(dataset, np.arange(start, min(start + VALIDATION_BATCH, len(dataset))))
+
+
+def _probe(workload: Workload, model: torch.nn.Module) -> dict[str, list[float]]:
+    """The losses and gradients of plain descent, which no change to our own trainer can move."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    if not weights:
+        raise ValueError("the model has no trainable parameters")
+    spread = np.linspace(0, len(workload.train) - 1, PROBE_STEPS * PROBE_EXAMPLES).astype(np.int64)
+    losses, norms, directions = [], [], []
+    for indices in spread.reshape(PROBE_STEPS, -1):
+        batch = workload.fetch(workload.train, indices[: workload.batch_size])
+        loss = workload.loss(model, batch).mean()
+        found = torch.autograd.grad(loss, weights, materialize_grads=True)
+        gradients = [gradient.to_dense() for gradient in found]
+        norm = float(torch.nn.utils.get_total_norm(gradients)) or 1.0
+        # A new model's loss says little about it, but almost any change turns its gradient.
+        generator, direction = np.random.RandomState(0), 0.0
+        for weight, gradient in zip(weights, gradients, strict=True):
+            values = gradient.double().flatten().numpy()
+            direction += float(values @ generator.uniform(-1, 1, len(values))) / norm
+            weight.detach().sub_(gradient, alpha=PROBE_STEP_LENGTH / norm)
+        losses.append(float(loss.detach()))
+        norms.append(norm)
+        directions.append(direction)
+    with evaluating(model):  # This shows what training has left in the buffers.
+        losses.append(float(workload.loss(model, batch).detach().mean()))
+    return {
+        "loss in training": losses,
+        "gradient's norm": norms,
+        "gradient's direction": directions,
     }

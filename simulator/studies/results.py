@@ -2,8 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -12,24 +11,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-import detonation as dt
-from detonation.driver import UndefinedNameError
 from simulator.costs.hardware.cluster import PARTS, Cluster
 from simulator.costs.hardware.cluster_file import from_table
 from simulator.figures import save
 from simulator.labels import spelt_out
 from simulator.stored_files import write_whole
 from simulator.studies import tables
+from simulator.studies.entry import Entry, read_entry
 from simulator.studies.folder import RESULTS, Folder
 from simulator.studies.frontier import plot_frontier
 from simulator.tables import Frame
-from simulator.training.run import Run, flaw
-from simulator.training.run_file import from_record
+from simulator.training.run import Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 CONFIDENCE = 0.95
+_TRIAL_COLUMNS = ("tuned", "lr", "val_loss", "diverged", "stopped_at", "failure")
 
 
 class Estimate(NamedTuple):
@@ -57,30 +55,6 @@ class Estimate(NamedTuple):
         return "better" if self.high < 0 else "worse" if self.low > 0 else "no clear difference"
 
 
-@dataclass(frozen=True)
-class Entry:
-    """One scheme: its trials, its best setting's runs, and what lay at the edge of its range."""
-
-    label: str
-    trials: list[dict[str, Any]]
-    runs: list[Run]
-    edges: Mapping[str, Sequence[float]]
-
-    @property
-    def losses(self) -> np.ndarray:
-        return np.array([math.nan if run.diverged else run.val_loss for run in self.runs])
-
-
-def read_entry(store: Folder, entry: Mapping[str, Any], known: Iterable[dt.Scheme] = ()) -> Entry:
-    def read(name: str) -> dict[str, Any]:
-        if (found := store.read(name)) is None:
-            raise ValueError(f"{store.path} lacks {name}; run the study again to make it")
-        return found
-
-    runs = [Run(**from_record(read(name), known)) for name in entry["runs"]]
-    return Entry(entry["label"], [*map(read, entry["trials"])], runs, entry["edges"])
-
-
 class Study:
     """The result of `study`. It prints as a table, in which the first scheme is the baseline.
 
@@ -89,13 +63,16 @@ class Study:
     - `scheme`, as it was given; `tuned` and `lr`, its best setting; and the number of `trials`;
     - `val_loss`, the mean over the fresh seeds, with a 95% interval from `val_loss_low` to `_high`;
     - `difference` from the baseline's loss, seed by seed, with its interval, and the `verdict`;
+    - `gap_percent`: that difference as a percentage of the baseline's loss;
     - one rank's `bytes_per_step`, and the whole run's simulated `seconds`;
-    - `seconds_to_target` and `bytes_to_target`, at the first evaluation where its mean loss is at
-      or below the baseline's final one. They are NaN if that is not reached.
+    - `steps_to_target`, `seconds_to_target` and `bytes_to_target`: at the first evaluation where
+      its mean loss is at or below the baseline's final one, or else at the end of the longer runs
+      in which `extend` reached that. They are NaN if it is not reached;
+    - `speedup`: the baseline's `seconds_to_target` over its own.
 
-    A scheme that diverged on any seed has no loss, and one whose cycle is longer than the run has
-    no bytes or seconds. The verdict is "better" or "worse" if the difference's interval leaves out
-    zero, and otherwise "no clear difference".
+    A scheme that diverged or failed on any seed has no loss, and one whose cycle is longer than the
+    run has no bytes or seconds. The verdict is "better" or "worse" if the difference's interval
+    leaves out zero, and otherwise "no clear difference".
 
     Args:
         entries: Each scheme's trials and runs. `study` and `Study.load` supply them.
@@ -113,10 +90,12 @@ class Study:
 
     @staticmethod
     def load(folder: str | PathLike[str]) -> "Study":
-        """The study that last finished in this folder."""
-        store, results = _finished(folder)
-        found = Study([read_entry(store, entry) for entry in results["entries"]])
-        return found.retime(from_table(results["cluster"], Cluster, PARTS))
+        """The study that last finished in this folder.
+
+        It needs none of the author's classes. A row whose class is not defined here keeps the times
+        that were stored, and cannot be retimed.
+        """
+        return read_study(Folder(folder))
 
     @property
     def runs(self) -> dict[str, list[Run]]:
@@ -125,14 +104,18 @@ class Study:
 
     @property
     def trials(self) -> pd.DataFrame:
-        """Every trial of the search, with its loss on seed 0."""
+        """Every trial of the search, with its loss on seed 0.
+
+        One that was hopeless has no loss, but the steps after which it was `stopped_at`. One that
+        raised or hung has the cause of its `failure`.
+        """
         rows = [
             {"scheme": entry.label, "trial": number}
-            | {k: v for k, v in trial.items() if k not in ("point", "qualified")}
+            | {column: trial.get(column) for column in _TRIAL_COLUMNS}
             for entry in self._entries
             for number, trial in enumerate(entry.trials)
         ]
-        return Frame(rows)
+        return Frame(rows).astype({"stopped_at": float}).fillna({"failure": ""})
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -141,18 +124,7 @@ class Study:
     @property
     def warnings(self) -> list[str]:
         """What should make you doubt a row."""
-        found = []
-        for entry in self._entries:
-            if faults := [fault for run in entry.runs if (fault := flaw(run))]:
-                found.append(
-                    f"{entry.label}, on {len(faults)} of {len(entry.runs)} seeds: {faults[0]}"
-                )
-            for path, (value, low, high) in entry.edges.items():
-                found.append(
-                    f"{entry.label}: the best {path}, {value:g}, is at the edge of its range,"
-                    f" {low:.3g} to {high:.4g}; a better one may lie beyond"
-                )
-        return found
+        return [warning for entry in self._entries for warning in entry.warnings()]
 
     def difference(self, scheme: str, other: str) -> Estimate:
         """One row's loss less another's, seed by seed: a `mean`, `low`, `high` and `verdict`."""
@@ -161,13 +133,13 @@ class Study:
             losses = dict(zip(self._labels(), losses.values(), strict=True)) | losses
         if unknown := {scheme, other} - losses.keys():
             raise ValueError(f"there is no row {unknown.pop()!r}; choose from {', '.join(losses)}")
-        return Estimate.of(losses[scheme] - losses[other])
+        return _paired(losses[scheme], losses[other])
 
     def retime(self, cluster: Cluster) -> "Study":
         """The same study on other links or devices, without training again."""
-        return Study(
-            [replace(e, runs=[run.retime(cluster) for run in e.runs]) for e in self._entries]
-        )
+        if undefined := [entry.label for entry in self._entries if not entry.is_defined]:
+            raise ValueError(f"to retime the row {undefined[0]}, define its classes before loading")
+        return Study([entry.retime(cluster) for entry in self._entries])
 
     def plot(self, path: str | PathLike[str] | None = None) -> "Figure":
         """Loss against bytes and against simulated time, also saved to `path` if one is given."""
@@ -202,65 +174,69 @@ class Study:
         return f"{run.workload}, {len(run.history):,} steps on {run.cluster}"
 
     def _notes(self) -> list[str]:
-        trials, seeds = max(len(e.trials) for e in self._entries), len(self._entries[0].runs)
+        trials = max(len(entry.trials) for entry in self._entries)
+        seeds = max(len(entry.runs) for entry in self._entries)
         method = (
             f"{self._heading()}. The best of {trials} trials, run on {seeds} fresh"
             f" seed{'s' * (seeds > 1)}; intervals are {CONFIDENCE:.0%}. Losses and bytes (one"
             " rank's) are measured, and times are simulated."
         )
+        if (extend := self._entries[0].extend) > 1:
+            method += f" To reach the first's loss, a run could take {extend:g} times the steps."
         return [method, *(f"Warning: {warning}." for warning in self.warnings)]
 
     def _row(self, entry: Entry) -> dict[str, Any]:
-        baseline, first = self._entries[0], entry.runs[0]
-        loss, difference = Estimate.of(entry.losses), self.difference(entry.label, baseline.label)
+        baseline = self._entries[0]
+        loss, difference = Estimate.of(entry.losses), _paired(entry.losses, baseline.losses)
         verdict = "baseline" if entry is baseline else difference.verdict
         if math.isnan(difference.mean):
-            verdict = "diverged" if math.isnan(loss.mean) else "the baseline diverged"
-        columns = ["val_loss", "seconds", "bytes"]
-        mean = pd.DataFrame(
-            np.mean([run.history[columns] for run in entry.runs], axis=0), columns=columns
-        )
-        if len(mean) < first.cycle:
-            mean[["seconds", "bytes"]] = math.nan
-        target = np.mean([run.history[columns] for run in baseline.runs], axis=0)[-1, 0]
-        reached = mean[(mean["val_loss"] <= target) & (not math.isnan(difference.mean))]
+            verdict = entry.fault or f"the baseline {baseline.fault}"
+        curve = entry.curve(entry.runs)
+        target = math.nan if baseline.fault else baseline.curve(baseline.runs)["val_loss"].iloc[-1]
+        reached = entry.reaching(target)
         return {
             "scheme": entry.label,
-            "lr": first.lr,
+            "lr": entry.runs[0].lr,
             "trials": len(entry.trials),
             **dict(zip(("val_loss", "val_loss_low", "val_loss_high"), loss, strict=True)),
             **dict(
                 zip(("difference", "difference_low", "difference_high"), difference, strict=True)
             ),
+            "gap_percent": 100 * difference.mean / (abs(target) or math.nan),
             "verdict": verdict,
-            "bytes_per_step": mean["bytes"].iloc[-1] / len(mean),
-            "seconds": mean["seconds"].iloc[-1],
-            "seconds_to_target": reached["seconds"].min(),
-            "bytes_to_target": reached["bytes"].min(),
-            "tuned": str(first.scheme),
+            "bytes_per_step": curve["bytes"].iloc[-1] / len(curve),
+            "seconds": curve["seconds"].iloc[-1],
+            "steps_to_target": reached["steps"],
+            "seconds_to_target": reached["seconds"],
+            "bytes_to_target": reached["bytes"],
+            "speedup": baseline.reaching(target)["seconds"] / reached["seconds"],
+            "tuned": entry.tuned,
         }
+
+
+def read_study(store: Folder, index: str = RESULTS) -> Study:
+    if store.header() is None or (results := store.read(index)) is None:
+        raise FileNotFoundError(f"{store.path} holds no finished study")
+    with store.reading(index):
+        cluster = from_table(results["cluster"], Cluster, PARTS)
+        entries = [read_entry(store, listed) for listed in results["entries"]]
+    return Study([entry.retime(cluster) for entry in entries])
 
 
 def load_evidence(folder: str | PathLike[str]) -> Study:
     """Load a study without the rows of undefined classes, which are no evidence on any other."""
-    store, results = _finished(folder)
-    entries = []
-    for entry in results["entries"]:
-        try:
-            entries.append(read_entry(store, entry))
-        except UndefinedNameError:
+    entries = Study.load(folder)._entries
+    for entry in entries:
+        if not entry.is_defined:
             warnings.warn(
-                f"the study's row {entry['label']} is left out, since no -s names its file",
+                f"the study's row {entry.label} is left out, since no -s names its file",
                 stacklevel=2,
             )
-    return Study(entries)
+    return Study([entry for entry in entries if entry.is_defined])
 
 
-def _finished(folder: str | PathLike[str]) -> tuple[Folder, dict[str, Any]]:
-    store = Folder(folder)
-    if store.setting() is None or (results := store.read(RESULTS)) is None:
-        raise FileNotFoundError(f"{store.path} holds no finished study")
-    return store, results
+def _paired(losses: np.ndarray, others: np.ndarray) -> Estimate:
+    return Estimate.of(losses - others if len(losses) == len(others) else [math.nan])
 
 
 def _written(text: str, path: str | PathLike[str] | None) -> str:

@@ -1,27 +1,30 @@
 """`study`: search each scheme equally, then run its best setting on fresh seeds."""
 
-import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack
 from os import PathLike
 from typing import Any
 
 import cloudpickle
 
+import detonation as dt
 from detonation.driver import number, one_of, whole_number
 from simulator.costs import Cluster
 from simulator.costs.hardware.cluster_file import to_table
 from simulator.costs.models.describe import describe
-from simulator.launch.pool import local_executor
+from simulator.studies.checksums import without_addresses
+from simulator.studies.entry import RowWarning, read_entry, retime_stored_runs
 from simulator.studies.folder import RESULTS, Folder
-from simulator.studies.identity import DEFAULTS, identity
-from simulator.studies.results import Study, read_entry
-from simulator.studies.search import Search, Task, require_separate_folders
+from simulator.studies.identity import DEFAULTS, contents, identity
+from simulator.studies.results import Study
+from simulator.studies.scheduler import carry_out
+from simulator.studies.search import Budget, Search
 from simulator.studies.space import Space
-from simulator.studies.workers import run_task
+from simulator.studies.workers import Workers
 from simulator.training import footprint
+from simulator.training.churn import Churn
 from simulator.training.comparison import Schemes, labelled
 from simulator.training.loop import as_workload, checked_shards
 from simulator.training.progress import progress_bar
@@ -30,8 +33,9 @@ from simulator.workloads.workload import MAX_SEED
 
 EVALUATIONS = 20  # Of a final run, to see when it reaches the baseline's loss.
 MAX_TRIALS, MAX_SEEDS = 500, 1000  # The search's own time grows with the cube of the trials.
-_POLL_SECONDS = 0.02
 _OPTIONS = DEFAULTS.keys() - {"seed", "callbacks", "compression_error"}
+
+Start = Mapping[str, tuple[dt.Scheme | str, float | None]] | Study
 
 
 def study(
@@ -42,16 +46,20 @@ def study(
     steps: int = 400,
     trials: int = 20,
     seeds: int | Sequence[int] = 3,
+    start: Start | None = None,
+    extend: float = 1,
+    timeout: float = 600,
     folder: str | PathLike[str] | None = None,
     executor: Executor | None = None,
     **options: Any,
 ) -> Study:
     """Tune every scheme with the same number of trials, then compare them on fresh seeds.
 
-    The rate is tuned within a factor of 16 of `default_lr`, with each option that a scheme or its
-    parts declare `tunable`. An option that you wrote stays fixed, even at its default, and what
-    sets the bytes is never tuned. All trials use seed 0. The first is the scheme as given, five
-    more spread over the ranges, and the rest come in pairs from Optuna's Gaussian-process sampler.
+    The rate is tuned, with each option that a scheme or its parts declare `tunable`. An option that
+    you wrote stays fixed, even at its default, and what sets the bytes is never tuned. All trials
+    use seed 0. The first is the scheme as given, and the next two double and halve its rate. The
+    rest come in pairs from a Gaussian process, near the best so far. A range whose edge wins is
+    widened, and a trial whose training loss lies far above the best one's is stopped.
 
     Args:
         workload: A `Workload`, or the name of a built-in one.
@@ -60,6 +68,12 @@ def study(
         steps: Of every run.
         trials: Runs in each scheme's search, up to 500.
         seeds: How many seeds, from 1 up, its best setting then runs on; or a list of them.
+        start: Where searches begin: `{label: (scheme, lr)}`, or a finished `Study`, whose best
+            settings start the rows with the same labels. These values are tuned like any other.
+        extend: A scheme that ends above the baseline's loss runs again at its best setting, with up
+            to so many times the steps, until its mean loss on the fresh seeds reaches that.
+        timeout: A run that finishes no step for so many seconds has hung. Like one that raises or
+            whose worker dies, it counts as failed and is named in the warnings.
         folder: Keeps every finished run, so that a study which is stopped or extended goes on.
         executor: Runs the trials: a `concurrent.futures.Executor`, such as a Dask client's, or one
             of submitit's. Those two have been tested on one machine only. The default has a
@@ -81,73 +95,85 @@ def study(
         one_of("option of a study", name, sorted(_OPTIONS))
     progress, lr = options.pop("progress", None), options.pop("lr", None)
     lr = None if lr is None else number("lr", lr, "[0, inf)")
-    spaces = [Space(scheme, lr) for scheme in chosen]
+    spaces = _spaces(dict(zip(labels, chosen, strict=True)), lr, start)
+    extend, timeout = _checked_extend(extend, options), number("timeout", timeout, "(0, inf]")
     cluster, workload = Cluster() if cluster is None else cluster, as_workload(workload)
-    options |= {
-        "steps": whole_number("steps", steps),
-        "shards": checked_shards(cluster, options.get("shards")),
-    }
+    steps = whole_number("steps", steps)
+    options |= {"steps": steps, "shards": checked_shards(cluster, options.get("shards"))}
     options["param_groups"] = list(options.get("param_groups") or ())
     every = whole_number(
         "eval_every", options.pop("eval_every", None) or max(1, steps // EVALUATIONS)
     )
+    budget = Budget(steps=steps, trials=trials, seeds=fresh, eval_every=every, extend=extend)
+    setting = options | {"workload": workload, "cluster": cluster, "timeout": timeout}
 
     store = Folder(folder)
-    store.claim(identity(workload, cluster, options | {"lr": lr, "eval_every": every}))
-    searches = [Search(space, store, trials, fresh, every) for space in spaces]
-    require_separate_folders(searches)
-    setting = cloudpickle.dumps(options | {"workload": workload, "cluster": cluster})
-    workers = _most_workers(workload, cluster, options)
-    with (
-        local_executor(workers) if executor is None else nullcontext(executor) as pool,
-        progress_bar(None, "study", "run", progress) as bar,
-    ):
-        _carry_out(searches, pool, setting, bar)
+    with ExitStack() as stack:
+        if folder is not None:
+            same = identity(workload, cluster, options | {"lr": lr, "eval_every": every})
+            stack.enter_context(store.claimed(same, contents(workload)))
+        searches = _searches(spaces, store, budget)
+        if executor is None:
+            executor = stack.enter_context(Workers(_most_workers(workload, cluster, options)))
+        bar = stack.enter_context(progress_bar(None, "study", "run", progress))
+        carry_out([*dict.fromkeys(searches)], executor, cloudpickle.dumps(setting), bar)
 
-    entries = [search.entry(label) for label, search in zip(labels, searches, strict=True)]
-    known = [search.space.at(search.best()[1])[0] for search in searches]
-    found = Study([read_entry(store, e, [best]) for e, best in zip(entries, known, strict=True)])
-    found = found.retime(cluster)
-    store.write(RESULTS, {"entries": entries, "cluster": to_table(cluster.options())})
+    index = [search.entry(label) for label, search in zip(labels, searches, strict=True)]
+    entries = []
+    for search, listed in zip(searches, index, strict=True):
+        best, _ = search.space.at(search.best()[1])
+        entries.append(read_entry(store, listed, [best]).retime(cluster))
+        retime_stored_runs(store, listed, entries[-1])
+    store.write(RESULTS, {"entries": index, "cluster": to_table(cluster.options())})
+    found = Study(entries)
     for warning in found.warnings:
-        warnings.warn(warning, stacklevel=2)
+        warnings.warn(warning, RowWarning, stacklevel=2)
     return found
 
 
-def _carry_out(searches: list[Search], pool: Executor, setting: bytes, bar: Any) -> None:
-    running: dict[str, tuple[Search, Task, Any]] = {}  # By file, which two labels may share.
+def _spaces(schemes: Mapping[str, dt.Scheme], lr: float | None, start: Start | None) -> list[Space]:
+    points = {}
+    if isinstance(start, Study):
+        points = {entry.label: entry.best["point"] for entry in start._entries}
+        if not points.keys() & schemes.keys():
+            raise ValueError(f"start shares no label with the schemes; it has {', '.join(points)}")
+    elif not isinstance(start, Mapping | None):
+        raise ValueError(f"start is a Study or {{label: (scheme, lr)}}, not {start!r}")
+    else:
+        for label, pair in (start or {}).items():
+            one_of("label in start", label, list(schemes))
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise ValueError(f"start gives each label a pair (scheme, lr), not {pair!r}")
+            points[label] = Space(schemes[label], lr).point_of(dt.parse_scheme(pair[0]), pair[1])
+    return [Space(scheme, lr, points.get(label)) for label, scheme in schemes.items()]
 
-    def start(search: Search) -> None:
-        for task in search.tasks():
-            if task.file not in running:
-                future = pool.submit(run_task, setting, cloudpickle.dumps(task.arguments))
-                running[task.file] = search, task, future
 
-    def collect() -> list[Search]:
-        # Polling needs only `done`, so submitit's jobs serve as well as futures.
-        finished = [own for own in running.values() if own[2].done()]
-        for search, task, future in finished:
-            del running[task.file]
-            search.keep(task, future.result())
-            bar.update()
-        return [search for search, _, _ in finished]
+def _searches(spaces: Iterable[Space], store: Folder, budget: Budget) -> list[Search]:
+    """Two labels for one scheme share a search. Two different schemes never may."""
+    by_folder: dict[str, Search] = {}
+    searches = []
+    for space in spaces:
+        search = Search(space, store, budget)
+        searches.append(by_folder.setdefault(search.folder, search))
+        ours, other = space.scheme, searches[-1].space.scheme
+        if without_addresses(str(other)) != without_addresses(str(ours)):
+            raise ValueError(
+                f"a study cannot keep {other} and {ours} apart; rename a class or a file"
+            )
+    return searches
 
-    bar.total = sum(search.most_tasks_left() for search in searches)
-    try:
-        for search in searches:
-            start(search)
-        while running:
-            time.sleep(_POLL_SECONDS)
-            for search in dict.fromkeys(collect()):
-                if all(own is not search for own, _, _ in running.values()):
-                    start(search)
-    except BaseException:
-        for search, task, future in running.values():
-            with suppress(Exception):  # The first failure is the one to raise.
-                if future.done():
-                    search.keep(task, future.result())
-                future.cancel()
-        raise
+
+def _checked_extend(extend: float, options: Mapping[str, Any]) -> float:
+    by_step = {
+        "schedule": callable(options.get("schedule")),
+        "resize": bool(options.get("resize")),
+        "members": not isinstance(options.get("members"), Churn | None),
+    }
+    extend = number("extend", extend, "[1, 100]")
+    for name, is_by_step in by_step.items():
+        if is_by_step and extend > 1:
+            raise ValueError(f"extend cannot lengthen a run whose {name} is given step by step")
+    return extend
 
 
 def _checked_seeds(seeds: int | Sequence[int]) -> list[int]:

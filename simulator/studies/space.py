@@ -1,12 +1,9 @@
-"""The settings that a study may change in one scheme, and Optuna's choice of the next to try."""
+"""The settings that a study may change in one scheme, and how far it may move each."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, replace
 from typing import Any
-
-import numpy as np
 
 import detonation as dt
 from detonation.driver import Options, number, one_of, written
@@ -14,11 +11,10 @@ from simulator.training.groups import default_lr
 
 Point = dict[str, float]  # From a setting's path, such as "update.betas.0", to its value.
 
-RATE_SPAN = 16  # The rate is sought within this factor of the scheme's default.
-SPREAD_OUT = 6  # Trials that cover the space before any result is looked at.
-# Later trials come in waves, so that they depend on earlier results and not on who finished first.
-WAVE = 2
-EDGE = 0.02  # Of a range's length, on its scale.
+RATE_SPAN = 16  # The rate's range reaches this factor to either side of the scheme's default.
+# The search measures in moves. One doubles the rate, or crosses a fifth of an option's range.
+MOVES_IN_A_RANGE = 5
+EDGE = 0.1  # A setting within so many moves of its range's end lies at the edge.
 
 _Scales = dict[str, Callable[[float], float]]
 _TO_SCALE: _Scales = {"linear": float, "log": math.log, "decay": lambda value: -math.log1p(-value)}
@@ -31,106 +27,108 @@ _VALID = {"linear": "(-inf, inf)", "log": "(0, inf)", "decay": "[0, 1)"}
 
 
 class Space:
-    """`start` is the scheme as it was given, and the first trial."""
+    """A scheme's open settings, with their declared `ranges` and their values as it was `given`.
 
-    def __init__(self, scheme: dt.Scheme, lr: float | None) -> None:
+    The search begins at `start`, which is `given` but for the values passed as `start`.
+    """
+
+    def __init__(self, scheme: dt.Scheme, lr: float | None, start: Point | None = None) -> None:
         found = list(_open_settings(scheme, ""))
         if lr is None:
             rate = number(f"the default rate of {scheme}", default_lr(scheme))
             found.insert(0, ("lr", rate, dt.Range(rate / RATE_SPAN, rate * RATE_SPAN, "log")))
         self.scheme, self.fixed_lr = scheme, lr
-        self.start: Point = {path: value for path, value, _ in found}
+        self.given: Point = {path: value for path, value, _ in found}
+        self.start = {path: (start or {}).get(path, value) for path, value in self.given.items()}
         self.ranges = {path: limits for path, _, limits in found}
 
     def at(self, point: Point) -> tuple[dt.Scheme, float]:
         """The scheme and its rate."""
         scheme: Any = self.scheme
-        for path in point.keys() - {"lr"}:
+        for path in sorted(point.keys() - {"lr"}):
             scheme = _with(scheme, path.split("."), point[path])
         return scheme, point["lr"] if self.fixed_lr is None else self.fixed_lr
 
-    def wave(self, trial: int) -> range:
-        """The trials that are chosen together with this one, from the results of all before."""
-        if trial < SPREAD_OUT:
-            return range(SPREAD_OUT)
-        first = trial - (trial - SPREAD_OUT) % WAVE
-        return range(first, first + WAVE)
+    def point_of(self, scheme: dt.Scheme, lr: float | None) -> Point:
+        """The values that another scheme of the same kind, and its rate, give these settings."""
+        if type(scheme) is not type(self.scheme):
+            raise ValueError(f"{scheme} cannot start the search of {self.scheme}, another method")
+        point = {} if lr is None else {"lr": number("a starting lr", lr)}
+        for path in sorted(self.ranges.keys() - {"lr"}):
+            value: Any = scheme
+            for name in path.split("."):
+                value = value[int(name)] if isinstance(value, tuple) else getattr(value, name, None)
+            if value is None:
+                raise ValueError(f"{scheme} cannot start the search of {self.scheme}: no {path}")
+            point[path] = value
+        return point
 
-    def propose(self, earlier: Sequence[tuple[Point, float]]) -> list[Point]:
-        """The wave that follows these trials and their losses."""
-        scored = zip((point for point, _ in earlier), _scores(earlier), strict=True)
-        tried = [({path: self._place(path, own[path]) for path in own}, s) for own, s in scored]
-        asked = _ask_optuna(tried) if earlier else self._spread()
-        points = [{path: self._value(path, own[path]) for path in self.ranges} for own in asked]
-        return points if earlier else [self.start, *points]
+    def place(self, path: str, value: float) -> float:
+        """How many moves a value lies above the low end of its declared range."""
+        low, high, scale = self.ranges[path]
+        try:
+            scaled = _TO_SCALE[scale](value)
+        except ValueError:  # A default may have no place on the scale, as 0 on a logarithmic one.
+            scaled = _TO_SCALE[scale](min(max(value, low), high))
+        return (scaled - _TO_SCALE[scale](low)) / self._move(path)
 
-    def edges(self, point: Point) -> list[str]:
-        """The settings that lie at an end of their range, beyond which the scheme would go."""
-        found = []
-        for path, value in point.items():
-            place = self._place(path, value)
-            if min(place, 1 - place) < EDGE:
-                beyond = self._value(path, 1 + EDGE if place > 0.5 else -EDGE)
-                try:
-                    self.at(point | {path: beyond})
-                except ValueError:
-                    continue
-                found.append(path)
+    def value(self, path: str, place: float) -> float:
+        """Undo `place`, with few digits, so that the setting which ran is the one printed."""
+        low, high, scale = self.ranges[path]
+        exact = _FROM_SCALE[scale](_TO_SCALE[scale](low) + place * self._move(path))
+        short = float(f"{exact:.3g}")
+        if scale == "decay":
+            short = round(1 - float(f"{1 - exact:.2g}"), 12)
+        if 0 <= place <= self.place(path, high):
+            short = min(max(short, low), high)
+        return round(short) if isinstance(self.given[path], int) else short
+
+    def bounds(self, path: str, tried: Sequence[Point]) -> tuple[float, float]:
+        """The ends of a range as places, once it is widened to hold all that was tried."""
+        values = [*self.ranges[path][:2], *(point[path] for point in tried)]
+        places = [self.place(path, value) for value in values]
+        return min(places), max(places)
+
+    def reach(self, path: str, best: Point, tried: Sequence[Point], moves: float) -> float:
+        """The place so many moves up or down from the best point, or as near to it as is allowed.
+
+        It stays within the range, unless the best point lies at that edge. It then goes beyond, as
+        far as the scheme accepts the values.
+        """
+        here = self.place(path, best[path])
+        low, high = self.bounds(path, tried)
+        end = high if moves > 0 else low
+        if abs(end - here) >= EDGE:
+            return min(max(here + moves, low), high)
+        while abs(moves) >= EDGE:
+            if self._accepts(best, path, here + moves):
+                return here + moves
+            moves /= 2
+        return here
+
+    def edges(self, best: Point, tried: Sequence[Point]) -> dict[str, list[float]]:
+        """The value and range of each setting at an edge beyond which the scheme would go."""
+        found = {}
+        for path, value in best.items():
+            low, high = self.bounds(path, tried)
+            below, above = (self.reach(path, best, tried, moves) for moves in (-1, 1))
+            if below < low or above > high:
+                found[path] = [value, self.value(path, low), self.value(path, high)]
         return found
 
-    def _spread(self) -> list[Point]:
-        """A Latin hypercube: each setting is tried once in each part of its range."""
-        from scipy.stats import qmc
-
-        places = qmc.LatinHypercube(len(self.ranges), scramble=False, seed=0).random(SPREAD_OUT - 1)
-        return [dict(zip(self.ranges, row, strict=True)) for row in places]
-
-    def _ends(self, path: str) -> tuple[float, float]:
+    def _move(self, path: str) -> float:
+        if path == "lr":
+            return math.log(2)
         low, high, scale = self.ranges[path]
-        return _TO_SCALE[scale](low), _TO_SCALE[scale](high)
+        return (_TO_SCALE[scale](high) - _TO_SCALE[scale](low)) / MOVES_IN_A_RANGE
 
-    def _place(self, path: str, value: float) -> float:
-        (low, high, scale), (start, end) = self.ranges[path], self._ends(path)
-        return (_TO_SCALE[scale](min(max(value, low), high)) - start) / (end - start)
-
-    def _value(self, path: str, place: float) -> float:
-        """With few digits, so that the setting which was run is the one that is printed."""
-        (low, high, scale), (start, end) = self.ranges[path], self._ends(path)
-        value = _FROM_SCALE[scale](start + place * (end - start))
-        short = float(f"{value:.3g}")
-        if scale == "decay":
-            short = round(1 - float(f"{1 - value:.2g}"), 12)
-        short = min(max(short, low), high) if 0 <= place <= 1 else value
-        return round(short) if isinstance(self.start[path], int) else short
-
-
-def _ask_optuna(tried: list[tuple[Point, float]]) -> list[Point]:
-    """A wave of places from 0 to 1. Nothing is kept between calls, so a study resumes exactly."""
-    import optuna  # A second to import.
-
-    unit: Any = dict.fromkeys(tried[0][0], optuna.distributions.FloatDistribution(0, 1))
-    trials = [optuna.create_trial(params=p, distributions=unit, value=score) for p, score in tried]
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            sampler = optuna.samplers.GPSampler(seed=len(tried), n_startup_trials=0)
-            search = optuna.create_study(sampler=sampler)
-            search.add_trials(trials)
-            return [search.ask(unit).params for _ in range(WAVE)]
-    finally:
-        optuna.logging.set_verbosity(verbosity)
-
-
-def _scores(earlier: Sequence[tuple[Point, float]]) -> list[float]:
-    """Losses on a scale that spreads out the best. A few that diverge would flatten the rest."""
-    losses = np.array([loss for _, loss in earlier])
-    finite = losses[np.isfinite(losses)]
-    if not finite.size:  # Nothing to go by, but that lower rates are safer.
-        return [math.log(point.get("lr", 1.0)) for point, _ in earlier]
-    excess = np.nan_to_num(losses - finite.min(), nan=np.inf, posinf=np.inf, neginf=np.inf)
-    typical = float(np.median(finite - finite.min())) or 1.0
-    return np.log1p(np.minimum(excess / typical, 20)).tolist()
+    def _accepts(self, point: Point, path: str, place: float) -> bool:
+        try:
+            value = number(path, self.value(path, place), _VALID[self.ranges[path].scale])
+            self.at(point | {path: self.value(path, place)})
+        except (ValueError, OverflowError):
+            return False
+        return value != point[path]
 
 
 def _open_settings(

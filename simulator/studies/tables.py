@@ -14,37 +14,41 @@ from simulator.tables import WIDTH, fold_label, paragraph
 
 HEADINGS = (
     "scheme",
-    "val loss",
-    "against the first",
-    "sent/step",
-    "sim time",
     "to the first's loss",
+    "speed-up",
+    "sent/step",
+    "val loss",
+    "gap",
+    "against the first",
+    "best setting",
+    "lr",
 )
 _LATEX = LATEX_ESCAPE_RULES | {"±": r"$\pm$", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
 
 
 def text(table: pd.DataFrame, notes: list[str]) -> str:
     """In three parts, since one would not fit a terminal."""
-    rows = [[fold_label(label), *rest] for label, *rest in map(_cells, table.itertuples())]
-    costs = [[row[0], *row[3:]] for row in rows]
-    settings = [[fold_label(row.tuned, WIDTH - 12), f"{row.lr:.3g}"] for row in table.itertuples()]
-    parts = [
-        tabulate([row[:3] for row in rows], HEADINGS[:3], disable_numparse=True),
-        tabulate(costs, [HEADINGS[0], *HEADINGS[3:]], disable_numparse=True),
-        tabulate(settings, ("best setting", "lr"), disable_numparse=True),
+    rows = [
+        [fold_label(label), *figures, fold_label(tuned, WIDTH - 12), lr]
+        for label, *figures, tuned, lr in map(_cells, table.itertuples())
     ]
-    return "\n\n".join([*parts, "\n".join(map(paragraph, notes))])
+    parts = [
+        pd.DataFrame(rows, columns=HEADINGS).iloc[:, columns]
+        for columns in ([0, 1, 2, 3], [0, 4, 5, 6], [7, 8])
+    ]
+    texts = [tabulate(part.values, list(part), disable_numparse=True) for part in parts]
+    return "\n\n".join([*texts, "\n".join(map(paragraph, notes))])
 
 
 def html(table: pd.DataFrame, notes: list[str]) -> str:
-    return _tabulate(table, "html", tuned=True) + "".join(f"<p>{escape(n)}</p>" for n in notes)
+    return _tabulate(table, "html") + "".join(f"<p>{escape(n)}</p>" for n in notes)
 
 
 def markdown(table: pd.DataFrame, notes: list[str]) -> str:
     def plain(words: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|$&~]", r"\\\g<0>", words)
 
-    return "\n\n".join([_tabulate(table, "github", plain, tuned=True), *map(plain, notes)]) + "\n"
+    return "\n\n".join([_tabulate(table, "github", plain), *map(plain, notes)]) + "\n"
 
 
 def latex(table: pd.DataFrame, notes: list[str]) -> str:
@@ -57,28 +61,33 @@ def latex(table: pd.DataFrame, notes: list[str]) -> str:
     return comments + top + "".join(rule + rows for rule, rows in ruled) + "\n"
 
 
-def _tabulate(
-    table: pd.DataFrame, style: str, plain: Callable[[str], str] = str, tuned: bool = False
-) -> str:
-    rows = [[*_cells(row), *[f"{row.tuned} at {row.lr:.3g}"] * tuned] for row in table.itertuples()]
-    cells = [[plain(cell) for cell in row] for row in rows]
-    return tabulate(cells, [*HEADINGS, *["best setting"] * tuned], style, disable_numparse=True)
+def _tabulate(table: pd.DataFrame, style: str, plain: Callable[[str], str] = str) -> str:
+    cells = [[plain(cell) for cell in _cells(row)] for row in table.itertuples()]
+    return tabulate(cells, HEADINGS, style, disable_numparse=True)
 
 
 def _cells(row: Any) -> list[str]:
-    is_short, against = math.isnan(row.bytes_per_step), row.verdict
+    is_short, against, gap = math.isnan(row.bytes_per_step), row.verdict, "-"
     if row.verdict != "baseline" and math.isfinite(row.difference):
         against = f"{_interval(row.difference, row.difference_high, '+')}, {row.verdict}"
-    reached = "not reached"
+        gap = f"{row.gap_percent:+.1f}%"
+    reached, speedup = "not reached", "-"
     if math.isfinite(row.seconds_to_target):
-        reached = f"{Duration(row.seconds_to_target)}, {Size(row.bytes_to_target)}"
+        costs = f"{Duration(row.seconds_to_target)}, {Size(row.bytes_to_target)}"
+        reached = f"{costs}, {row.steps_to_target:,.0f} steps"
+    if math.isfinite(row.speedup):
+        speedup = f"{row.speedup:,.{2 if row.speedup < 10 else 0}f}x"
+    no_loss = "failed" if row.verdict == "failed" else "diverged"
     return [
         _one_line(row.scheme),
-        _interval(row.val_loss, row.val_loss_high) if math.isfinite(row.val_loss) else "diverged",
-        against,
-        "too short" if is_short else str(Size(row.bytes_per_step)),
-        "-" if is_short else str(Duration(row.seconds)),
         "-" if is_short else reached,
+        speedup,
+        "too short" if is_short else str(Size(row.bytes_per_step)),
+        _interval(row.val_loss, row.val_loss_high) if math.isfinite(row.val_loss) else no_loss,
+        gap,
+        against,
+        _one_line(row.tuned),
+        f"{row.lr:.3g}",
     ]
 
 

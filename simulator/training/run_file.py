@@ -1,7 +1,7 @@
 """A run's fields as plain JSON, and as a safetensors file with that JSON in its header."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from os import PathLike
 from pathlib import Path
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import detonation as dt
-from detonation.driver import Change, bare_text, qualified_text
+from detonation.driver import Change, qualified_text
 from simulator.costs.hardware.cluster import PARTS, Cluster
 from simulator.costs.hardware.cluster_file import from_table, to_table
 from simulator.costs.models.architecture import Architecture
@@ -59,12 +59,12 @@ def to_record(run: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def from_record(record: Mapping[str, Any], known: Iterable[dt.Scheme] = ()) -> dict[str, Any]:
-    """Undo `to_record`. A scheme that is not among the `known` is read from its text."""
-    schemes = {text(scheme): scheme for scheme in known for text in (bare_text, qualified_text)}
+def from_record(
+    record: Mapping[str, Any], parse: Callable[[str], dt.Scheme] = dt.parse_scheme
+) -> dict[str, Any]:
+    """Undo `to_record`. `parse` gives the scheme that a text stands for."""
     run, timetable = dict(record), dict(record["timetable"])
-    for text in {run["scheme"], *timetable["schemes"]} - schemes.keys():
-        schemes[text] = dt.parse_scheme(text)
+    schemes = {text: parse(text) for text in {run["scheme"], *timetable["schemes"]}}
     model: Any = {
         name: tuple(v) if isinstance(v, list) else v for name, v in timetable["model"].items()
     }

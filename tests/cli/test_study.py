@@ -15,7 +15,7 @@ TINY = "study vit --layers 1 -s full -s nosync --steps 2 --trials 2 --seeds 2 --
 @pytest.fixture(autouse=True)
 def no_worker_processes(monkeypatch):
     """Each would import torch, and tests/studies covers them."""
-    monkeypatch.setattr(running, "local_executor", lambda most: ThreadPoolExecutor(1))
+    monkeypatch.setattr(running, "Workers", lambda most: ThreadPoolExecutor(1))
 
 
 def test_it_prints_exports_and_goes_on_from_its_folder(command, refusal, tmp_path):

@@ -15,7 +15,10 @@ class InTurn(Executor):
             raise KeyboardInterrupt
         self.tasks.append(cloudpickle.loads(choice))
         future = Future()
-        future.set_result(function(setting, choice))
+        try:
+            future.set_result(function(setting, choice))
+        except Exception as error:
+            future.set_exception(error)
         return future
 
 

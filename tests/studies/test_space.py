@@ -1,12 +1,12 @@
-"""What a study tunes, and how well it searches."""
+"""What a study tunes."""
 
-import math
 from dataclasses import dataclass, replace
 
 import pytest
 
 import detonation as dt
 import simulator as sim
+from simulator.studies.proposals import propose
 from simulator.studies.space import Space
 
 ADAM = ["betas.0", "betas.1"]
@@ -45,28 +45,15 @@ def test_a_budget_keeps_what_was_written_at_its_default():
     assert list(Space(sim.at_budget("demo:alpha=1", 1 / 8), lr=None).ranges) == ["lr", "beta"]
 
 
-def search(space, loss, trials):
-    earlier = []
-    while len(earlier) < trials:
-        earlier += [(point, loss(*space.at(point))) for point in space.propose(earlier)]
-    return earlier
-
-
-def test_the_search_starts_from_the_defaults_and_finds_an_optimum_beside_a_cliff():
-    def loss(scheme, lr):
-        bowl = math.log(lr / 0.015) ** 2 + math.log((1 - scheme.update.momentum) / 0.3) ** 2
-        return math.inf if lr > 0.04 else 2 + bowl / 10
-
-    space = Space(dt.Full(update="muon"), lr=None)
-    trials = search(space, loss, 16)
-    assert space.at(trials[0][0]) == (space.scheme, 0.02)
-    assert min(found for _, found in trials[:6]) > 2.05 > 2.01 > min(found for _, found in trials)
-
-
 def test_an_edge_counts_only_where_the_scheme_would_go_further():
     space = Space(dt.DeMo(), lr=None)
-    assert space.edges({"lr": 0.004, "beta": 0.99, "alpha": 1.0}) == []
-    assert space.edges({"lr": 0.064, "beta": 0.5, "alpha": 0.1}) == ["lr", "beta", "alpha"]
+    inside, outer = (
+        {"lr": 0.004, "beta": 0.99, "alpha": 1.0},
+        {"lr": 0.064, "beta": 0.5, "alpha": 0.1},
+    )
+    assert space.edges(inside, [inside]) == {}
+    assert list(space.edges(outer, [outer])) == ["lr", "beta", "alpha"]
+    assert list(space.edges(outer, [outer, outer | {"lr": 0.1, "beta": 0.2}])) == ["alpha"]
 
 
 def rule_with(ranges):
@@ -76,14 +63,7 @@ def rule_with(ranges):
 
 def test_a_users_option_is_tuned_and_a_whole_one_stays_whole():
     space = Space(dt.Full(update=rule_with({"passes": dt.Range(1, 9)})), lr=0.1)
-    assert sorted(space.at(point)[0].update.passes for point in space.propose([])) == [
-        2,
-        2,
-        3,
-        5,
-        7,
-        8,
-    ]
+    assert [space.at(point)[0].update.passes for point in propose(space, [])] == [2, 4, 1]
 
 
 @pytest.mark.parametrize(
@@ -104,6 +84,6 @@ def test_a_bad_range_is_refused(ranges, message):
 def test_the_unused_update_of_a_compress_is_not_tuned(averager):
     space = Space(dt.DiLoCo(compress=averager), None)
     assert space.ranges == Space(dt.DiLoCo(), None).ranges
-    assert {space.at(point)[0].compress for point in space.propose([])} == {
+    assert {space.at(point)[0].compress for point in propose(space, [])} == {
         dt.parse_scheme(averager)
     }

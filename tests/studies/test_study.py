@@ -81,7 +81,7 @@ def test_time_to_the_baselines_loss_is_read_off_the_mean_curve(found):
     assert table["seconds_to_target"]["dense"] == pytest.approx(first["seconds"])
     assert table["bytes_to_target"]["dense"] == first["bytes"]
     assert table[["seconds_to_target", "bytes_to_target"]].loc[HOSTILE].isna().all()
-    assert "not reached" in str(found).split("\n\n")[1].splitlines()[4]
+    assert "not reached" in str(found).split("\n\n")[0].splitlines()[4]
 
 
 def test_it_is_loaded_and_retimed_without_training(found, folder, in_turn):
@@ -131,7 +131,7 @@ def test_flawed_rows_are_marked_and_warned_of(in_turn):
     with pytest.warns(UserWarning, match="too short: its scheme's cycle takes 7 steps"):
         short = sim.study(regression(), schemes[::2], executor=in_turn(), **SMALL)
     assert short.table[["bytes_per_step", "seconds"]].loc[1].isna().all()
-    assert "too short" in str(short).split("\n\n")[1].splitlines()[3]
+    assert "too short" in str(short).split("\n\n")[0].splitlines()[3]
     assert "(too short)" in short.plot().legends[0].get_texts()[1].get_text()
     assert "(diverged)" in flawed.plot().legends[0].get_texts()[0].get_text()
 
@@ -144,8 +144,13 @@ def test_an_optimum_at_an_edge_is_warned_of(in_turn):
         def lr_on(self, given):
             return self.default_lr
 
-    with pytest.warns(UserWarning, match=r"best lr, 1.6e-05, is at the edge of its range"):
-        sim.study(regression(), dt.Full(update=Timid()), steps=6, trials=10, executor=in_turn())
+    with pytest.warns(
+        UserWarning, match=r"best lr, (\S+), is at the edge of its range, 6.25e-08 to \1;"
+    ):
+        found = sim.study(
+            regression(), dt.Full(update=Timid()), steps=6, trials=11, executor=in_turn()
+        )
+    assert found.table["lr"][0] > 2 * 16e-6  # It went beyond the range before it gave up.
 
 
 def test_a_stopped_study_goes_on_and_more_is_added(tmp_path, in_turn):
@@ -197,8 +202,8 @@ def test_another_studys_folder_is_refused(change, named, tmp_path, in_turn):
         ("notes.txt", "", "neither empty nor a study"),
         (
             "study.json",
-            '{"format": 2, "setting": {}}',
-            "has format 2, and this release reads up to 1",
+            '{"format": 3, "setting": {}}',
+            "has format 3, and this release reads up to 2",
         ),
         ("study.json", '{"title": "mine"}', "is not a study's"),
         ("study.json", '{"format": 1, "sett', "is damaged"),
@@ -221,6 +226,14 @@ def test_a_folder_with_anything_else_is_refused(name, contents, message, tmp_pat
         ({"seeds": [1, 1]}, "different ones"),
         ({"seed": 1}, "unknown option of a study 'seed'"),
         ({"executor": 4}, "must be a concurrent.futures.Executor"),
+        ({"extend": 0.5}, "extend must be"),
+        ({"extend": 2, "schedule": lambda step: 1}, "whose schedule is given step by step"),
+        ({"timeout": 0}, "timeout must be"),
+        ({"start": "full"}, "start is a Study or"),
+        ({"start": {"ful": ("full", 0.1)}}, "unknown label in start 'ful'"),
+        ({"start": {"full": 0.1}}, "a pair"),
+        ({"start": {"full": ("demo", 0.1)}}, "another method"),
+        ({"start": {"full": ("full:update=sign", 0.1)}}, "no update.betas"),
         ({"accumulate": 0}, "accumulate must be"),
     ],
 )

@@ -12,6 +12,7 @@ from simulator.cli.experiment import Experiment, takes_experiment
 from simulator.cli.schemes import read_schemes
 from simulator.studies import Study
 from simulator.studies import study as run_study
+from simulator.studies.entry import RowWarning
 
 EXPORTS = {".md": Study.to_markdown, ".tex": Study.to_latex, ".csv": Study.to_csv}
 EXPORTS |= dict.fromkeys(options.PICTURES, Study.plot)  # type: ignore[arg-type]
@@ -22,6 +23,16 @@ def study(
     experiment: Experiment,
     trials: Annotated[int, typer.Option(help="Runs in each scheme's search.")] = 20,
     seeds: Annotated[int, typer.Option(help="Fresh seeds for each scheme's best setting.")] = 3,
+    extend: Annotated[
+        float,
+        typer.Option(help="Up to so many times the steps, for a scheme to reach the first's loss."),
+    ] = 1,
+    start: Annotated[
+        Path | None, typer.Option(help="A finished study, whose best settings start the searches.")
+    ] = None,
+    timeout: Annotated[
+        float, typer.Option(help="Seconds without a step, after which a run counts as failed.")
+    ] = 600,
     folder: Annotated[
         Path | None, typer.Option(help="Keeps finished runs, to go on after a stop or add more.")
     ] = None,
@@ -41,13 +52,16 @@ def study(
     schemes = read_schemes(experiment.scheme or DEMO_SCHEMES)
     with warnings.catch_warnings():
         if not json:
-            warnings.filterwarnings("ignore", module=__name__)  # The table repeats the study's.
+            warnings.simplefilter("ignore", RowWarning)  # The table repeats them.
         found = run_study(
             experiment.load(),
             schemes,
             experiment.cluster(),
             trials=trials,
             seeds=seeds,
+            start=None if start is None else Study.load(start),
+            extend=extend,
+            timeout=timeout,
             folder=folder,
             **experiment.training(),
         )

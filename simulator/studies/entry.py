@@ -1,0 +1,202 @@
+"""One row of a study: a scheme's trials and runs, as they are read from the folder."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import detonation as dt
+from detonation.driver import bare_text, qualified_text
+from simulator.costs import Cluster
+from simulator.costs.hardware.cluster_file import to_table
+from simulator.studies.checksums import without_addresses
+from simulator.studies.folder import Folder, as_json
+from simulator.training.run import Run, flaw
+from simulator.training.run_file import from_record
+
+FEW_ROUNDS = 20  # With fewer, a run shows how a scheme starts and not where it gets to.
+
+
+class RowWarning(UserWarning):
+    """A reason to doubt a row of a study. Its tables repeat these."""
+
+
+@dataclass(frozen=True)
+class UndefinedScheme:
+    """Stands for a scheme that cannot be rebuilt from its text here, as it lacks a class."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class UndefinedRun(Run):
+    """A run of an `UndefinedScheme`. It has only the cycle and the times that were stored."""
+
+    stored_cycle: int
+
+    @property
+    def cycle(self) -> int:
+        return self.stored_cycle
+
+    def retime(self, cluster: Cluster) -> Run:
+        raise ValueError(f"to retime a run of {self.scheme}, define its classes before loading it")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """One scheme in a study.
+
+    Attributes:
+        trials, best: The record of each trial, and of the one that was chosen.
+        runs: The best setting on each fresh seed on which it did not fail.
+        longer_runs: The same with the steps that reach the baseline's loss, if `extend` found any.
+        edges: The value and range of each best setting that lies at an edge.
+        failures: By file, why a run on a fresh seed failed.
+    """
+
+    label: str
+    trials: list[dict[str, Any]]
+    best: dict[str, Any]
+    runs: list[Run]
+    longer_runs: list[Run]
+    extend: float
+    edges: Mapping[str, Sequence[float]]
+    failures: Mapping[str, str]
+
+    @property
+    def is_defined(self) -> bool:
+        return not isinstance(self.runs[0], UndefinedRun)
+
+    @property
+    def tuned(self) -> str:
+        return (
+            without_addresses(str(self.runs[0].scheme)) if self.is_defined else self.best["tuned"]
+        )
+
+    @property
+    def fault(self) -> str | None:
+        """Why it has no loss."""
+        if any("-steps-" not in file for file in self.failures):
+            return "failed"
+        return "diverged" if any(run.diverged for run in self.runs) else None
+
+    @property
+    def losses(self) -> np.ndarray:
+        return np.array([math.nan if self.fault else run.val_loss for run in self.runs])
+
+    @cached_property
+    def cycle(self) -> int:
+        return self.runs[0].cycle
+
+    def curve(self, runs: Sequence[Run]) -> pd.DataFrame:
+        """The mean of its runs, step by step. Less than a cycle gives no bytes or seconds."""
+        columns = ["val_loss", "seconds", "bytes"]
+        mean = pd.DataFrame(np.mean([run.history[columns] for run in runs], 0), columns=columns)
+        mean["steps"] = mean.index + 1.0
+        if len(mean) < self.cycle:
+            mean[["steps", "seconds", "bytes"]] = math.nan
+        return mean
+
+    def reaching(self, target: float) -> pd.Series:
+        """The `steps`, `seconds` and `bytes` with which its mean loss reached the target."""
+        curve = self.curve(self.runs)
+        reached = curve[(curve["val_loss"] <= target) & (not self.fault)]
+        if reached.empty and self.longer_runs:
+            return self.curve(self.longer_runs).iloc[-1]
+        return reached.min()
+
+    def retime(self, cluster: Cluster) -> "Entry":
+        if not self.is_defined:
+            return self
+        return replace(
+            self,
+            runs=[run.retime(cluster) for run in self.runs],
+            longer_runs=[run.retime(cluster) for run in self.longer_runs],
+        )
+
+    def warnings(self) -> list[str]:
+        found, steps = [], len(self.runs[0].history)
+        if flaws := [own for run in self.runs if (own := flaw(run))]:
+            found.append(f"{self.label}, on {len(flaws)} of {len(self.runs)} seeds: {flaws[0]}")
+        elif math.isnan(self.best["val_loss"]):
+            found.append(f"{self.label}: no trial ended with a loss, so it is not tuned")
+        if self.cycle > 1 and 0 < steps // self.cycle < FEW_ROUNDS:
+            found.append(
+                f"{self.label}: the run holds only {steps // self.cycle} of its rounds of"
+                f" {self.cycle:,} steps; with fewer than {FEW_ROUNDS}, it shows only the start"
+            )
+        for path, (value, low, high) in self.edges.items():
+            found.append(
+                f"{self.label}: the best {path}, {value:g}, is at the edge of its range,"
+                f" {low:.3g} to {high:.6g}; a better one may lie beyond"
+            )
+        by_cause: dict[str, list[str]] = {}
+        for number, trial in enumerate(self.trials):
+            if "failure" in trial:
+                by_cause.setdefault(trial["failure"], []).append(f"trial {number}")
+        for file, cause in self.failures.items():
+            by_cause.setdefault(cause, []).append(Path(file).stem.replace("-", " "))
+        for cause, names in by_cause.items():
+            found.append(f"{self.label}: {', '.join(names)} failed with {cause}")
+        return found
+
+
+def read_entry(store: Folder, listed: Mapping[str, Any], known: Iterable[dt.Scheme] = ()) -> Entry:
+    """Read the files that an index lists. A scheme not among the `known` is read from its text."""
+    schemes = {
+        without_addresses(text(scheme)): scheme
+        for scheme in known
+        for text in (bare_text, qualified_text)
+    }
+
+    def parse(text: str) -> Any:
+        text = without_addresses(text)
+        try:
+            return schemes.get(text) or dt.parse_scheme(text)
+        except ValueError:
+            return UndefinedScheme(text)
+
+    def read(name: str) -> dict[str, Any]:
+        if (found := store.read(name)) is None:
+            raise ValueError(f"{store.path} lacks {name}; run the study again to make it")
+        return found
+
+    def read_run(name: str) -> Run:
+        record = read(name)
+        with store.reading(name):
+            cycle = record.pop("cycle", 0)  # Format 1 has none.
+            run = from_record(record, parse)
+            used = [run["scheme"], *run["_timing"].schemes]
+            if any(isinstance(scheme, UndefinedScheme) for scheme in used):
+                return UndefinedRun(**run, stored_cycle=cycle)
+            return Run(**run)
+
+    return Entry(
+        label=listed["label"],
+        trials=[*map(read, listed["trials"])],
+        best=read(listed["runs"][0].rpartition("-seed-")[0] + ".json"),
+        runs=[*map(read_run, listed["runs"])],
+        longer_runs=[*map(read_run, listed.get("longer_runs", ()))],
+        extend=listed.get("extend", 1),
+        edges=listed["edges"],
+        failures=listed.get("failures", {}),
+    )
+
+
+def retime_stored_runs(store: Folder, listed: Mapping[str, Any], entry: Entry) -> None:
+    """Store the times on the study's latest cluster, for a reader who lacks the scheme's class."""
+    files = [*listed["runs"], *listed["longer_runs"]]
+    for file, run in zip(files, [*entry.runs, *entry.longer_runs], strict=True):
+        record: Any = store.read(file)
+        cluster = to_table(run.cluster.options())
+        if as_json(record["cluster"]) != as_json(cluster) or "cycle" not in record:
+            record["history"]["seconds"] = run.history["seconds"].tolist()
+            store.write(file, record | {"cluster": cluster, "cycle": entry.cycle})

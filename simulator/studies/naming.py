@@ -1,0 +1,59 @@
+"""The name of a scheme's subfolder, which differs whenever its search or its results would."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from detonation.driver import Options, bare_text, qualified_text, say_if_ambiguous
+from simulator.studies.checksums import checksum, without_addresses
+from simulator.studies.folder import Folder, digest
+from simulator.studies.space import Space
+
+
+def subfolder(space: Space, store: Folder, trials: int) -> str:
+    scheme = space.scheme
+    # The repr has the defaults too, so that results are not reused after one has changed.
+    key: list[Any] = [without_addresses(_described(scheme)), space.ranges]
+    if hidden := list(_hidden_options(scheme)):
+        key.append(checksum(hidden))
+    if space.start != space.given:
+        key.append(space.start)
+    name = f"{re.sub('[^a-z0-9]', '', type(scheme).__name__.lower())}-{digest(key)}"
+
+    # A repr cannot tell classes of one name apart. Earlier releases wrote no suffix for them.
+    if qualified_text(scheme) == bare_text(scheme):
+        return name
+    stored = filter(None, (store.read(f"{name}/trial-{trial}.json") for trial in range(trials)))
+    if any("qualified" not in trial for trial in stored):
+        say_if_ambiguous(scheme)
+        return name
+    return f"{name}-{digest(without_addresses(qualified_text(scheme)))}"
+
+
+def _described(part: Any) -> str:
+    """Its repr, less the options that later releases added, while they are at their defaults."""
+    text, options = repr(part), [(each, getattr(part, each.name, None)) for each in fields(part)]
+    for _, value in options:
+        if is_dataclass(value) and not isinstance(value, type):
+            text = text.replace(repr(value), _described(value))
+    for option, value in options:
+        if option.metadata.get("added") and value == option.default:
+            text = text.replace(f", {option.name}={value!r}", "", 1)
+    return text
+
+
+def _hidden_options(value: Any) -> Iterator[Any]:
+    """The options that a repr does not show in full, such as functions and tensors."""
+    if isinstance(value, Options):
+        for option in fields(value):
+            own = getattr(value, option.name, None)
+            if option.repr:
+                yield from _hidden_options(own)
+            elif option.init:
+                yield own
+    elif isinstance(value, tuple | list):
+        for own in value:
+            yield from _hidden_options(own)
+    elif not isinstance(value, str | int | float | None):
+        yield value

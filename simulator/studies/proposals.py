@@ -1,0 +1,95 @@
+"""Which settings a search tries next. That depends on earlier trials alone, so a study resumes.
+
+Trials come in waves, and a wave is chosen from the results of those before it, not from whichever
+run finished first. The first wave is the start, and the start with its rate doubled and halved.
+After that, a Gaussian process chooses within a trust region around the best point so far.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from simulator.studies.space import Point, Space
+
+FIRST_WAVE, WAVE = 3, 2
+RATE_RADIUS, OPTION_RADIUS = 1.2, 0.7  # Of the trust region, in a `Space`'s moves.
+CANDIDATES = 2000
+# The process is fixed, in moves and standardised scores. A dozen trials are too few to fit it to:
+# on synthetic objectives, Optuna's fitted process ends about a third further from the optimum.
+LENGTH_SCALE, VARIANCE, NOISE = 2.5, 3.0, 0.02
+
+
+def wave_of(trial: int) -> range:
+    """The trials that are chosen together with this one."""
+    if trial < FIRST_WAVE:
+        return range(FIRST_WAVE)
+    first = trial - (trial - FIRST_WAVE) % WAVE
+    return range(first, first + WAVE)
+
+
+def propose(space: Space, earlier: Sequence[tuple[Point, float]]) -> list[Point]:
+    """The wave that follows these trials. A trial that gave no loss has an infinite one."""
+    if not earlier:
+        first = next(iter(space.ranges))  # That is the rate, unless it is fixed.
+        ends = [space.reach(first, space.start, [space.start], moves) for moves in (1, -1)]
+        return [space.start, *(space.start | {first: space.value(first, end)} for end in ends)]
+
+    points, losses = [point for point, _ in earlier], np.array([loss for _, loss in earlier])
+    if "lr" in space.ranges and np.isinf(losses).all():  # All we know is that lower is safer.
+        lowest = min(space.place("lr", point["lr"]) for point in points)
+        return [space.start | {"lr": space.value("lr", lowest - 2 * n)} for n in range(1, WAVE + 1)]
+
+    places = np.array([[space.place(path, own[path]) for path in space.ranges] for own in points])
+    candidates = _candidates(space, points[losses.argmin()], points)
+    scores, wave = _scores(losses), []
+    for _ in range(WAVE):
+        chosen, expected = _most_promising(candidates, places, scores)
+        wave.append({p: space.value(p, own) for p, own in zip(space.ranges, chosen, strict=True)})
+        # Taking the expected score for a result sends the wave's next trial elsewhere.
+        places, scores = np.vstack([places, chosen]), np.append(scores, expected)
+    return wave
+
+
+def _candidates(space: Space, best: Point, tried: Sequence[Point]) -> np.ndarray:
+    """Random places in the trust region, some of them close to the best point."""
+    generator = np.random.RandomState(len(tried))  # Its stream is the same in every NumPy.
+    nearness = generator.uniform(size=CANDIDATES) ** 0.3
+    columns = []
+    for path in space.ranges:
+        radius = RATE_RADIUS if path == "lr" else OPTION_RADIUS
+        low, high = (space.reach(path, best, tried, moves) for moves in (-radius, radius))
+        offsets = radius * nearness * generator.uniform(-1, 1, CANDIDATES)
+        columns.append(np.clip(space.place(path, best[path]) + offsets, low, high))
+    return np.column_stack(columns)
+
+
+def _most_promising(
+    candidates: np.ndarray, places: np.ndarray, scores: np.ndarray
+) -> tuple[list[float], float]:
+    """The candidate with the highest expected improvement, and its expected score."""
+    from scipy.stats import norm
+
+    prior = scores.max()  # Far from all trials, expect the worst.
+    covariance = _matern(candidates, places)
+    weights = np.linalg.solve(_matern(places, places) + NOISE * np.eye(len(places)), covariance.T).T
+    mean = prior + weights @ (scores - prior)
+    deviation = np.sqrt(VARIANCE - (weights * covariance).sum(axis=1))
+    gain = (scores.min() - mean) / deviation
+    chosen = np.argmax(deviation * (gain * norm.cdf(gain) + norm.pdf(gain)))
+    return candidates[chosen].tolist(), mean[chosen]
+
+
+def _matern(some: np.ndarray, others: np.ndarray) -> np.ndarray:
+    distance = math.sqrt(5) * np.linalg.norm(some[:, None] - others, axis=2) / LENGTH_SCALE
+    return VARIANCE * (1 + distance + distance**2 / 3) * np.exp(-distance)
+
+
+def _scores(losses: np.ndarray) -> np.ndarray:
+    """Losses on a scale that spreads out the best. No loss is a little worse than the worst."""
+    finite = losses[np.isfinite(losses)]
+    if not finite.size:
+        return np.zeros(len(losses))
+    typical = np.median(finite - finite.min()) or 1.0
+    scores = np.log1p((np.minimum(losses, finite.max() + typical) - finite.min()) / typical)
+    return (scores - scores.mean()) / (scores.std() or 1.0)
