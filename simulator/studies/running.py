@@ -13,7 +13,6 @@ import detonation as dt
 from detonation.driver import number, one_of, whole_number
 from simulator.costs import Cluster
 from simulator.costs.hardware.cluster_file import to_table
-from simulator.costs.models.describe import describe
 from simulator.studies.checksums import without_addresses
 from simulator.studies.entry import RowWarning, read_entry, retime_stored_runs
 from simulator.studies.folder import RESULTS, Folder
@@ -28,6 +27,7 @@ from simulator.training.churn import Churn
 from simulator.training.comparison import Schemes, labelled
 from simulator.training.loop import as_workload, checked_shards
 from simulator.training.progress import progress_bar
+from simulator.training.setting import cluster_for, steps_for
 from simulator.workloads import Workload
 from simulator.workloads.workload import MAX_SEED
 
@@ -43,7 +43,7 @@ def study(
     schemes: Schemes,
     cluster: Cluster | None = None,
     *,
-    steps: int = 400,
+    steps: int | None = None,
     trials: int = 20,
     seeds: int | Sequence[int] = 3,
     start: Start | None = None,
@@ -64,8 +64,8 @@ def study(
     Args:
         workload: A `Workload`, or the name of a built-in one.
         schemes: A list, or a mapping from labels to schemes. The first is the baseline.
-        cluster: The ranks that train, and the links that time them. The default is `Cluster()`.
-        steps: Of every run.
+        cluster: The ranks that train, and the links that time them. The default is `train`'s.
+        steps: Of every run. The default is `train`'s.
         trials: Runs in each scheme's search, up to 500.
         seeds: How many seeds, from 1 up, its best setting then runs on; or a list of them.
         start: Where searches begin: `{label: (scheme, lr)}`, or a finished `Study`, whose best
@@ -97,8 +97,9 @@ def study(
     lr = None if lr is None else number("lr", lr, "[0, inf)")
     spaces = _spaces(dict(zip(labels, chosen, strict=True)), lr, start)
     extend, timeout = _checked_extend(extend, options), number("timeout", timeout, "(0, inf]")
-    cluster, workload = Cluster() if cluster is None else cluster, as_workload(workload)
-    steps = whole_number("steps", steps)
+    workload = as_workload(workload)
+    cluster = cluster_for(workload, cluster)
+    steps = steps_for(workload, cluster, options | {"steps": steps})
     options |= {"steps": steps, "shards": checked_shards(cluster, options.get("shards"))}
     options["param_groups"] = list(options.get("param_groups") or ())
     every = whole_number(
@@ -114,7 +115,9 @@ def study(
             stack.enter_context(store.claimed(same, contents(workload)))
         searches = _searches(spaces, store, budget)
         if executor is None:
-            executor = stack.enter_context(Workers(_most_workers(workload, cluster, options)))
+            replicas, device = cluster.ranks // options["shards"], options.get("device", "cpu")
+            workers = footprint.most_workers(workload, replicas, device)
+            executor = stack.enter_context(Workers(workers))
         bar = stack.enter_context(progress_bar(None, "study", "run", progress))
         carry_out([*dict.fromkeys(searches)], executor, cloudpickle.dumps(setting), bar)
 
@@ -182,12 +185,3 @@ def _checked_seeds(seeds: int | Sequence[int]) -> list[int]:
     if not 0 < len(set(seeds)) == len(seeds) <= MAX_SEEDS:
         raise ValueError(f"seeds is how many, or a list of up to {MAX_SEEDS:,} different ones")
     return [whole_number("a seed other than the search's 0", s, 1, MAX_SEED) for s in seeds]
-
-
-def _most_workers(workload: Workload, cluster: Cluster, options: Mapping[str, Any]) -> int:
-    """As many as fit in memory, or one for a GPU."""
-    if str(options.get("device", "cpu")) != "cpu":
-        return 1
-    copies = footprint.COPIES * cluster.ranks // options["shards"]
-    needed = footprint.BYTES_A_PROCESS + 2 * 4 * copies * describe(workload).parameters
-    return int(min(footprint.machine_memory() // needed, 10_000))
