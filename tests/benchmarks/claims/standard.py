@@ -1,0 +1,70 @@
+"""The standard study: its rows, where their searches start, and the budget that each has."""
+
+from pathlib import Path
+
+import simulator as sim
+
+ROOT = Path(__file__).parents[3]
+FOLDER = ROOT / "results" / "standard"
+TRIALS, SEEDS, EXTEND = 11, 3, 4
+
+ADAMW = "full:wire=bf16"
+DEMO = "demo:topk=128,wire=bf16"
+LATE_DEMO = "demo:topk=128,wire=bf16,delay=1"
+RANDOM = "random:wire=bf16"
+STRIDING = "striding:wire=bf16"
+POWERSGD = "powersgd:rank=1"
+DILOCO = "diloco:period=16,wire=bf16"
+EAGER = "diloco:period=16,wire=bf16,eager=true"
+DESLOC = "desloc:period=24,wire=bf16"
+SPARSELOCO = "sparseloco:period=16,topk=128"
+MULOCO = "muloco:period=15,wire=int2"
+SPARSE_MULOCO = "sparsemuloco:period=4,topk=160"
+MUON = "full:update=muon,wire=bf16"
+NOSYNC = "nosync"
+# These three serve only to judge the papers' claims.
+IDENTITY = "demo:topk=128,basis=identity,wire=bf16"
+AVERAGING = "diloco:period=16,outer=sgd,outer_lr=1.0,wire=bf16"  # DeToNATION's DiLoCo.
+LOCAL_ADAM = "localadam:period=24,inner=adopt,wire=bf16"
+
+# Each search starts near the best of 30 trials in a run of 240 steps, at a somewhat lower rate.
+# Such a run favours short memories, so every AdamW and ADOPT starts from the same betas instead.
+ADAM, ADOPT = "adamw(betas=(0.6,0.99))", "adopt(betas=(0.6,0.99))"
+STARTS = {
+    ADAMW: (f"full:update={ADAM}", 0.005),
+    DEMO: ("demo:beta=0.999", 0.003),
+    LATE_DEMO: ("demo:beta=0.999", 0.003),
+    RANDOM: ("random:beta=0.998", 0.013),
+    STRIDING: ("striding:beta=0.9,alpha=0.2", 0.009),
+    POWERSGD: (f"powersgd:update={ADAM}", 0.002),
+    DILOCO: (f"diloco:inner={ADAM},outer=sgd(momentum=0.8),outer_lr=0.7", 0.002),
+    EAGER: (f"diloco:inner={ADAM},outer=sgd(momentum=0.3),outer_lr=0.4", 0.0035),
+    DESLOC: (f"desloc:inner={ADOPT}", 0.002),
+    SPARSELOCO: (f"sparseloco:inner={ADAM},outer_lr=3.0,beta=0.95", 0.002),
+    MULOCO: (
+        f"muloco:inner=muon(momentum=0.86),outer=sgd(momentum=0.9),outer_lr=0.3,rest={ADAM},"
+        "rest_lr_factor=0.6",
+        0.012,
+    ),
+    SPARSE_MULOCO: (
+        f"sparsemuloco:inner=muon(momentum=0.85),beta=0.98,rest={ADAM},rest_lr_factor=0.55",
+        0.03,
+    ),
+    MUON: ("full:update=muon(momentum=0.8)", 0.028),
+    NOSYNC: (f"nosync:update={ADAM}", 0.0017),
+    IDENTITY: ("demo:beta=0.999", 0.005),
+    AVERAGING: (f"diloco:inner={ADAM}", 0.0025),
+    LOCAL_ADAM: (f"localadam:inner={ADOPT}", 0.002),
+}
+
+
+def run(labels=tuple(STARTS), extend=EXTEND, folder=FOLDER):
+    return sim.study(
+        "standard",
+        {label: label for label in labels},
+        trials=TRIALS,
+        seeds=SEEDS,
+        extend=extend,
+        start={label: STARTS[label] for label in labels},
+        folder=folder,
+    )
