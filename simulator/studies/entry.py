@@ -173,6 +173,7 @@ def read_entry(store: Folder, listed: Mapping[str, Any], known: Iterable[dt.Sche
         record = read(name)
         with store.reading(name):
             cycle = record.pop("cycle", 0)  # Format 1 has none.
+            record.pop("point", None)
             run = from_record(record, parse)
             used = [run["scheme"], *run["_timing"].schemes]
             if any(isinstance(scheme, UndefinedScheme) for scheme in used):

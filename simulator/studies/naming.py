@@ -15,7 +15,7 @@ def subfolder(space: Space, store: Folder, trials: int) -> str:
     scheme = space.scheme
     # The repr has the defaults too, so that results are not reused after one has changed.
     key: list[Any] = [without_addresses(_described(scheme)), space.ranges]
-    if hidden := list(_hidden_options(scheme)):
+    if hidden := list(hidden_options(scheme)):
         key.append(checksum(hidden))
     if space.start != space.given:
         key.append(space.start)
@@ -43,17 +43,17 @@ def _described(part: Any) -> str:
     return text
 
 
-def _hidden_options(value: Any) -> Iterator[Any]:
+def hidden_options(value: Any) -> Iterator[Any]:
     """The options that a repr does not show in full, such as functions and tensors."""
     if isinstance(value, Options):
         for option in fields(value):
             own = getattr(value, option.name, None)
             if option.repr:
-                yield from _hidden_options(own)
+                yield from hidden_options(own)
             elif option.init:
                 yield own
     elif isinstance(value, tuple | list):
         for own in value:
-            yield from _hidden_options(own)
+            yield from hidden_options(own)
     elif not isinstance(value, str | int | float | None):
         yield value

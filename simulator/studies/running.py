@@ -14,10 +14,11 @@ from detonation.driver import number, one_of, whole_number
 from simulator.costs import Cluster
 from simulator.costs.hardware.cluster_file import to_table
 from simulator.costs.models.describe import describe
-from simulator.studies.checksums import without_addresses
+from simulator.studies.checksums import checksum, without_addresses
 from simulator.studies.entry import RowWarning, read_entry, retime_stored_runs
 from simulator.studies.folder import RESULTS, Folder
 from simulator.studies.identity import DEFAULTS, contents, identity
+from simulator.studies.naming import hidden_options
 from simulator.studies.results import Study
 from simulator.studies.scheduler import carry_out
 from simulator.studies.search import Budget, Search
@@ -151,14 +152,20 @@ def _spaces(schemes: Mapping[str, dt.Scheme], lr: float | None, start: Start | N
 def _searches(spaces: Iterable[Space], store: Folder, budget: Budget) -> list[Search]:
     """Two labels for one scheme share a search. Two different schemes never may."""
     by_folder: dict[str, Search] = {}
+    options_by_text: dict[str, str] = {}
     searches = []
     for space in spaces:
-        search = Search(space, store, budget)
+        search, text = Search(space, store, budget), without_addresses(str(space.scheme))
         searches.append(by_folder.setdefault(search.folder, search))
-        ours, other = space.scheme, searches[-1].space.scheme
-        if without_addresses(str(other)) != without_addresses(str(ours)):
+        if (other := without_addresses(str(searches[-1].space.scheme))) != text:
             raise ValueError(
-                f"a study cannot keep {other} and {ours} apart; rename a class or a file"
+                f"a study cannot keep {other} and {text} apart; rename a class or a file"
+            )
+        options = checksum(hidden_options(space.scheme))
+        if options_by_text.setdefault(text, options) != options:
+            raise ValueError(
+                f"two different schemes are both written {text}, so no table could tell them apart;"
+                " give their functions different names"
             )
     return searches
 

@@ -73,7 +73,7 @@ class Search:
 
     def keep(self, task: Task, run: Mapping[str, Any]) -> None:
         """Store a run. Of a trial, that is only the outcome."""
-        record = dict(run)
+        record = {**run, "point": task.point}
         if task.arguments["seed"] == SEARCH_SEED:
             history = run.get("history", {"val_loss": [math.nan], "loss": []})
             record = self._trial_record(task) | {
@@ -105,9 +105,10 @@ class Search:
 
     def final_loss(self) -> float:
         """Its mean loss on the fresh seeds, which is infinite until all of them have one."""
-        if self._undone() or not all(map(self._read, self._run_files())):
+        try:
+            return math.inf if self._undone() else float(np.mean(self._losses(self._budget.seeds)))
+        except _Needs:
             return math.inf
-        return float(np.mean(self._losses(self._budget.seeds)))
 
     def entry(self, label: str) -> dict[str, Any]:
         """Its part of the folder's index."""
@@ -157,9 +158,16 @@ class Search:
         trial, point = self.best()
         files = {seed: self._file(trial, seed, length) for seed in seeds}
         options = {"eval_every": self._budget.eval_every} if length is None else {"steps": length}
-        if undone := [seed for seed in seeds if self._read(files[seed]) is None]:
+        if undone := [seed for seed in seeds if not self._holds(files[seed], point)]:
             raise _Needs(*(self._task(files[n], point, seed=n, **options) for n in undone))
         return [_loss(self._records[file]) for file in files.values()]
+
+    def _holds(self, file: str, point: Point) -> bool:
+        """Whether this run is there. A trial that was removed and made again may have moved."""
+        run = self._read(file)
+        if run is None or run["lr"] != self.space.at(point)[1]:
+            return False
+        return run.get("point", point) == point  # Format 1 has only the rate to go by.
 
     def _has_finished_a_trial(self) -> bool:
         trials = filter(None, map(self._read, map(self._file, self._trials)))

@@ -13,6 +13,7 @@ import pytest
 
 import detonation as dt
 import simulator as sim
+from simulator.studies.folder import Folder
 
 MINE = """\
 from __future__ import annotations
@@ -169,14 +170,15 @@ def test_a_study_resumes_and_is_opened_without_running_its_file(command, mine):
 
     def rename_in_the_folder(old, new):
         for file in Path("found").glob("**/*.json"):
-            file.write_text(file.read_text().replace(old, new))
+            contents = json.loads(file.read_text().replace(old, new))
+            del contents["checksum"]
+            Folder(file.parent).write(file.name, contents)
 
     rename_in_the_folder("mine.seldom", "mine.unseen")
     assert "row seldom is left out" in command("predict lm -s full --evidence found")[2]
     Path("ran.txt").unlink()
     rename_in_the_folder("mine.unseen", f"{shutil.copy(mine, 'unseen.py')}:Seldom")
-    with pytest.raises(ValueError, match="on the command line or"):
-        sim.Study.load("found")
+    assert sim.Study.load("found").table["val_loss"][0] == first["table"][0]["val_loss"]
     assert not Path("ran.txt").exists()
 
 
