@@ -178,7 +178,7 @@ def test_a_study_resumes_and_is_opened_without_running_its_file(command, mine):
     assert "row seldom is left out" in command("predict lm -s full --evidence found")[2]
     Path("ran.txt").unlink()
     rename_in_the_folder("mine.unseen", f"{shutil.copy(mine, 'unseen.py')}:Seldom")
-    assert sim.Study.load("found").table["val_loss"][0] == first["table"][0]["val_loss"]
+    assert sim.Study.load("found").table["tuned"][0] == first["table"][0]["tuned"]
     assert not Path("ran.txt").exists()
 
 
