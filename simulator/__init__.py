@@ -17,7 +17,7 @@ from simulator.costs import (
     sweep,
     timeline,
 )
-from simulator.studies import Study, study
+from simulator.studies import Grid, Study, study, study_grid
 from simulator.training import (
     Comparison,
     Run,
@@ -40,6 +40,7 @@ __all__ = [
     "Cluster",
     "Comparison",
     "Device",
+    "Grid",
     "Prediction",
     "Run",
     "Snapshot",
@@ -61,6 +62,7 @@ __all__ = [
     "plot_sweep",
     "predict",
     "study",
+    "study_grid",
     "sweep",
     "timeline",
     "train",

@@ -28,7 +28,7 @@ class RowWarning(UserWarning):
 
 @dataclass(frozen=True)
 class UndefinedScheme:
-    """Stands for a scheme that cannot be rebuilt from its text here, as it lacks a class."""
+    """Stands for a scheme that cannot be rebuilt from its text, for lack of a class or function."""
 
     text: str
 
@@ -47,7 +47,10 @@ class UndefinedRun(Run):
         return self.stored_cycle
 
     def retime(self, cluster: Cluster) -> Run:
-        raise ValueError(f"to retime a run of {self.scheme}, define its classes before loading it")
+        raise ValueError(
+            f"to retime {self.scheme}, define its classes before loading, or give `study` the"
+            " new cluster and this folder"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,8 +117,6 @@ class Entry:
         return reached.min()
 
     def retime(self, cluster: Cluster) -> "Entry":
-        if not self.is_defined:
-            return self
         return replace(
             self,
             runs=[run.retime(cluster) for run in self.runs],
@@ -159,8 +160,12 @@ def read_entry(store: Folder, listed: Mapping[str, Any], known: Iterable[dt.Sche
 
     def parse(text: str) -> Any:
         text = without_addresses(text)
+        if text in schemes:
+            return schemes[text]
+        if listed.get("holds_code") or "<" in text:  # A function's repr would be read as a word.
+            return UndefinedScheme(text)
         try:
-            return schemes.get(text) or dt.parse_scheme(text)
+            return dt.parse_scheme(text)
         except ValueError:
             return UndefinedScheme(text)
 

@@ -104,6 +104,8 @@ class Folder:
         stored = found.pop("checksum", None)
         if (stored is not None or self._needs_checksums) and stored != digest(found):
             raise self._damaged(name)
+        if stored is None and "/trial-" in name and not _is_whole(found, "-seed-" in name):
+            raise self._damaged(name)
         return found
 
     def write(self, name: str, contents: Mapping[str, Any]) -> None:
@@ -163,6 +165,15 @@ def as_json(value: object) -> str:
 
 def digest(value: object) -> str:
     return hashlib.sha256(as_json(value).encode()).hexdigest()[:8]
+
+
+def _is_whole(record: Mapping[str, Any], is_run: bool) -> bool:
+    """Whether a trial or a run of format 1, which has no checksum, holds what a search reads."""
+    if not is_run:
+        return {"tuned", "lr", "point", "val_loss", "diverged"} <= record.keys()
+    history = record.get("history")
+    columns = history.keys() if isinstance(history, dict) else set()
+    return {"lr", "diverged"} <= record.keys() and {"val_loss", "seconds", "bytes"} <= columns
 
 
 def _sealed(contents: Mapping[str, Any]) -> bytes:

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,11 +14,10 @@ from simulator.costs.hardware.cluster import PARTS, Cluster
 from simulator.costs.hardware.cluster_file import from_table
 from simulator.figures import save
 from simulator.labels import spelt_out
-from simulator.stored_files import write_whole
-from simulator.studies import tables
 from simulator.studies.entry import Entry, read_entry
 from simulator.studies.folder import RESULTS, Folder
 from simulator.studies.frontier import plot_frontier
+from simulator.studies.report import Report
 from simulator.tables import Frame
 from simulator.training.run import Run
 
@@ -55,7 +53,7 @@ class Estimate(NamedTuple):
         return "better" if self.high < 0 else "worse" if self.low > 0 else "no clear difference"
 
 
-class Study:
+class Study(Report):
     """The result of `study`. It prints as a table, in which the first scheme is the baseline.
 
     `table` has a row for each scheme:
@@ -137,31 +135,11 @@ class Study:
 
     def retime(self, cluster: Cluster) -> "Study":
         """The same study on other links or devices, without training again."""
-        if undefined := [entry.label for entry in self._entries if not entry.is_defined]:
-            raise ValueError(f"to retime the row {undefined[0]}, define its classes before loading")
         return Study([entry.retime(cluster) for entry in self._entries])
 
     def plot(self, path: str | PathLike[str] | None = None) -> "Figure":
         """Loss against bytes and against simulated time, also saved to `path` if one is given."""
         return save(plot_frontier(self._shown(), self._heading()), path)
-
-    def to_markdown(self, path: str | PathLike[str] | None = None) -> str:
-        """The printed table, also written to `path` if one is given."""
-        return _written(tables.markdown(self._shown(), self._notes()), path)
-
-    def to_latex(self, path: str | PathLike[str] | None = None) -> str:
-        """The printed table, for the booktabs package."""
-        return _written(tables.latex(self._shown(), self._notes()), path)
-
-    def to_csv(self, path: str | PathLike[str] | None = None) -> str:
-        """All of `table`, with its numbers in full."""
-        return _written(self.table.to_csv(index=False, lineterminator="\n"), path)
-
-    def __repr__(self) -> str:
-        return tables.text(self._shown(), self._notes())
-
-    def _repr_html_(self) -> str:
-        return tables.html(self._shown(), self._notes())
 
     def _labels(self) -> list[str]:
         return spelt_out(self.runs, [entry.runs[0].scheme for entry in self._entries])
@@ -220,7 +198,7 @@ def read_study(store: Folder, index: str = RESULTS) -> Study:
     with store.reading(index):
         cluster = from_table(results["cluster"], Cluster, PARTS)
         entries = [read_entry(store, listed) for listed in results["entries"]]
-    return Study([entry.retime(cluster) for entry in entries])
+    return Study([entry.retime(cluster) if entry.is_defined else entry for entry in entries])
 
 
 def load_evidence(folder: str | PathLike[str]) -> Study:
@@ -237,9 +215,3 @@ def load_evidence(folder: str | PathLike[str]) -> Study:
 
 def _paired(losses: np.ndarray, others: np.ndarray) -> Estimate:
     return Estimate.of(losses - others if len(losses) == len(others) else [math.nan])
-
-
-def _written(text: str, path: str | PathLike[str] | None) -> str:
-    if path is not None:
-        write_whole(Path(path).expanduser(), text.encode())
-    return text

@@ -23,10 +23,12 @@ from simulator.studies.results import Study
 from simulator.studies.scheduler import carry_out
 from simulator.studies.search import Budget, Search
 from simulator.studies.space import Space
+from simulator.studies.start import Start, starting_points
 from simulator.studies.workers import Workers
 from simulator.training import footprint
 from simulator.training.churn import Churn
 from simulator.training.comparison import Schemes, labelled
+from simulator.training.groups import assign_settings, make_settings
 from simulator.training.loop import as_workload, checked_shards
 from simulator.training.progress import progress_bar
 from simulator.workloads import Workload
@@ -35,8 +37,6 @@ from simulator.workloads.workload import MAX_SEED
 EVALUATIONS = 20  # Of a final run, to see when it reaches the baseline's loss.
 MAX_TRIALS, MAX_SEEDS = 500, 1000  # The search's own time grows with the cube of the trials.
 _OPTIONS = DEFAULTS.keys() - {"seed", "callbacks", "compression_error"}
-
-Start = Mapping[str, tuple[dt.Scheme | str, float | None]] | Study
 
 
 def study(
@@ -86,9 +86,7 @@ def study(
     >>> found.table[["scheme", "trials"]].values.tolist()
     [['full', 2], ['nosync', 2]]
     """
-    labels, chosen = labelled(schemes)
-    if not labels or len(set(labels)) < len(labels):
-        raise ValueError("a study needs at least one scheme, and another label for each")
+    rows = checked_rows(schemes)
     trials, fresh = whole_number("trials", trials, high=MAX_TRIALS), _checked_seeds(seeds)
     if executor is not None and not hasattr(executor, "submit"):
         raise ValueError(f"executor must be a concurrent.futures.Executor, not {executor!r}")
@@ -96,7 +94,8 @@ def study(
         one_of("option of a study", name, sorted(_OPTIONS))
     progress, lr = options.pop("progress", None), options.pop("lr", None)
     lr = None if lr is None else number("lr", lr, "[0, inf)")
-    spaces = _spaces(dict(zip(labels, chosen, strict=True)), lr, start)
+    points = starting_points(rows, start)
+    spaces = [Space(scheme, lr, points.get(label)) for label, scheme in rows.items()]
     extend, timeout = _checked_extend(extend, options), number("timeout", timeout, "(0, inf]")
     cluster, workload = Cluster() if cluster is None else cluster, as_workload(workload)
     steps = whole_number("steps", steps)
@@ -119,11 +118,14 @@ def study(
         bar = stack.enter_context(progress_bar(None, "study", "run", progress))
         carry_out([*dict.fromkeys(searches)], executor, cloudpickle.dumps(setting), bar)
 
-    index = [search.entry(label) for label, search in zip(labels, searches, strict=True)]
-    entries = []
+    index = [search.entry(label) for label, search in zip(rows, searches, strict=True)]
+    entries, model = [], workload.build_model(0)
     for search, listed in zip(searches, index, strict=True):
         best, _ = search.space.at(search.best()[1])
-        entries.append(read_entry(store, listed, [best]).retime(cluster))
+        # A tensor may run a variant of the scheme, and not every scheme can be read from its text.
+        assigned = assign_settings(model, make_settings(best, 0, 0), 0, options["param_groups"])
+        known = [best, *(settings.scheme for settings in assigned)]
+        entries.append(read_entry(store, listed, known).retime(cluster))
         retime_stored_runs(store, listed, entries[-1])
     store.write(RESULTS, {"entries": index, "cluster": to_table(cluster.options())})
     found = Study(entries)
@@ -132,21 +134,11 @@ def study(
     return found
 
 
-def _spaces(schemes: Mapping[str, dt.Scheme], lr: float | None, start: Start | None) -> list[Space]:
-    points = {}
-    if isinstance(start, Study):
-        points = {entry.label: entry.best["point"] for entry in start._entries}
-        if not points.keys() & schemes.keys():
-            raise ValueError(f"start shares no label with the schemes; it has {', '.join(points)}")
-    elif not isinstance(start, Mapping | None):
-        raise ValueError(f"start is a Study or {{label: (scheme, lr)}}, not {start!r}")
-    else:
-        for label, pair in (start or {}).items():
-            one_of("label in start", label, list(schemes))
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
-                raise ValueError(f"start gives each label a pair (scheme, lr), not {pair!r}")
-            points[label] = Space(schemes[label], lr).point_of(dt.parse_scheme(pair[0]), pair[1])
-    return [Space(scheme, lr, points.get(label)) for label, scheme in schemes.items()]
+def checked_rows(schemes: Schemes) -> dict[str, dt.Scheme]:
+    labels, chosen = labelled(schemes)
+    if not labels or len(set(labels)) < len(labels):
+        raise ValueError("a study needs at least one scheme, and another label for each")
+    return dict(zip(labels, chosen, strict=True))
 
 
 def _searches(spaces: Iterable[Space], store: Folder, budget: Budget) -> list[Search]:

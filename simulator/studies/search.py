@@ -15,7 +15,7 @@ from simulator.studies import stopping
 from simulator.studies.checksums import without_addresses
 from simulator.studies.extension import ladder, length_to_target
 from simulator.studies.folder import Folder
-from simulator.studies.naming import subfolder
+from simulator.studies.naming import hidden_options, subfolder
 from simulator.studies.proposals import propose, wave_of
 from simulator.studies.space import Point, Space
 
@@ -119,6 +119,7 @@ class Search:
             "runs": [file for file in self._run_files() if file not in self._errors],
             "longer_runs": self._run_files(self._longer) if self._longer else [],
             "extend": self._budget.extend,
+            "holds_code": bool([*hidden_options(self.space.scheme)]),
             "edges": self.space.edges(self.best()[1], points),
             "failures": {file: self._records[file]["failure"] for file in sorted(self._errors)},
         }

@@ -12,61 +12,68 @@ from tabulate import LATEX_ESCAPE_RULES, tabulate
 from simulator.costs.units import Duration, Size
 from simulator.tables import WIDTH, fold_label, paragraph
 
-HEADINGS = (
-    "scheme",
-    "to the first's loss",
-    "speed-up",
-    "sent/step",
-    "val loss",
-    "gap",
-    "against the first",
-    "best setting",
-    "lr",
-)
+COSTS = ["to the first's loss", "speed-up", "sent/step"]
+LOSSES = ["val loss", "gap", "against the first"]
+SETTINGS = ["best setting", "lr"]
 _LATEX = LATEX_ESCAPE_RULES | {"±": r"$\pm$", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
 
 
 def text(table: pd.DataFrame, notes: list[str]) -> str:
     """In three parts, since one would not fit a terminal."""
-    rows = [
-        [fold_label(label), *figures, fold_label(tuned, WIDTH - 12), lr]
-        for label, *figures, tuned, lr in map(_cells, table.itertuples())
-    ]
-    parts = [
-        pd.DataFrame(rows, columns=HEADINGS).iloc[:, columns]
-        for columns in ([0, 1, 2, 3], [0, 4, 5, 6], [7, 8])
-    ]
-    texts = [tabulate(part.values, list(part), disable_numparse=True) for part in parts]
+    cells = _cells(table)
+    keys = _keys(table)
+    cells["scheme"] = cells["scheme"].map(fold_label)
+    width = WIDTH - 12 * len(keys)
+    cells["best setting"] = [fold_label(setting, width) for setting in cells["best setting"]]
+    parts = [keys + COSTS, keys + LOSSES, keys[:-1] + SETTINGS]
+    texts = [_tabulate(cells[columns], "simple") for columns in parts]
     return "\n\n".join([*texts, "\n".join(map(paragraph, notes))])
 
 
 def html(table: pd.DataFrame, notes: list[str]) -> str:
-    return _tabulate(table, "html") + "".join(f"<p>{escape(n)}</p>" for n in notes)
+    return _tabulate(_cells(table), "html") + "".join(f"<p>{escape(n)}</p>" for n in notes)
 
 
 def markdown(table: pd.DataFrame, notes: list[str]) -> str:
     def plain(words: str) -> str:
-        return re.sub(r"[\\`*_\[\]<>|$&~]", r"\\\g<0>", words)
+        return re.sub(r"[\\`*_\[\]<>|$&~#]", r"\\\g<0>", _one_line(words))
 
-    return "\n\n".join([_tabulate(table, "github", plain), *map(plain, notes)]) + "\n"
+    return "\n\n".join([_tabulate(_cells(table), "github", plain), *map(plain, notes)]) + "\n"
 
 
 def latex(table: pd.DataFrame, notes: list[str]) -> str:
+    """The figures and then the best settings, since one tabular would not fit a page."""
+
     def plain(words: str) -> str:
         return "".join(_LATEX.get(character, character) for character in words)
 
-    top, *rules = _tabulate(table, "latex_raw", plain).split(r"\hline")
-    ruled = zip((r"\toprule", r"\midrule", r"\bottomrule"), rules, strict=True)
+    def tabular(columns: list[str]) -> str:
+        top, *rules = _tabulate(_cells(table)[columns], "latex_raw", plain).split(r"\hline")
+        ruled = zip((r"\toprule", r"\midrule", r"\bottomrule"), rules, strict=True)
+        return top + "".join(rule + rows for rule, rows in ruled) + "\n"
+
     comments = "".join(f"% {_one_line(note)}\n" for note in notes)
-    return comments + top + "".join(rule + rows for rule, rows in ruled) + "\n"
+    keys = _keys(table)
+    return comments + tabular(keys + COSTS + LOSSES) + "\n" + tabular(keys + SETTINGS)
 
 
-def _tabulate(table: pd.DataFrame, style: str, plain: Callable[[str], str] = str) -> str:
-    cells = [[plain(cell) for cell in _cells(row)] for row in table.itertuples()]
-    return tabulate(cells, HEADINGS, style, disable_numparse=True)
+def _keys(table: pd.DataFrame) -> list[str]:
+    """The columns that name a row: a grid's value, if there is one, and the scheme."""
+    return list(table.loc[:, :"scheme"])
 
 
-def _cells(row: Any) -> list[str]:
+def _tabulate(cells: pd.DataFrame, style: str, plain: Callable[[str], str] = str) -> str:
+    rows = [[*map(plain, row)] for row in cells.values]
+    return tabulate(rows, [*map(plain, cells)], style, disable_numparse=True)
+
+
+def _cells(table: pd.DataFrame) -> pd.DataFrame:
+    keys = table[_keys(table)].astype(str).map(_one_line)
+    figures = pd.DataFrame(map(_figures, table.itertuples()), columns=COSTS + LOSSES + SETTINGS)
+    return keys.join(figures)
+
+
+def _figures(row: Any) -> list[str]:
     is_short, against, gap = math.isnan(row.bytes_per_step), row.verdict, "-"
     if row.verdict != "baseline" and math.isfinite(row.difference):
         against = f"{_interval(row.difference, row.difference_high, '+')}, {row.verdict}"
@@ -79,7 +86,6 @@ def _cells(row: Any) -> list[str]:
         speedup = f"{row.speedup:,.{2 if row.speedup < 10 else 0}f}x"
     no_loss = "failed" if row.verdict == "failed" else "diverged"
     return [
-        _one_line(row.scheme),
         "-" if is_short else reached,
         speedup,
         "too short" if is_short else str(Size(row.bytes_per_step)),

@@ -1,5 +1,6 @@
 """A run's fields as plain JSON, and as a safetensors file with that JSON in its header."""
 
+import hashlib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import fields
@@ -23,7 +24,7 @@ from simulator.training.timetable import Timetable
 from simulator.workloads import Workload
 from simulator.workloads.models import MODELS
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Weights(nn.Module):
@@ -95,7 +96,8 @@ def write(path: str | PathLike[str], run: Mapping[str, Any]) -> None:
         header["model"] = [type(model).__name__, *model.sizes]
     # Copies, since safetensors refuses tied weights.
     tensors = {name: t.cpu().contiguous().clone() for name, t in _tensors(model).items()}
-    metadata = {"detonation": json.dumps(header, default=lambda value: value.item())}
+    text = json.dumps(header, default=lambda value: value.item())
+    metadata = {"detonation": text, "checksum": _checksum(text, tensors)}
     write_whole(Path(path).expanduser(), safetensors.torch.save(tensors, metadata))
 
 
@@ -103,14 +105,22 @@ def read(path: str | PathLike[str], workload: Workload | None) -> dict[str, Any]
     file = Path(path).expanduser()
     if not file.is_file():
         raise FileNotFoundError(f"there is no file {file}")
+    damaged = ValueError(f"{file} is not a saved run, or is damaged")
     try:
         with safetensors.safe_open(file, "pt") as stored:
-            header = json.loads(stored.metadata()["detonation"])
+            metadata = stored.metadata()
+            header = dict(json.loads(metadata["detonation"]))
             tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError):
-        raise ValueError(f"{file} is not a saved run, or is damaged") from None
+        raise damaged from None
     require_format(file, header.get("format"), FORMAT)
-    run = from_record(header["run"])
+    has_checksum = "checksum" in metadata or header["format"] != 1
+    if has_checksum and metadata.get("checksum") != _checksum(metadata["detonation"], tensors):
+        raise damaged
+    try:
+        run = from_record(header["run"])
+    except (LookupError, TypeError, AttributeError):
+        raise damaged from None
     if workload is not None:
         model = workload.build_model(run["seed"])
     elif "model" in header:
@@ -128,3 +138,11 @@ def read(path: str | PathLike[str], workload: Workload | None) -> dict[str, Any]
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
     return {name: t for name, t in model.state_dict().items() if isinstance(t, Tensor)}
+
+
+def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
+    found = hashlib.sha256(header.encode())
+    for name, tensor in sorted(tensors.items()):
+        found.update(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode())
+        found.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return found.hexdigest()

@@ -33,9 +33,24 @@ def test_it_prints_exports_and_goes_on_from_its_folder(command, refusal, tmp_pat
     assert "holds another study: its number of nodes" in refusal(f"{TINY} --nodes 3")
 
 
+@pytest.mark.parametrize("grid", ["replicas=2,4", "layers=1,2", "period=1,2"])
+def test_a_grid_is_printed_and_plotted(command, grid, tmp_path):
+    line = "study vit --layers 1 -s full -s diloco --steps 2 --trials 1 --seeds 1 --batch-size 2"
+    status, output, errors = command(f"{line} --grid {grid} --folder kept --export gap.png")
+    found = sim.Grid.load("kept")
+    assert (status, output, errors) == (0, f"{found}\n", "")
+    assert f"{found.name}={','.join(map(str, found.studies))}" == grid
+    assert found.table["val_loss"][1] != found.table["val_loss"][3]
+    assert (tmp_path / "gap.png").read_bytes().startswith(b"\x89PNG")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ("--grid replicas", "takes a name and its values"),
+        ("--grid perod=8,16", "no scheme has an option 'perod'"),
+        ("--extend 0", "extend must be"),
+        ("--start absent", "absent holds no finished study"),
         ("--export table.doc", "must end in .md, .tex, .csv"),
         ("--trials 0", "trials must be"),
         ("vit --seq-len 8", "vit has no option 'seq_len'"),

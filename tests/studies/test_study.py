@@ -107,6 +107,14 @@ def test_labels_stay_text(found, tmp_path):
     assert [float(row["difference"]) for row in rows] == found.table["difference"].tolist()
 
 
+def test_every_export_has_the_best_settings(found):
+    best = found.table.set_index("scheme").loc["muon"]
+    assert "momentum=" in best.tuned
+    for text in (found.to_markdown(), found.to_latex(), found.to_csv(), str(found)):
+        [line] = [line for line in text.splitlines() if best.tuned in line]
+        assert f"{best.lr:.3g}" in line
+
+
 def test_the_plot_has_each_point_with_its_number_and_interval(found, tmp_path):
     figure = found.plot(tmp_path / "frontier.png")
     for axes, column in zip(figure.axes, ("bytes_per_step", "seconds"), strict=True):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 import safetensors.torch
@@ -49,14 +50,26 @@ def test_a_built_in_model_is_built_anew(name, tmp_path):
     assert workload.validation_loss(sim.Run.load(tmp_path / "run").model) == run.val_loss
 
 
+def test_a_flipped_bit_anywhere_is_an_error_that_names_the_file(tmp_path):
+    file = tmp_path / "flipped"
+    sim.train(regression(), "full", steps=2).save(file)
+    whole = file.read_bytes()
+    for place in range(0, len(whole), 7):
+        flipped = bytearray(whole)
+        flipped[place] ^= 1 << place % 8
+        file.write_bytes(flipped)
+        with pytest.raises(ValueError, match=re.escape(str(file))):
+            sim.Run.load(file)
+
+
 def test_a_file_that_is_no_run_is_refused(tmp_path):
     file = tmp_path / "run"
     sim.train(regression(), "full", steps=1).save(file)
     file.write_bytes(file.read_bytes()[:-9])
     with pytest.raises(ValueError, match="is not a saved run, or is damaged"):
         sim.Run.load(file)
-    safetensors.torch.save_file({}, file, {"detonation": json.dumps({"format": 2})})
-    with pytest.raises(ValueError, match="has format 2, and this release reads up to 1"):
+    safetensors.torch.save_file({}, file, {"detonation": json.dumps({"format": 3})})
+    with pytest.raises(ValueError, match="has format 3, and this release reads up to 2"):
         sim.Run.load(file)
     with pytest.raises(FileNotFoundError, match="absent"):
         sim.Run.load(tmp_path / "absent")

@@ -1,21 +1,24 @@
 """`detonation study`: tune several schemes equally, and compare them on fresh seeds."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from detonation.driver import read_value
 from simulator.cli import options
 from simulator.cli.demo import DEMO_SCHEMES
 from simulator.cli.experiment import Experiment, takes_experiment
 from simulator.cli.schemes import read_schemes
-from simulator.studies import Study
+from simulator.studies import Grid, Study, study_grid
 from simulator.studies import study as run_study
 from simulator.studies.entry import RowWarning
+from simulator.studies.grid_running import SIZES
 
-EXPORTS = {".md": Study.to_markdown, ".tex": Study.to_latex, ".csv": Study.to_csv}
-EXPORTS |= dict.fromkeys(options.PICTURES, Study.plot)  # type: ignore[arg-type]
+EXPORTS = {".md": "to_markdown", ".tex": "to_latex", ".csv": "to_csv"}
+EXPORTS |= dict.fromkeys(options.PICTURES, "plot")
 
 
 @takes_experiment
@@ -23,6 +26,10 @@ def study(
     experiment: Experiment,
     trials: Annotated[int, typer.Option(help="Runs in each scheme's search.")] = 20,
     seeds: Annotated[int, typer.Option(help="Fresh seeds for each scheme's best setting.")] = 3,
+    grid: Annotated[
+        str | None,
+        typer.Option(help="A study at each value, as replicas=2,4,8, width=64,128 or period=8,16."),
+    ] = None,
     extend: Annotated[
         float,
         typer.Option(help="Up to so many times the steps, for a scheme to reach the first's loss."),
@@ -50,21 +57,24 @@ def study(
     for path in export or ():
         options.check_output(path, *EXPORTS)
     schemes = read_schemes(experiment.scheme or DEMO_SCHEMES)
+    arguments: dict[str, Any] = experiment.training() | {
+        "schemes": schemes,
+        "cluster": experiment.cluster(),
+        "trials": trials,
+        "seeds": seeds,
+        "start": None if start is None else Study.load(start),
+        "extend": extend,
+        "timeout": timeout,
+        "folder": folder,
+    }
     with warnings.catch_warnings():
         if not json:
             warnings.simplefilter("ignore", RowWarning)  # The table repeats them.
-        found = run_study(
-            experiment.load(),
-            schemes,
-            experiment.cluster(),
-            trials=trials,
-            seeds=seeds,
-            start=None if start is None else Study.load(start),
-            extend=extend,
-            timeout=timeout,
-            folder=folder,
-            **experiment.training(),
-        )
+        found: Study | Grid
+        if grid is None:
+            found = run_study(experiment.load(), **arguments)
+        else:
+            found = _run_grid(experiment, grid, arguments)
     if json:
         tables = {
             "table": found.table.to_dict("records"),
@@ -74,4 +84,16 @@ def study(
     else:
         print(found)
     for path in export or ():
-        EXPORTS[path.suffix.lower()](found, path)
+        getattr(found, EXPORTS[path.suffix.lower()])(path)
+
+
+def _run_grid(experiment: Experiment, text: str, arguments: dict[str, Any]) -> Grid:
+    name, _, values = (part.strip() for part in text.partition("="))
+    if not values:
+        raise ValueError(f"--grid takes a name and its values, as replicas=2,4,8, not {text!r}")
+    over = {name: [read_value(value) for value in values.split(",")]}
+    if name in SIZES:
+        return study_grid(
+            lambda size: replace(experiment, **{name: size}).load(), over=over, **arguments
+        )
+    return study_grid(experiment.load(), over=over, **arguments)

@@ -1,0 +1,153 @@
+"""`study_grid`: a study at each of several numbers of replicas, model sizes or options."""
+
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import fields
+from os import PathLike
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+import detonation as dt
+from detonation.driver import whole_number, with_written, written
+from simulator.costs import Cluster
+from simulator.costs.analysis.knobs import with_option
+from simulator.studies.entry import RowWarning
+from simulator.studies.folder import RESULTS, Folder, digest
+from simulator.studies.grid import POINTS, Grid
+from simulator.studies.running import checked_rows, study
+from simulator.studies.start import StartingPoints, starting_points
+from simulator.training.comparison import Schemes
+from simulator.training.loop import as_workload, checked_shards
+from simulator.workloads import Workload, load_workload
+
+SIZES = ("width", "layers")
+
+_Arguments = dict[str, Any]  # Of `study`.
+
+
+def study_grid(
+    workload: Workload | str | Callable[[Any], Workload],
+    schemes: Schemes,
+    cluster: Cluster | None = None,
+    *,
+    over: Mapping[str, Iterable[Any]],
+    folder: str | PathLike[str] | None = None,
+    **options: Any,
+) -> Grid:
+    """Run a `study` at each of several values, to see how the gap to the baseline changes.
+
+    Every value gets the same number of trials, and starts from the best settings at the one before.
+
+    Args:
+        workload: As for `study`, or a function that builds the workload from each value.
+        schemes: A list, or a mapping from labels to schemes. The first is the baseline.
+        cluster: The ranks that train, and the links that time them.
+        over: One name with its values. `{"replicas": [2, 4, 8]}` changes the number of nodes, and
+            divides among them the batch that `cluster` and `batch_size` take in all. `"width"` and
+            `"layers"` size a built-in workload. Any other name, such as `"period"`, is an option of
+            the schemes. A scheme that lacks it, or in which you wrote it, is run only once.
+        folder: Keeps every finished run, so that a grid which is stopped or extended goes on.
+        options: `study`'s.
+
+    >>> from concurrent.futures import ThreadPoolExecutor
+    >>> small = {"steps": 2, "trials": 1, "seeds": 1, "executor": ThreadPoolExecutor()}
+    >>> grid = study_grid("vit", ["full"], over={"replicas": [2, 4]}, batch_size=2, **small)
+    >>> grid.table["replicas"].tolist()
+    [2, 4]
+    """
+    name, values = _checked_axis(over)
+    rows = checked_rows(schemes)
+    start = starting_points(rows, options.pop("start", None))
+    shared: _Arguments = options | {"workload": workload, "schemes": rows, "cluster": cluster}
+    # All points are made first, so that a value which cannot work is refused before any training.
+    changes = {value: _changes(name, value, shared) for value in values}
+
+    studies, points = {}, []
+    with ExitStack() as stack:
+        store = Folder(stack.enter_context(TemporaryDirectory()) if folder is None else folder)
+        stack.enter_context(store.claimed({"grid": name}, {}))
+        for value, changed in changes.items():
+            # Points that differ only in schemes share a folder, and so the runs of the others.
+            point = re.sub(r"[^\w.]+", "-", f"{name}-{value}")[:60] + f"-{digest(value)}"
+            subfolder = "schemes" if "schemes" in changed else point
+            own = Folder(f"{store.path}/{subfolder}")
+            with warnings.catch_warnings(action="ignore", category=RowWarning):
+                studies[value] = study(**shared | changed, start=start, folder=own.path)
+            own.write(results := f"results-{point}.json", own.read(RESULTS) or {})
+            points.append((value, subfolder, results))
+
+            best = starting_points(rows, studies[value])
+            same = [label for label, s in changed.get("schemes", {}).items() if s is rows[label]]
+            start = StartingPoints(best | {label: start.get(label, {}) for label in same})
+        store.write(POINTS, {"name": name, "points": points})
+
+    grid = Grid(name, studies)
+    for warning in grid.warnings:
+        warnings.warn(warning, RowWarning, stacklevel=2)
+    return grid
+
+
+def _checked_axis(over: Mapping[str, Iterable[Any]]) -> tuple[str, list[Any]]:
+    mistake = ValueError(
+        "a grid is one name with different numbers or texts, as {'replicas': [2, 4]},"
+        f" not {over!r}"
+    )
+    if not isinstance(over, Mapping) or len(over) != 1:
+        raise mistake
+    [(name, given)] = over.items()
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise mistake
+    values = [value.item() if isinstance(value, np.generic) else value for value in given]
+    is_plain = all(isinstance(value, int | float | str) for value in values)
+    if not (is_plain and 0 < len(set(values)) == len(values)):
+        raise mistake
+    return str(name), values
+
+
+def _changes(name: str, value: Any, shared: _Arguments) -> _Arguments:
+    """The arguments of `study` that this value changes."""
+    workload = shared["workload"]
+    if callable(workload):
+        if name == "replicas":
+            raise ValueError(
+                "a grid over replicas takes a workload, not a function that builds one"
+            )
+        return {"workload": workload(value)}
+    if name == "replicas":
+        return _with_replicas(whole_number("replicas", value), shared)
+    if name in SIZES and isinstance(workload, str):
+        return {"workload": load_workload(workload, **{name: value})}
+    rows = shared["schemes"]
+    schemes = {label: _with_option(scheme, name, value) for label, scheme in rows.items()}
+    if all(schemes[label] is rows[label] for label in rows):
+        raise ValueError(
+            f"no scheme has an option {name!r} that is left open; a grid is over such an option,"
+            " over replicas, or over the argument of a function that builds the workload"
+        )
+    return {"schemes": schemes}
+
+
+def _with_replicas(replicas: int, shared: _Arguments) -> _Arguments:
+    cluster = shared["cluster"] or Cluster()
+    ranks = replicas * checked_shards(cluster, shared.get("shards"))
+    if cluster.sites > 1 or ranks % cluster.gpus_per_node:
+        raise ValueError(f"a grid over replicas needs whole nodes and no sites, unlike {cluster}")
+    batch_size = shared.get("batch_size") or as_workload(shared["workload"]).batch_size
+    total = whole_number("batch_size", batch_size) * cluster.ranks
+    if total % ranks:
+        raise ValueError(
+            f"the batch of {total} examples in all cannot be divided among {replicas} replicas;"
+            " choose another batch_size or number of nodes"
+        )
+    nodes = ranks // cluster.gpus_per_node
+    return {"cluster": cluster.replace(nodes=nodes), "batch_size": total // ranks}
+
+
+def _with_option(scheme: dt.Scheme, name: str, value: Any) -> dt.Scheme:
+    if name not in {field.name for field in fields(scheme)} - written(scheme):
+        return scheme
+    return with_written(with_option(scheme, name, value), written(scheme) | {name})
