@@ -21,7 +21,8 @@ from simulator.studies.grid import POINTS, Grid
 from simulator.studies.running import checked_rows, study
 from simulator.studies.start import StartingPoints, starting_points
 from simulator.training.comparison import Schemes
-from simulator.training.loop import as_workload, checked_shards
+from simulator.training.loop import checked_shards
+from simulator.training.setting import cluster_for
 from simulator.workloads import Workload, load_workload
 
 SIZES = ("width", "layers")
@@ -62,6 +63,8 @@ def study_grid(
     name, values = _checked_axis(over)
     rows = checked_rows(schemes)
     start = starting_points(rows, options.pop("start", None))
+    if isinstance(workload, str) and name not in SIZES:
+        workload = load_workload(workload)  # By its name, the standard one would bring our rows.
     shared: _Arguments = options | {"workload": workload, "schemes": rows, "cluster": cluster}
     # All points are made first, so that a value which cannot work is refused before any training.
     changes = {value: _changes(name, value, shared) for value in values}
@@ -132,11 +135,12 @@ def _changes(name: str, value: Any, shared: _Arguments) -> _Arguments:
 
 
 def _with_replicas(replicas: int, shared: _Arguments) -> _Arguments:
-    cluster = shared["cluster"] or Cluster()
+    workload = shared["workload"]
+    cluster = cluster_for(workload, shared["cluster"])
     ranks = replicas * checked_shards(cluster, shared.get("shards"))
     if cluster.sites > 1 or ranks % cluster.gpus_per_node:
         raise ValueError(f"a grid over replicas needs whole nodes and no sites, unlike {cluster}")
-    batch_size = shared.get("batch_size") or as_workload(shared["workload"]).batch_size
+    batch_size = shared.get("batch_size") or workload.batch_size
     total = whole_number("batch_size", batch_size) * cluster.ranks
     if total % ranks:
         raise ValueError(

@@ -14,6 +14,7 @@ from simulator.costs.hardware.cluster import PARTS, Cluster
 from simulator.costs.hardware.cluster_file import from_table
 from simulator.figures import save
 from simulator.labels import spelt_out
+from simulator.studies import standard
 from simulator.studies.entry import Entry, read_entry
 from simulator.studies.folder import RESULTS, Folder
 from simulator.studies.frontier import plot_frontier
@@ -152,14 +153,16 @@ class Study(Report):
         return f"{run.workload}, {len(run.history):,} steps on {run.cluster}"
 
     def _notes(self) -> list[str]:
-        trials = max(len(entry.trials) for entry in self._entries)
+        # A scheme with nothing to tune has one trial, whatever the budget.
+        counts = {len(entry.trials) for entry in self._entries if entry.best["point"]} or {1}
+        trials = " to ".join(map(str, sorted({min(counts), max(counts)})))
         seeds = max(len(entry.runs) for entry in self._entries)
         method = (
             f"{self._heading()}. The best of {trials} trials, run on {seeds} fresh"
             f" seed{'s' * (seeds > 1)}; intervals are {CONFIDENCE:.0%}. Losses and bytes (one"
             " rank's) are measured, and times are simulated."
         )
-        if (extend := self._entries[0].extend) > 1:
+        if (extend := min(entry.extend for entry in self._entries)) > 1:
             method += f" To reach the first's loss, a run could take {extend:g} times the steps."
         return [method, *(f"Warning: {warning}." for warning in self.warnings)]
 
@@ -198,6 +201,8 @@ def read_study(store: Folder, index: str = RESULTS) -> Study:
     with store.reading(index):
         cluster = from_table(results["cluster"], Cluster, PARTS)
         entries = [read_entry(store, listed) for listed in results["entries"]]
+    if "beside" in results and store.path is not None:
+        entries = standard.stored_entries(store.path / standard.NAME) + entries
     return Study([entry.retime(cluster) if entry.is_defined else entry for entry in entries])
 
 

@@ -10,11 +10,13 @@ from typing import Any
 import cloudpickle
 
 import detonation as dt
-from detonation.driver import number, one_of, whole_number
+from detonation.driver import number, one_of, whole_number, written
 from simulator.costs import Cluster
 from simulator.costs.hardware.cluster_file import to_table
+from simulator.stored_files import write_whole
+from simulator.studies import standard
 from simulator.studies.checksums import checksum, without_addresses
-from simulator.studies.entry import RowWarning, read_entry, retime_stored_runs
+from simulator.studies.entry import Entry, RowWarning, read_entry, retime_stored_runs
 from simulator.studies.folder import RESULTS, Folder
 from simulator.studies.identity import DEFAULTS, contents, identity
 from simulator.studies.naming import hidden_options
@@ -48,7 +50,7 @@ def study(
     trials: int = 20,
     seeds: int | Sequence[int] = 3,
     start: Start | None = None,
-    extend: float = 1,
+    extend: float | None = None,
     timeout: float = 600,
     folder: str | PathLike[str] | None = None,
     executor: Executor | None = None,
@@ -62,6 +64,10 @@ def study(
     rest come in pairs from a Gaussian process, near the best so far. A range whose edge wins is
     widened, and a trial whose training loss lies far above the best one's is stopped.
 
+    The name `"standard"` stands for a whole setting, in which our own rows come first and are not
+    run again. Add your schemes to them, or none. That needs the default steps, batches, seeds and
+    number of nodes, and any links. `load_workload("standard")` gives the setting without our rows.
+
     Args:
         workload: A `Workload`, or the name of a built-in one.
         schemes: A list, or a mapping from labels to schemes. The first is the baseline.
@@ -73,6 +79,7 @@ def study(
             settings start the rows with the same labels. These values are tuned like any other.
         extend: A scheme that ends above the baseline's loss runs again at its best setting, with up
             to so many times the steps, until its mean loss on the fresh seeds reaches that.
+            The default is 1, or 4 beside our rows.
         timeout: A run that finishes no step for so many seconds has hung. Like one that raises or
             whose worker dies, it counts as failed and is named in the warnings.
         folder: Keeps every finished run, so that a study which is stopped or extended goes on.
@@ -86,7 +93,6 @@ def study(
     >>> found.table[["scheme", "trials"]].values.tolist()
     [['full', 2], ['nosync', 2]]
     """
-    rows = checked_rows(schemes)
     trials, fresh = whole_number("trials", trials, high=MAX_TRIALS), _checked_seeds(seeds)
     if executor is not None and not hasattr(executor, "submit"):
         raise ValueError(f"executor must be a concurrent.futures.Executor, not {executor!r}")
@@ -94,12 +100,19 @@ def study(
         one_of("option of a study", name, sorted(_OPTIONS))
     progress, lr = options.pop("progress", None), options.pop("lr", None)
     lr = None if lr is None else number("lr", lr, "[0, inf)")
-    points = starting_points(rows, start)
-    spaces = [Space(scheme, lr, points.get(label)) for label, scheme in rows.items()]
-    extend, timeout = _checked_extend(extend, options), number("timeout", timeout, "(0, inf]")
-    workload = as_workload(workload)
+    given, workload = workload, as_workload(workload)
     cluster = cluster_for(workload, cluster)
     steps = steps_for(workload, cluster, options | {"steps": steps})
+    is_beside_ours = tuple(fresh) == standard.SEEDS and standard.is_standard(
+        given, cluster, options | {"steps": steps}
+    )
+    ours = [entry.retime(cluster) for entry in standard.stored_entries()] if is_beside_ours else []
+    rows = _rows_to_run(schemes, ours)
+    points = starting_points(rows, start)
+    spaces = [Space(scheme, lr, points.get(label)) for label, scheme in rows.items()]
+    if extend is None:
+        extend = standard.EXTEND if ours else 1
+    extend, timeout = _checked_extend(extend, options), number("timeout", timeout, "(0, inf]")
     options |= {"steps": steps, "shards": checked_shards(cluster, options.get("shards"))}
     options["param_groups"] = list(options.get("param_groups") or ())
     every = whole_number(
@@ -119,7 +132,8 @@ def study(
             workers = footprint.most_workers(workload, replicas, device)
             executor = stack.enter_context(Workers(workers))
         bar = stack.enter_context(progress_bar(None, "study", "run", progress))
-        carry_out([*dict.fromkeys(searches)], executor, cloudpickle.dumps(setting), bar)
+        target = ours[0].losses.mean if ours else searches[0].final_loss
+        carry_out([*dict.fromkeys(searches)], target, executor, cloudpickle.dumps(setting), bar)
 
     index = [search.entry(label) for label, search in zip(rows, searches, strict=True)]
     entries, model = [], workload.build_model(0)
@@ -130,11 +144,30 @@ def study(
         known = [best, *(settings.scheme for settings in assigned)]
         entries.append(read_entry(store, listed, known).retime(cluster))
         retime_stored_runs(store, listed, entries[-1])
-    store.write(RESULTS, {"entries": index, "cluster": to_table(cluster.options())})
-    found = Study(entries)
-    for warning in found.warnings:
+    results: dict[str, Any] = {"entries": index, "cluster": to_table(cluster.options())}
+    if ours and store.path is not None:
+        # A copy, so that the folder still shows the same once a later release has other rows.
+        write_whole(store.path / standard.NAME, standard.OURS.read_bytes())
+        results["beside"] = standard.NAME
+    store.write(RESULTS, results)
+    for warning in Study(entries).warnings:
         warnings.warn(warning, RowWarning, stacklevel=2)
-    return found
+    return Study(ours + entries)
+
+
+def _rows_to_run(schemes: Schemes, ours: list[Entry]) -> dict[str, dt.Scheme]:
+    """A scheme that is given as one of our rows is written needs no run."""
+    if ours and not labelled(schemes)[0]:
+        return {}
+    rows = checked_rows(schemes)
+    for entry in ours:
+        stored = dt.parse_scheme(entry.label)
+        for label, scheme in list(rows.items()):
+            if scheme == stored and written(scheme) == written(stored):
+                del rows[label]
+            elif label == entry.label:
+                raise ValueError(f"one of our rows has the label {label!r}; give yours another")
+    return rows
 
 
 def checked_rows(schemes: Schemes) -> dict[str, dt.Scheme]:

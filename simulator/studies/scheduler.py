@@ -1,7 +1,7 @@
 """Hands each search's tasks to an executor, and their outcomes back, until none is left."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError, Executor
 from contextlib import suppress
 from typing import Any
@@ -14,14 +14,20 @@ from simulator.studies.workers import Workers, run_task
 _POLL_SECONDS = 0.02
 
 
-def carry_out(searches: Sequence[Search], pool: Executor, setting: bytes, bar: Any) -> None:
-    """The first search is the baseline's, whose final loss the others may have to reach."""
+def carry_out(
+    searches: Sequence[Search],
+    target: Callable[[], float],
+    pool: Executor,
+    setting: bytes,
+    bar: Any,
+) -> None:
+    """`target` gives the loss that longer runs must reach, which is infinite until it is known."""
     running: list[tuple[Search, Task, Any]] = []
 
     def start_idle_searches() -> None:
         for search in searches:
             if all(own is not search for own, _, _ in running):
-                for task in search.tasks(baseline=searches[0]):
+                for task in search.tasks(target()):
                     future = pool.submit(run_task, setting, cloudpickle.dumps(task.arguments))
                     running.append((search, task, future))
         bar.total = max(bar.total, bar.n + len(running))  # Longer runs are not known in advance.

@@ -54,7 +54,7 @@ class Search:
         self._errors: dict[str, Exception] = {}  # Of the failures that are not in the folder.
         self._longer: int | None = None  # The steps with which it reached the baseline's loss.
 
-    def tasks(self, baseline: "Search") -> list[Task]:
+    def tasks(self, target: float) -> list[Task]:
         """Those that can start now. None of its own may be running."""
         if undone := self._undone():
             return self._next_trials(undone)
@@ -66,7 +66,7 @@ class Search:
                 errors = [self._errors[file] for file in self._run_files()]
                 raise self._explained(errors, "its best setting failed on every fresh seed")
             if self._budget.extend > 1:
-                self._longer = self._extend(losses, baseline.final_loss())
+                self._longer = self._extend(losses, target)
         except _Needs as needs:
             return list(needs.args)
         return []

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Schemes = dt.Scheme | str | Iterable[dt.Scheme | str] | Mapping[str, dt.Scheme | str]
-HEADINGS = ("scheme", "lr", "val loss", "sent/step", "saving", "sim time", "speed-up")
+HEADINGS = ("scheme", "lr", "val loss", "gap", "sent/step", "saving", "sim time")
 LABEL_WIDTH = 33  # What the other columns leave of a terminal.
 
 
@@ -71,7 +71,8 @@ class Comparison(Mapping[str, Run]):
         """A row for each run. `compression` and `speedup` are against the first, at equal steps.
 
         They and the bytes are NaN for a run that is shorter than its scheme's cycle, and `speedup`
-        is for one that diverged.
+        is for one that diverged. `gap_percent` is how far the loss lies above the first's. It is
+        printed in place of `speedup`, which says little where losses differ.
         """
         table = Frame(
             [
@@ -85,7 +86,9 @@ class Comparison(Mapping[str, Run]):
         )
         table.insert(4, "compression", table["bytes_per_step"][0] / table["bytes_per_step"])
         seconds = table["seconds"].where([flaw(run) is None for run in self.values()])
-        return table.assign(speedup=seconds[0] / seconds)
+        losses = table["val_loss"].where([not run.diverged for run in self.values()])
+        gaps = 100 * (losses - losses[0]) / abs(losses[0])
+        return table.assign(speedup=seconds[0] / seconds, gap_percent=gaps)
 
     def retime(self, cluster: Cluster) -> "Comparison":
         """The same runs on another network, without training again."""
@@ -100,17 +103,16 @@ class Comparison(Mapping[str, Run]):
         labels = shown_labels(self)
         for label, row, run in zip(labels, table.itertuples(), self.values(), strict=True):
             is_short = pd.isna(row.bytes_per_step)
-            # Replicas that never talk are not a faster way to do the same thing.
-            is_alone = row.bytes_per_step == 0 and table["bytes_per_step"][0] != 0
+            has_gap = row.Index > 0 and math.isfinite(row.gap_percent)
             rows.append(
                 (
                     label if style == "html" else fold_label(label, LABEL_WIDTH),
                     f"{row.lr:.2g}",
                     "diverged" if run.diverged else loss_text(row.val_loss),
+                    f"{row.gap_percent:+.1f}%" if has_gap else "-",
                     "too short" if is_short else str(Size(row.bytes_per_step)),
                     _times(row.compression),
                     "-" if is_short else str(Duration(row.seconds)),
-                    "-" if is_alone else _times(row.speedup),
                 )
             )
         alignment = ["left"] + ["right"] * (len(HEADINGS) - 1)

@@ -1,4 +1,4 @@
-"""Wall time to tuned AdamW's validation loss, in the demo's setting, on real limited links.
+"""Wall time to tuned AdamW's validation loss, in the short study's setting, on real limited links.
 
 Run by itself, this repeats the search for each scheme's number of steps, in simulation.
 """
@@ -13,13 +13,11 @@ from torch import nn
 
 import detonation as dt
 import simulator as sim
-from simulator.cli.experiment import Experiment
 from simulator.training.schedules import lr_factor
 from simulator.workloads.sampler import Sampler
-from tests.benchmarks.claims.losses import ROOT, SPARSE_MULOCO
+from tests.benchmarks.claims.losses import ROOT, SETTING, SPARSE_MULOCO
 from tests.benchmarks.links import Links
 
-SETTING = Experiment()
 TRAINING = SETTING.training()
 SEARCH_SEED, RACE_SEED = 0, 1
 LENGTHS = range(240, 961, 48)  # Whole periods.

@@ -51,7 +51,7 @@ def test_columns_are_listed_and_can_be_named(command, refusal, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("gpt", "choose from lm, vit, seq2seq"),
+        ("gpt", "choose from lm, vit, seq2seq, standard"),
         ("-s full -s dem0", "striding"),
         ("-s demo:top=3", "topk"),
         ("--data absent.txt", "absent.txt does not exist"),
@@ -59,10 +59,38 @@ def test_columns_are_listed_and_can_be_named(command, refusal, tmp_path):
         ("--nodes 0", "nodes must be"),
         ("--nodes 1000000", "of memory"),
         ("--steps 0", "steps must be"),
-        ("--lr 1 --lr 2", "2 learning rates for 8 schemes"),
+        ("--lr 1 --lr 2", "2 learning rates for 7 schemes"),
         ("--plot absent/a.png", "the folder absent does not exist"),
         ("--plot text.txt", "must end in .png"),
     ],
 )
 def test_a_mistake_is_one_line(refusal, arguments, message):
     assert message in refusal(f"compare {arguments}")
+
+
+def test_a_scheme_is_set_below_our_stored_rows(command, monkeypatch):
+    trained = []
+
+    def pretend(workload, schemes, cluster, **options):
+        trained.append((workload.name, [*map(str, schemes)], cluster.nodes, options["seed"]))
+        return {"lion": sim.train(workload, schemes[0], cluster, steps=1)}
+
+    monkeypatch.setattr("simulator.cli.commands.compare.compare_schemes", pretend)
+    _, output, _ = command("compare standard -s full:update=lion --bandwidth 1Gbps --json")
+    *ours, mine = json.loads(output)["runs"]
+    assert trained == [("standard", ["full:update=lion"], 8, 1)]
+    assert [row["scheme"] for row in ours] == [f"ours: {label}" for label in DEMO_SCHEMES]
+    assert mine["scheme"] == "lion"
+    stored = sim.study("standard", []).runs[DEMO_SCHEMES[0]][0]
+    assert ours[0]["val_loss"] == stored.val_loss
+    assert ours[0]["seconds"] < stored.seconds / 5
+
+    _, output, _ = command("compare standard -s full:update=lion --batch-size 2 --json")
+    assert len(json.loads(output)["runs"]) == 1
+
+
+def test_token_ids_take_their_type_and_vocabulary(command, refusal, tmp_path):
+    (tmp_path / "ids.bin").write_bytes(bytes(range(100)) * 10)
+    line = "compare --data ids.bin --token-dtype uint8 -s full --steps 1 --layers 1 --json"
+    assert command(line)[0] == 0
+    assert "the token id 99" in refusal(f"{line} --vocabulary 64")

@@ -1,7 +1,5 @@
-import csv
 import json
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -63,7 +61,8 @@ def test_a_mistake_is_one_line(refusal, arguments, message):
     assert message in refusal(f"study {arguments}")
 
 
-def test_the_demo_has_the_settings_of_the_committed_study():
-    with (Path(__file__).parents[2] / "docs/studies/claims.csv").open() as file:
-        found = {row["scheme"]: (row["tuned"], float(row["lr"])) for row in csv.DictReader(file)}
-    assert DEMO_SCHEMES.items() <= found.items()
+def test_without_options_it_prints_our_stored_study(command):
+    status, output, _ = command("study")
+    ours = sim.study("standard", [])
+    assert (status, output) == (0, f"{ours}\n")
+    assert set(DEMO_SCHEMES) <= set(ours.table["scheme"])

@@ -32,7 +32,11 @@ def test_a_sound_selector_passes_every_law_and_skips_the_oracle():
     report = verify(OnVirtualRanks(largest()), examples=3)
     idle = [name for name, result in report.results["invented"].items() if not result.examples]
     assert report.passed
-    assert idle == ["oracle", "halfway"]
+    assert idle == [
+        "oracle",
+        "shards",
+        "halfway",
+    ]  # It has not promised that shards change nothing.
 
 
 @pytest.mark.parametrize("law", ["conserve", "agree", "bytes", "reload"])

@@ -182,7 +182,7 @@ FAULTS = {
         "eager",
         "oracle",
     ),
-    "the pairs never change": (("scheme.seed, round)]", "scheme.seed, 0)]"), "gossip", "oracle"),
+    "the pairs never change": (("pair.seed, turn)]", "pair.seed, 0)]"), "gossip", "oracle"),
     "last round's change left out": (("", "", "previous"), "eager", "reload"),
     "rounding error left out": (("", "", "error"), INT8, "reload"),
     "index bytes not counted": (("packed(k, (z - 1).bit_length()) + ", ""), "demo", "oracle bytes"),

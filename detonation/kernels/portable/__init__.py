@@ -48,8 +48,8 @@ class Kernels:
     def largest(self, tiles: Tensor, keep: int) -> Tensor:
         """The indices of each row's `keep` largest magnitudes, in any order. Ties go to the lowest.
 
-        >>> Kernels().largest(torch.tensor([[2.0, -2.0, 2.0, 0.0]]), 2).sort().values
-        tensor([[0, 1]])
+        >>> Kernels().largest(torch.tensor([[2.0, -2.0, 2.0, 0.0]]), 2).sort().values.tolist()
+        [[0, 1]]
         """
         return selection.largest(tiles, keep)
 

@@ -12,7 +12,7 @@ from simulator.cli import options
 from simulator.cli.demo import DEMO_SCHEMES
 from simulator.cli.experiment import Experiment, takes_experiment
 from simulator.cli.schemes import read_schemes
-from simulator.studies import Grid, Study, study_grid
+from simulator.studies import Grid, Study, standard, study_grid
 from simulator.studies import study as run_study
 from simulator.studies.entry import RowWarning
 from simulator.studies.grid_running import SIZES
@@ -31,9 +31,12 @@ def study(
         typer.Option(help="A study at each value, as replicas=2,4,8, width=64,128 or period=8,16."),
     ] = None,
     extend: Annotated[
-        float,
-        typer.Option(help="Up to so many times the steps, for a scheme to reach the first's loss."),
-    ] = 1,
+        float | None,
+        typer.Option(
+            help="Up to so many times the steps, for a scheme to reach the first's loss. "
+            "Default: 1, or 4 beside our rows."
+        ),
+    ] = None,
     start: Annotated[
         Path | None, typer.Option(help="A finished study, whose best settings start the searches.")
     ] = None,
@@ -52,11 +55,13 @@ def study(
     """Tune every scheme with the same number of trials, then compare them on fresh seeds.
 
     The first scheme is the baseline. Options that you write in a scheme stay fixed. With no
-    --scheme, it runs the study that the demo's settings come from.
+    options, it prints our stored study in the standard setting. `study standard -s SCHEME` tunes
+    only your scheme, and adds it to those rows.
     """
     for path in export or ():
         options.check_output(path, *EXPORTS)
-    schemes = read_schemes(experiment.scheme or DEMO_SCHEMES)
+    is_beside_ours = experiment.is_standard and seeds == len(standard.SEEDS) and grid is None
+    schemes = read_schemes(experiment.scheme or (() if is_beside_ours else DEMO_SCHEMES))
     arguments: dict[str, Any] = experiment.training() | {
         "schemes": schemes,
         "cluster": experiment.cluster(),
@@ -72,7 +77,7 @@ def study(
             warnings.simplefilter("ignore", RowWarning)  # The table repeats them.
         found: Study | Grid
         if grid is None:
-            found = run_study(experiment.load(), **arguments)
+            found = run_study("standard" if is_beside_ours else experiment.load(), **arguments)
         else:
             found = _run_grid(experiment, grid, arguments)
     if json:

@@ -1,18 +1,27 @@
-"""One study, and what it says of the three papers' claims about loss."""
+"""The short study, and what it says of the three papers' claims about loss."""
 
 from functools import cache
 from pathlib import Path
 
 import simulator as sim
-from simulator.cli.demo import DEMO_SCHEMES
 from simulator.cli.experiment import Experiment
 from tests.benchmarks.claims.verdicts import Finding, likeness, ranking
 
 ROOT = Path(__file__).parents[3]
 FOLDER, TRIALS, SEEDS = ROOT / "results" / "study", 30, 5
-SETTING = Experiment()
+SETTING = Experiment(workload="lm")
 
-ADAMW, DEMO, RANDOM, STRIDING, POWERSGD, DILOCO, DESLOC, NOSYNC = DEMO_SCHEMES
+FAMILIES = [
+    "full:wire=bf16",
+    "demo:topk=128,wire=bf16",
+    "random:wire=bf16",
+    "striding:wire=bf16",
+    "powersgd:rank=1",
+    "diloco:period=16,wire=bf16",
+    "desloc:period=24,wire=bf16",
+    "nosync",
+]
+ADAMW, DEMO, RANDOM, STRIDING, POWERSGD, DILOCO, DESLOC, NOSYNC = FAMILIES
 IDENTITY = "demo:topk=128,basis=identity,wire=bf16"
 # DeToNATION's DiLoCo has no outer optimizer: it averages the weights every so many steps.
 AVERAGING = "diloco:period=16,outer=sgd,outer_lr=1.0,wire=bf16"
@@ -43,7 +52,7 @@ def run_study(schemes, folder=FOLDER, **changes):
 
 @cache
 def whole():
-    return run_study([*DEMO_SCHEMES, *VARIANTS, *FIELD])
+    return run_study([*FAMILIES, *VARIANTS, *FIELD])
 
 
 def study():

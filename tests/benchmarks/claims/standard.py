@@ -1,12 +1,20 @@
-"""The standard study: its rows, where their searches start, and the budget that each has."""
+"""The standard study, which the package stores and `detonation study` prints.
 
+    python -m tests.benchmarks.claims.standard [ROW ...]
+
+It runs all rows, or those named, and puts them among the stored ones. Runs are kept under
+results/standard, so that a study which is stopped resumes.
+"""
+
+import sys
 from pathlib import Path
 
 import simulator as sim
+from simulator.studies import standard
 
 ROOT = Path(__file__).parents[3]
 FOLDER = ROOT / "results" / "standard"
-TRIALS, SEEDS, EXTEND = 11, 3, 4
+TRIALS = 11
 
 ADAMW = "full:wire=bf16"
 DEMO = "demo:topk=128,wire=bf16"
@@ -58,13 +66,28 @@ STARTS = {
 }
 
 
-def run(labels=tuple(STARTS), extend=EXTEND, folder=FOLDER):
+def run(labels):
+    """The first row is the baseline whose loss the others must reach, so it is always run."""
+    labels = list(dict.fromkeys([ADAMW, *labels]))
     return sim.study(
-        "standard",
+        sim.load_workload("standard"),
         {label: label for label in labels},
         trials=TRIALS,
-        seeds=SEEDS,
-        extend=extend,
+        seeds=standard.SEEDS,
+        extend=standard.EXTEND,
         start={label: STARTS[label] for label in labels},
-        folder=folder,
+        folder=FOLDER,
     )
+
+
+def export():
+    ours = sim.study("standard", [])
+    ours.to_csv(ROOT / "docs/studies/standard.csv")
+    ours.plot(ROOT / "docs/images/standard-frontier.png")
+    print(ours)
+
+
+if __name__ == "__main__":
+    run(sys.argv[1:] or STARTS)
+    standard.add_to_ours(FOLDER, order=list(STARTS))
+    export()
