@@ -121,10 +121,11 @@ class _Slot:
     def is_free(self) -> bool:
         """Whether it can take a task. It first hands on the outcome of one that has finished."""
         if self._task is not None and self._task[1].done():
-            (promised, finished), self._task = self._task, None
+            promised, finished = self._task
             error = finished.exception()
             if isinstance(error, BrokenExecutor | TimeoutError):
                 self.close()
+            self._task = None
             if isinstance(error, BrokenExecutor):
                 error = ChildProcessError("its worker died, perhaps for lack of memory")
             if error is None:
@@ -134,7 +135,7 @@ class _Slot:
         return self._task is None
 
     def close(self) -> None:
-        if self._pool is not None:
+        if self._task is not None:  # An idle process ends by itself, and tidies up as it does.
             self._pool.shutdown(kill_workers=True)
         self._stack.close()
-        self._pool = None
+        self._pool = self._task = None
