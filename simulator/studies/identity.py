@@ -18,6 +18,7 @@ from simulator.training.loop import train
 from simulator.training.members import checked_changes
 from simulator.training.schedules import lr_factor
 from simulator.workloads import Workload
+from simulator.workloads.tokens import TokenWindows
 from simulator.workloads.workload import VALIDATION_BATCH, evaluating, seeded
 
 DEFAULTS = {
@@ -77,6 +78,10 @@ def contents(workload: Workload) -> dict[str, Any]:
 
 def _batches(workload: Workload, dataset: Any) -> Iterator[Any]:
     """All of a dataset, as the model is given it. One batch at a time is in memory."""
+    if isinstance(dataset, TokenWindows) and not dataset.is_validation:
+        # Windows of a file of many gigabytes would take hours, and its bytes take a minute.
+        yield dataset.length, dataset.tokens.checksum()
+        return
     for start in range(0, len(dataset), VALIDATION_BATCH):
         yield workload.fetch(dataset, np.arange(start, min(start + VALIDATION_BATCH, len(dataset))))
 

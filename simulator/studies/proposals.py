@@ -5,7 +5,6 @@ run finished first. The first wave is the start, and the start with its rate dou
 After that, a Gaussian process chooses within a trust region around the best point so far.
 """
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,7 +15,7 @@ FIRST_WAVE, WAVE = 3, 2
 RATE_RADIUS, OPTION_RADIUS = 1.2, 0.7  # Of the trust region, in a `Space`'s moves.
 CANDIDATES = 2000
 # The process is fixed, in moves and standardised scores. A dozen trials are too few to fit it to:
-# on synthetic objectives, Optuna's fitted process ends about a third further from the optimum.
+# on synthetic objectives, a fitted process ends about a third further from the optimum.
 LENGTH_SCALE, VARIANCE, NOISE = 2.5, 3.0, 0.02
 
 
@@ -69,20 +68,17 @@ def _most_promising(
 ) -> tuple[list[float], float]:
     """The candidate with the highest expected improvement, and its expected score."""
     from scipy.stats import norm
+    from sklearn.gaussian_process import GaussianProcessRegressor
+    from sklearn.gaussian_process.kernels import Matern
 
     prior = scores.max()  # Far from all trials, expect the worst.
-    covariance = _matern(candidates, places)
-    weights = np.linalg.solve(_matern(places, places) + NOISE * np.eye(len(places)), covariance.T).T
-    mean = prior + weights @ (scores - prior)
-    deviation = np.sqrt(VARIANCE - (weights * covariance).sum(axis=1))
+    kernel = VARIANCE * Matern(LENGTH_SCALE, nu=2.5)
+    process = GaussianProcessRegressor(kernel, alpha=NOISE, optimizer=None)
+    offset, deviation = process.fit(places, scores - prior).predict(candidates, return_std=True)
+    mean = prior + offset
     gain = (scores.min() - mean) / deviation
     chosen = np.argmax(deviation * (gain * norm.cdf(gain) + norm.pdf(gain)))
     return candidates[chosen].tolist(), mean[chosen]
-
-
-def _matern(some: np.ndarray, others: np.ndarray) -> np.ndarray:
-    distance = math.sqrt(5) * np.linalg.norm(some[:, None] - others, axis=2) / LENGTH_SCALE
-    return VARIANCE * (1 + distance + distance**2 / 3) * np.exp(-distance)
 
 
 def _scores(losses: np.ndarray) -> np.ndarray:

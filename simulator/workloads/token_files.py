@@ -1,6 +1,7 @@
 """Token ids in a `.bin` or `.npy` file, which is mapped into memory and never loaded."""
 
 import codecs
+import hashlib
 import json
 import math
 import mmap
@@ -66,6 +67,10 @@ class TokenFile:
 
     def take(self, positions: np.ndarray) -> np.ndarray:
         return self._array[np.unravel_index(positions, self.shape)]
+
+    def checksum(self) -> str:
+        with self.path.open("rb") as file:
+            return f"{self.dtype} {hashlib.file_digest(file, 'sha256').hexdigest()}"
 
     def largest_id(self, sample: bool) -> int:
         """Of all ids, or for a huge file of a `sample` that is spread evenly over it."""

@@ -1,5 +1,6 @@
 """Token ids in a column of a Hugging Face dataset or of a JSON Lines file."""
 
+import hashlib
 import json
 import warnings
 from collections.abc import Sequence
@@ -50,14 +51,20 @@ class TokenTable:
             dataset = one_split(data).with_format("pandas")
             self.table = dataset.select_columns(sorted({column, MASK} & {*dataset.column_names}))
         lengths, self._largest = np.zeros(len(self.table), np.int64), 0
+        digest = hashlib.sha256()
         for start in range(0, len(lengths), ROWS_AT_ONCE):
             rows = self._rows(range(start, min(start + ROWS_AT_ONCE, len(lengths))))
             lengths[start : start + len(rows)] = [len(row) for row in rows]
-            self._largest = max(self._largest, largest_of(np.concatenate(rows)))
-        self._ends = np.cumsum(lengths)
+            ids = np.concatenate(rows)
+            self._largest = max(self._largest, largest_of(ids))
+            digest.update(ids.data)
+        self._ends, self._checksum = np.cumsum(lengths), digest.hexdigest()
 
     def __len__(self) -> int:
         return int(self._ends[-1])
+
+    def checksum(self) -> str:
+        return self._checksum
 
     def largest_id(self, sample: bool) -> int:
         """It is exact even where a `sample` would do, since every row had to be measured."""

@@ -1,4 +1,4 @@
-"""How far each default rate is from the best one, in the standard setting, with all else at default.
+"""How far each default rate is from the best, in the standard setting, with all else at default.
 
 python -m tests.benchmarks.default_rates
 """

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -70,6 +71,22 @@ def test_a_changed_workload_is_not_given_old_results(change, tmp_path, in_turn):
     with pytest.raises(ValueError, match="holds another study"):
         sim.study(second, "full", folder=tmp_path, executor=in_turn(), **TINY)
     sim.study(first, "full", folder=tmp_path, executor=in_turn(most=0), **TINY)
+
+
+@pytest.mark.parametrize("name", ["ids.npy", "ids.jsonl"])
+def test_one_changed_token_is_another_study(name, tmp_path, in_turn):
+    def study(ids):
+        np.save(tmp_path / "ids.npy", ids)
+        (tmp_path / "ids.jsonl").write_text(json.dumps({"input_ids": ids.tolist()}) + "\n")
+        workload = sim.load_workload("lm", tmp_path / name, layers=1, seq_len=4)
+        sim.study(workload, "full", folder=tmp_path / "study", executor=in_turn(), **TINY)
+
+    ids = np.arange(5000) % 50
+    study(ids)
+    study(ids)
+    ids[12] = 0
+    with pytest.raises(ValueError, match="its checksum of the training data"):
+        study(ids)
 
 
 def test_other_rounding_is_the_same_study_and_other_versions_are_warned_of(
