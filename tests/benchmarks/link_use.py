@@ -21,7 +21,6 @@ import simulator as sim
 from simulator.costs.units import Bandwidth
 from simulator.workloads.sampler import Sampler
 from tests.benchmarks.links import Links
-from tests.benchmarks.virtual_speed import million_lm
 
 RATE = "100 Mbps"
 # Each scheme with the rows of its 1024-column matrix, and its kind of collective.
@@ -105,7 +104,7 @@ def time_late_updates():
 
 def time_streaming():
     """Training with the exchange blocking, delayed, and absent, in turns so that drift cancels."""
-    workload = million_lm()
+    workload = sim.load_workload("lm", width=128, layers=5)
     (batch,) = Sampler(workload).batches(0, dist.get_rank(), dist.get_world_size())
     schemes = [BLOCKING, "nosync", *(f"{BLOCKING},{option}" for option in HIDING)]
     runs = [dt.prepare(workload.build_model(0), scheme) for scheme in schemes]

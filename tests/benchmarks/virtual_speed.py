@@ -11,18 +11,19 @@ from itertools import product
 import numpy as np
 import torch
 
+import detonation as dt
 import simulator as sim
 from simulator.launch.pool import one_thread
 
-CYCLE = 8
-SCHEMES = ("full", f"diloco:period={CYCLE}", "demo", f"muloco:period={CYCLE}")
+WARM_UP = 4
+SCHEMES = ("full", "diloco", "demo", "muloco")
 MODELS = {
     "the demo's, 82k": ({"layers": 1, "seq_len": 32}, 4),
-    "1M": ({"width": 128, "layers": 5}, 16),
+    "1M": ({"width": 128, "layers": 5}, 4),
 }
 
 
-def step_seconds(workload, batch_size, scheme, replicas, cycles, **options):
+def step_seconds(workload, batch_size, scheme, replicas, cycles):
     """The simulated step's, and the one model's, which runs whenever `train` asks for the rate."""
     model, marks = workload.build_model(seed=0), {}
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
@@ -37,19 +38,20 @@ def step_seconds(workload, batch_size, scheme, replicas, cycles, **options):
         marks[step] = started, time.thread_time()
         return 1.0
 
-    steps = (cycles + 1) * CYCLE + 1
-    options |= {"steps": steps, "batch_size": batch_size, "schedule": schedule}
+    cycle = getattr(dt.parse_scheme(scheme), "period", 16)
+    steps = WARM_UP + cycles * cycle + 1
+    options = {"steps": steps, "batch_size": batch_size, "schedule": schedule}
     with one_thread():
         sim.train(workload, scheme, sim.Cluster(nodes=replicas), progress=False, **options)
-    spans = np.diff(np.concatenate([marks[step] for step in range(CYCLE, steps)]))[:-1]
-    alone, simulated = np.median(spans.reshape(cycles, CYCLE, 2).mean(axis=1), axis=0).tolist()
+    spans = np.diff(np.concatenate([marks[step] for step in range(WARM_UP, steps)]))[:-1]
+    alone, simulated = np.median(spans.reshape(cycles, cycle, 2).mean(axis=1), axis=0).tolist()
     return simulated, alone
 
 
-def measure(name, scheme, replicas, cycles, **options):
+def measure(name, scheme, replicas, cycles):
     size, batch_size = MODELS[name]
     workload = sim.load_workload("lm", **size)
-    simulated, alone = step_seconds(workload, batch_size, scheme, replicas, cycles, **options)
+    simulated, alone = step_seconds(workload, batch_size, scheme, replicas, cycles)
     return {
         "model": name,
         "scheme": scheme,
@@ -63,6 +65,6 @@ def measure(name, scheme, replicas, cycles, **options):
 def rows():
     small, large = MODELS
     for replicas, scheme in product((8, 32), SCHEMES):
-        yield measure(small, scheme, replicas, cycles=9)
+        yield measure(small, scheme, replicas, cycles=3)
     for scheme in SCHEMES:
         yield measure(large, scheme, 4, cycles=1)
