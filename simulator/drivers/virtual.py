@@ -77,6 +77,8 @@ class VirtualRanks:
         self._shared: list[dict[Hashable, Any] | None] = [
             {} if share else None for _ in range(shards)
         ]
+        self.engines: list[list[Engine]]
+        self._stacked: StackedShards | None
         self._build(weights)
 
     @property
@@ -174,7 +176,7 @@ class VirtualRanks:
                         part.join(weight)
 
     def _build(self, weights: Sequence[Sequence[Tensor]]) -> None:
-        self._stacked: StackedShards | None = None
+        self._stacked = None
         self._scalar_copies: list[tuple[Tensor, Tensor]] = []
         self._parts = [[self._cut(own, shard) for shard in range(self.shards)] for own in weights]
         self._ports = self._connect(len(weights))

@@ -66,9 +66,10 @@ def train_rank(request: Request) -> Result:
 class _Rank:
     def __init__(self, request: Request) -> None:
         self.request = request
-        size = {} if request.vocabulary is None else {"vocabulary": request.vocabulary}
         reading: dict[str, Any] = {"columns": request.columns, "token_dtype": request.token_dtype}
-        self.workload = load_workload(request.workload, request.data, **reading, **size)
+        if request.vocabulary is not None:
+            reading["vocabulary"] = request.vocabulary
+        self.workload = load_workload(request.workload, request.data, **reading)
         batch_size = request.batch_size or self.workload.batch_size
         # With the step, these fix the position in the data.
         self.data_order = {

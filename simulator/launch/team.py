@@ -26,7 +26,7 @@ import torch.distributed as dist
 import detonation as dt
 from detonation.driver import ORDERED_LAUNCHES, naming_lost_peers
 from simulator.costs.units import Size
-from simulator.launch.pool import follow
+from simulator.processes import follow
 from simulator.training.footprint import BYTES_A_PROCESS, machine_memory
 
 Result = TypeVar("Result")

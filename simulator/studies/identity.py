@@ -10,7 +10,7 @@ import torch
 
 from simulator.costs import Cluster
 from simulator.costs.models.describe import describe
-from simulator.launch.pool import one_thread
+from simulator.processes import one_thread
 from simulator.studies.checksums import checksum
 from simulator.studies.folder import digest
 from simulator.training.churn import Churn

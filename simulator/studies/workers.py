@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from simulator.launch.pool import local_executor, one_thread
+from simulator.processes import local_executor, one_thread
 from simulator.studies.stopping import StopIfHopeless, Stopped
 from simulator.training.loop import train
 from simulator.training.run_file import to_record

@@ -11,7 +11,7 @@ import torch
 from detonation.driver import whole_number
 from simulator.costs import Cluster
 from simulator.costs.models.describe import describe
-from simulator.launch.pool import local_executor, using_threads
+from simulator.processes import local_executor, using_threads
 from simulator.training import footprint
 from simulator.training.loop import checked_shards, train
 from simulator.training.run import Run

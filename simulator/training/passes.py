@@ -4,6 +4,7 @@ On a small model most of a pass is overhead, which `torch.func.vmap` pays once f
 """
 
 import io
+import pickle
 import random
 import warnings
 from collections.abc import Callable, Iterator
@@ -129,8 +130,7 @@ def _traces(*objects: object) -> bytes | None:
     random generators. It is None if they cannot be looked into."""
     gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     generators = [torch.get_rng_state(), *gpus]
-    _, numpy_keys, *numpy_place = np.random.get_state()
-    states = [bytes(state.numpy()) for state in generators], bytes(numpy_keys), numpy_place
+    states = pickle.dumps([[state.numpy() for state in generators], np.random.get_state()])
     written = io.BytesIO()
     try:
         _Outline(written).dump((objects, states, random.getstate()))

@@ -69,7 +69,8 @@ class Trainer:
         """Train one step at `factor` times each group's rate, and return the ranks' mean loss."""
         rates = [group.lr * factor for group in self.groups]
         decays = [group.weight_decay for group in self.groups]
-        groups = map(self._clipped, self._passes.groups(partial(self._batches, step)))
+        groups: Iterator[Group] = self._passes.groups(partial(self._batches, step))
+        groups = map(self._clipped, groups)
         first = next(groups)
         if len(first.losses) == self.count > 1:
             self.ranks.step_stacked(self.replicas.stacks, first.gradients, rates, decays)

@@ -13,7 +13,7 @@ import torch
 
 import detonation as dt
 import simulator as sim
-from simulator.launch.pool import one_thread
+from simulator.processes import one_thread
 
 WARM_UP = 4
 SCHEMES = ("full", "diloco", "demo", "muloco")

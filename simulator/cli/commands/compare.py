@@ -1,7 +1,7 @@
 """`detonation compare`: simulate several schemes, side by side."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -55,7 +55,7 @@ def compare(
     elif experiment.is_standard and seed == standard.SEEDS[0]:
         ours = {f"ours: {label}": run.retime(cluster) for label, run in _stored_runs().items()}
         tuning = "Our rows are stored and tuned, yours are not tuned"
-    training = experiment.training() | {"lr": rates, "seed": seed}
+    training: dict[str, Any] = experiment.training() | {"lr": rates, "seed": seed}
     comparison = Comparison(
         {**ours, **compare_schemes(experiment.load(), schemes, cluster, **training)}
     )

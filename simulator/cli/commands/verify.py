@@ -81,7 +81,7 @@ def verify(
 def _tables(
     target: str | None, ranks: str, rows: list[str], where: Where, settings: dict[str, Any]
 ) -> Iterator[Table]:
-    from simulator.launch.pool import local_executor
+    from simulator.processes import local_executor
 
     adapters = _adapters(target, ranks, rows, where)
     if target or ranks != "both" or settings["checks"]:
@@ -95,7 +95,7 @@ def _tables(
 
 
 def _virtual_table(rows: list[str], where: Where, settings: dict[str, Any]) -> Table:
-    from simulator.launch.pool import one_thread
+    from simulator.processes import one_thread
 
     ((title, adapter),) = _adapters(None, "virtual", rows, where).items()
     with one_thread():
