@@ -95,7 +95,16 @@ def test_commands_have_the_flags_that_are_shown(page):
             assert shown <= {flag for option in COMMANDS[name].params for flag in option.opts}
 
 
-def test_the_study_s_table_is_that_of_its_file():
+def test_the_standard_study_s_table_is_that_of_its_file():
+    page = (ROOT / "docs/explanations/claims.md").read_text()
+    shown = re.findall(r"^\| `(\S+)` \|.*\| (\S+) ± (\S+) \|", page, re.M)
+    assert shown == [
+        (r.scheme, f"{r.val_loss:.3f}", f"{r.val_loss_high - r.val_loss:.3f}")
+        for r in pd.read_csv(ROOT / "docs/studies/standard.csv").itertuples()
+    ]
+
+
+def test_the_short_study_s_table_is_that_of_its_file():
     page = (ROOT / "docs/explanations/claims.md").read_text()
     shown = re.findall(r"^\| \d+ \| .*? \| (\S+) ± (\S+) \|", page, re.M)
     rows = pd.read_csv(ROOT / "docs/studies/claims.csv").itertuples()

@@ -129,10 +129,12 @@ class Entry:
             found.append(f"{self.label}, on {len(flaws)} of {len(self.runs)} seeds: {flaws[0]}")
         elif math.isnan(self.best["val_loss"]):
             found.append(f"{self.label}: no trial ended with a loss, so it is not tuned")
-        if self.cycle > 1 and 0 < steps // self.cycle < FEW_ROUNDS:
+        # A round is the weights' period. A cycle also waits for states that are sent less often.
+        period = min(getattr(self.runs[0].scheme, "period", self.cycle), self.cycle)
+        if period > 1 and steps >= self.cycle and steps // period < FEW_ROUNDS:
             found.append(
-                f"{self.label}: the run holds only {steps // self.cycle} of its rounds of"
-                f" {self.cycle:,} steps; with fewer than {FEW_ROUNDS}, it shows only the start"
+                f"{self.label}: the run holds only {steps // period} of its rounds of"
+                f" {period:,} steps; with fewer than {FEW_ROUNDS}, it shows only the start"
             )
         for path, (value, low, high) in self.edges.items():
             found.append(
