@@ -32,7 +32,7 @@ from simulator.training.comparison import Schemes, labelled
 from simulator.training.groups import assign_settings, make_settings
 from simulator.training.loop import as_workload, checked_shards
 from simulator.training.progress import progress_bar
-from simulator.training.setting import cluster_for, steps_for
+from simulator.training.setting import cluster_for, examples_a_step, steps_for, warn_if_text_repeats
 from simulator.workloads import Workload
 from simulator.workloads.workload import MAX_SEED
 
@@ -150,6 +150,8 @@ def study(
         write_whole(store.path / standard.NAME, standard.OURS.read_bytes())
         results["beside"] = standard.NAME
     store.write(RESULTS, results)
+    longest = max((len(run.history) for own in entries for run in own.longer_runs), default=steps)
+    warn_if_text_repeats(workload, longest, examples_a_step(workload, cluster, options))
     for warning in Study(entries).warnings:
         warnings.warn(warning, RowWarning, stacklevel=2)
     return Study(ours + entries)

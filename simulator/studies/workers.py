@@ -28,6 +28,7 @@ def run_task(setting: bytes, choice: bytes) -> dict[str, Any]:
     """
     with _ONE_AT_A_TIME, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*not finite")  # A search is meant to go too far.
+        warnings.filterwarnings("ignore", "the standard text")  # The study says so once.
         options = cloudpickle.loads(setting) | cloudpickle.loads(choice)
         timeout, limits = options.pop("timeout"), options.pop("limits", None)
         callbacks = [] if limits is None else [StopIfHopeless(limits, options["steps"])]

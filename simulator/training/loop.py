@@ -15,13 +15,14 @@ from simulator.costs import Cluster
 from simulator.costs.models.describe import describe
 from simulator.costs.step.job import check_shards
 from simulator.training import footprint
+from simulator.training.churn import Churn
 from simulator.training.groups import assign_settings, make_settings
 from simulator.training.members import Members, with_members
 from simulator.training.observers import Callback, CompressionGauge, call_back, checked_callbacks
 from simulator.training.progress import progress_bar
 from simulator.training.run import Run
 from simulator.training.schedules import Schedule, lr_factor
-from simulator.training.setting import cluster_for, steps_for
+from simulator.training.setting import cluster_for, examples_a_step, steps_for, warn_if_text_repeats
 from simulator.training.timetable import Timetable
 from simulator.training.trainer import Trainer
 from simulator.workloads import Workload, load_workload
@@ -88,6 +89,7 @@ def train(
         vmap: Whether many replicas' gradients are taken in one pass of `torch.func.vmap`. By
             default they are if the passes are small, draw no random numbers and change nothing in
             the model or the loss. True also takes dropout, and refuses what vmap cannot take.
+            False rounds as real ranks do, and is the default when a real run's log is replayed.
         progress: Whether to show a bar. By default, in a terminal, or Jupyter with ipywidgets.
         device: Where all ranks compute: "cpu", or one GPU, such as "cuda". Time stays simulated.
         callbacks: Functions that get a `Snapshot` after each step. A dict of numbers that one
@@ -111,6 +113,8 @@ def train(
     eval_every = steps if eval_every is None else whole_number("eval_every", eval_every)
     clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
     vmap = None if vmap is None else flag("vmap", vmap)
+    if vmap is None and not isinstance(members, Churn | Mapping | None):
+        vmap = False  # To replay a real run, the passes must round as its own did.
     device, callbacks = _checked_device(device), checked_callbacks(callbacks)
     gauge = CompressionGauge() if flag("compression_error", compression_error) else None
     sampler = Sampler(
@@ -129,6 +133,7 @@ def train(
 
     with seeded(seed, device), torch.enable_grad():
         model, at_once = _own_model(sampler, max(replica_counts.values()), steps, vmap, device)
+        warn_if_text_repeats(workload, steps, examples_a_step(workload, cluster, length))
         groups = assign_settings(model, main, lr, param_groups)
         timetable = Timetable(
             model=describe(model),

@@ -67,10 +67,7 @@ def _workers_worth_starting(
     workload: Workload, cluster: Cluster, runs: int, options: Mapping[str, Any]
 ) -> int:
     """A callback must run here, where whoever wrote it can see what it does."""
-    with warnings.catch_warnings(action="ignore"):  # Each run gives the same warning.
-        examples = steps_for(workload, cluster, options) * examples_a_step(
-            workload, cluster, options
-        )
+    examples = steps_for(workload, cluster, options) * examples_a_step(workload, cluster, options)
     flops = 6 * describe(workload).parameters * examples * (workload.seq_len or 1)
     if options.get("callbacks") or runs * flops < LEAST_FLOPS or runs == 1:
         return 1

@@ -38,17 +38,22 @@ def examples_a_step(workload: Workload, cluster: Cluster, options: Mapping[str, 
 
 
 def steps_for(workload: Workload, cluster: Cluster, options: Mapping[str, Any]) -> int:
-    """The standard workload is trained on at least 20 tokens a weight, and on no text twice."""
-    steps, examples = options.get("steps"), examples_a_step(workload, cluster, options)
+    """The `steps` in the options, or else the default: 20 tokens a weight for the standard one."""
+    if (steps := options.get("steps")) is not None:
+        return whole_number("steps", steps)
     if not isinstance(workload, StandardWorkload):
-        return whole_number("steps", USUAL_STEPS if steps is None else steps)
-    if steps is None:
-        needed = TOKENS_A_WEIGHT * describe(workload).parameters / (workload.seq_len or 1)
-        steps = ROUND_STEPS * math.ceil(needed / examples / ROUND_STEPS)
-    if whole_number("steps", steps) * examples > len(workload.train):
+        return USUAL_STEPS
+    needed = TOKENS_A_WEIGHT * describe(workload).parameters / (workload.seq_len or 1)
+    return ROUND_STEPS * math.ceil(
+        needed / examples_a_step(workload, cluster, options) / ROUND_STEPS
+    )
+
+
+def warn_if_text_repeats(workload: Workload, steps: int, examples_a_step: int) -> None:
+    """The standard setting promises that no text is seen twice."""
+    if isinstance(workload, StandardWorkload) and steps * examples_a_step > len(workload.train):
         warnings.warn(
-            f"the standard text lasts for {len(workload.train) // examples:,} of these"
+            f"the standard text lasts for {len(workload.train) // examples_a_step:,} of these"
             f" {steps:,} steps, and is then seen again",
             stacklevel=3,
         )
-    return steps

@@ -53,7 +53,7 @@ def test_a_grid_is_printed_and_plotted(command, grid, tmp_path):
         ("--trials 0", "trials must be"),
         ("vit --seq-len 8", "vit has no option 'seq_len'"),
         ("vit --model gpt2", "only lm takes a pretrained model"),
-        ("--train-on tpu", "unknown device"),
+        ("-s full --train-on tpu", "unknown device"),
         ("--nodes 1000000", "of memory"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 
 import pytest
@@ -13,6 +14,7 @@ import simulator as sim
 from simulator.verification.rank import export
 from tests.backend.ranks import on_ranks
 from tests.release import names, pins, record
+from tests.training.toys import regression
 
 RELEASES = pins.holding("interface.json")
 
@@ -40,9 +42,25 @@ def still_takes(released, now):
     )
 
 
+# These defaults became None, which leaves the choice to the code. A test below holds the steps to
+# their released value. `vmap` changes only rounding, as test_simulations.py shows.
+LEFT_TO_THE_CODE = {
+    "simulator.train": ("steps=400", "vmap=False"),
+    "simulator.study": ("steps=400",),
+}
+
+
+def test_runs_still_take_400_steps_by_default():
+    assert len(sim.train(regression(), "full").history) == 400
+    found = sim.study(regression(), "full", trials=1, seeds=1, executor=ThreadPoolExecutor())
+    assert len(found.runs["full"][0].history) == 400
+
+
 def respelled(argument, owner):
     """A default that is one of our objects is built as it was, and shows any newer option."""
     name, _, default = argument.partition("=")
+    if argument in LEFT_TO_THE_CODE.get(owner, ()):
+        return f"{name}=None"
     if not default.endswith(")"):
         return argument
     module = max((own for own in names.MODULES if owner.startswith(f"{own}.")), key=len)

@@ -52,7 +52,7 @@ def test_only_the_added_scheme_is_run_and_extended(ours, tmp_path, monkeypatch):
         """It reaches the baseline's loss with twice the steps."""
         trained.append(str(scheme))
         history = short.history.loc[[0] * steps].reset_index(drop=True)
-        history["val_loss"] = target + (0.05 if steps < 2 * standard.STEPS else -0.01)
+        history["val_loss"] = target + 0.05 - 0.051 * np.log2(steps / standard.STEPS)
         timing = replace(short._timing, steps=steps)
         return replace(short, scheme=scheme, seed=seed, lr=lr, history=history, _timing=timing)
 

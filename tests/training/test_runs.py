@@ -155,9 +155,9 @@ def test_a_run_shorter_than_its_cycle_shows_no_bytes_or_speed_up():
         result = sim.compare(regression(), schemes, SLOW, steps=8)
     assert len(caught) == 1
     assert result.table[["bytes_per_step", "compression", "speedup"]].loc[1].isna().all()
-    _, short, steady, alone = (line.split()[3:] for line in str(result).splitlines()[2:])
-    assert short == ["too", "short", "-", "-", "-"]
-    assert steady[2] == "8x" and alone[-1] == "-"
+    _, short, steady, alone = (line.split()[4:] for line in str(result).splitlines()[2:])
+    assert short == ["too", "short", "-", "-"]
+    assert steady[2] == "8x" and alone[2] == "-"
     assert "too short" in repr(result["desloc:period=2"])
 
 

@@ -9,7 +9,7 @@ import pytest
 import detonation as dt
 import simulator as sim
 from simulator.training import parallel
-from simulator.training.setting import STANDARD_CLUSTER, steps_for
+from simulator.training.setting import STANDARD_CLUSTER, steps_for, warn_if_text_repeats
 from tests.training.toys import regression, squared_error
 
 
@@ -31,9 +31,9 @@ def test_other_workloads_keep_their_defaults():
 def test_text_that_would_be_seen_twice_is_warned_of():
     workload = sim.load_workload("standard")
     with warnings.catch_warnings(action="error"):
-        steps_for(workload, STANDARD_CLUSTER, {"steps": 4 * 1680})
+        warn_if_text_repeats(workload, 4 * 1680, 32)
     with pytest.warns(UserWarning, match="lasts for 8,716 of these 9,000 steps"):
-        steps_for(workload, STANDARD_CLUSTER, {"steps": 9000})
+        warn_if_text_repeats(workload, 9000, 32)
 
 
 def test_workers_give_the_same_runs_and_pass_on_warnings():
