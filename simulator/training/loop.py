@@ -15,7 +15,6 @@ from simulator.costs import Cluster
 from simulator.costs.models.describe import describe
 from simulator.costs.step.job import check_shards
 from simulator.training import footprint
-from simulator.training.churn import Churn
 from simulator.training.groups import assign_settings, make_settings
 from simulator.training.members import Members, with_members
 from simulator.training.observers import Callback, CompressionGauge, call_back, checked_callbacks
@@ -89,7 +88,7 @@ def train(
         vmap: Whether many replicas' gradients are taken in one pass of `torch.func.vmap`. By
             default they are if the passes are small, draw no random numbers and change nothing in
             the model or the loss. True also takes dropout, and refuses what vmap cannot take.
-            False rounds as real ranks do, and is the default when a real run's log is replayed.
+            False rounds as real ranks do, and is the default with `members`.
         progress: Whether to show a bar. By default, in a terminal, or Jupyter with ipywidgets.
         device: Where all ranks compute: "cpu", or one GPU, such as "cuda". Time stays simulated.
         callbacks: Functions that get a `Snapshot` after each step. A dict of numbers that one
@@ -113,8 +112,8 @@ def train(
     eval_every = steps if eval_every is None else whole_number("eval_every", eval_every)
     clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
     vmap = None if vmap is None else flag("vmap", vmap)
-    if vmap is None and not isinstance(members, Churn | Mapping | None):
-        vmap = False  # To replay a real run, the passes must round as its own did.
+    if vmap is None and members is not None:
+        vmap = False  # They may be a real run's, whose rounding a replay must follow.
     device, callbacks = _checked_device(device), checked_callbacks(callbacks)
     gauge = CompressionGauge() if flag("compression_error", compression_error) else None
     sampler = Sampler(

@@ -44,9 +44,8 @@ def steps_for(workload: Workload, cluster: Cluster, options: Mapping[str, Any]) 
     if not isinstance(workload, StandardWorkload):
         return USUAL_STEPS
     needed = TOKENS_A_WEIGHT * describe(workload).parameters / (workload.seq_len or 1)
-    return ROUND_STEPS * math.ceil(
-        needed / examples_a_step(workload, cluster, options) / ROUND_STEPS
-    )
+    steps = needed / examples_a_step(workload, cluster, options)
+    return ROUND_STEPS * math.ceil(steps / ROUND_STEPS)
 
 
 def warn_if_text_repeats(workload: Workload, steps: int, examples_a_step: int) -> None:

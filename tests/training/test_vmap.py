@@ -91,8 +91,8 @@ def counted(monkeypatch, owner, name):
     return calls
 
 
-def assert_same_run(workload, scheme, cluster=THREE_BY_TWO, **options):
-    plain, usual = (sim.train(workload, scheme, cluster, vmap=v, **options) for v in (False, None))
+def assert_same_run(workload, scheme, cluster=THREE_BY_TWO, vmap=None, **options):
+    plain, usual = (sim.train(workload, scheme, cluster, vmap=v, **options) for v in (False, vmap))
     torch.testing.assert_close(usual.model.state_dict(), plain.model.state_dict())
     pd.testing.assert_frame_equal(usual.history, plain.history, rtol=1e-4, atol=1e-6)
 
@@ -182,7 +182,7 @@ def test_local_steps_are_taken_once_for_all_replicas(model, scheme, alone, monke
 def test_nodes_may_leave_and_join_between_stacked_steps():
     members = {4: [0, 2], 8: [0, 1, 2]}
     scheme = "diloco:period=4,delay=2,inner=sgd(momentum=0.5)"
-    assert_same_run(regression(), scheme, steps=14, lr=0.02, members=members)
+    assert_same_run(regression(), scheme, steps=14, lr=0.02, members=members, vmap=True)
 
 
 @pytest.mark.filterwarnings("ignore:.*not finite")
