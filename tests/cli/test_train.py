@@ -46,7 +46,8 @@ def test_real_ranks_give_the_simulators_losses(workload, scheme, options, text):
     data = None if workload == "vit" else text
     real = run_on(4, train_rank, job(data, scheme, workload=workload, shards=2, **options))[0]
     cluster = sim.Cluster(nodes=2, gpus_per_node=2)
-    run = sim.train(sim.load_workload(workload, data), scheme, cluster, batch_size=2, **options)
+    loaded = sim.load_workload(workload, data)
+    run = sim.train(loaded, scheme, cluster, batch_size=2, vmap=False, **options)
     assert real.losses[:5] == pytest.approx(list(run.history.loss[:5]), abs=1e-4)
     assert real.losses[-1] == pytest.approx(run.history.loss.iloc[-1], rel=0.02)
     assert real.val_loss == pytest.approx(run.val_loss, rel=0.02)

@@ -104,7 +104,8 @@ def test_the_simulator_ends_where_the_oracles_whole_run_does():
 
 
 def test_full_attendance_is_a_plain_run():
-    plain, attended = train("diloco:period=3,delay=1"), train("diloco:period=3,delay=1", members={})
+    plain = train("diloco:period=3,delay=1", vmap=False)
+    attended = train("diloco:period=3,delay=1", members={})
     assert plain.history.equals(attended.history)
 
 
