@@ -9,3 +9,10 @@ DEMO_SCHEMES = (
     "sparsemuloco:period=4,topk=160",
     "nosync",
 )
+# Runs in the standard setting are long, so there the demo has as many as take about two minutes.
+STANDARD_DEMO = (
+    "full:wire=bf16",
+    "sparsemuloco:period=4,topk=160",
+    "demo:topk=128,wire=bf16",
+    "diloco:period=16,wire=bf16",
+)

@@ -59,7 +59,7 @@ def test_columns_are_listed_and_can_be_named(command, refusal, tmp_path):
         ("--nodes 0", "nodes must be"),
         ("--nodes 1000000", "of memory"),
         ("--steps 0", "steps must be"),
-        ("--lr 1 --lr 2", "2 learning rates for 7 schemes"),
+        ("--lr 1 --lr 2", "2 learning rates for 4 schemes"),
         ("--plot absent/a.png", "the folder absent does not exist"),
         ("--plot text.txt", "must end in .png"),
     ],
@@ -79,9 +79,10 @@ def test_a_scheme_is_set_below_our_stored_rows(command, monkeypatch):
     _, output, _ = command("compare standard -s full:update=lion --bandwidth 1Gbps --json")
     *ours, mine = json.loads(output)["runs"]
     assert trained == [("standard", ["full:update=lion"], 8, 1)]
-    assert [row["scheme"] for row in ours] == [f"ours: {label}" for label in DEMO_SCHEMES]
+    study = sim.study("standard", [])
+    assert [row["scheme"] for row in ours] == [f"ours: {label}" for label in study.runs]
     assert mine["scheme"] == "lion"
-    stored = sim.study("standard", []).runs[DEMO_SCHEMES[0]][0]
+    stored = study.runs[DEMO_SCHEMES[0]][0]
     assert ours[0]["val_loss"] == stored.val_loss
     assert ours[0]["seconds"] < stored.seconds / 5
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from simulator.cli import options
-from simulator.cli.demo import DEMO_SCHEMES
+from simulator.cli.demo import DEMO_SCHEMES, STANDARD_DEMO
 from simulator.cli.experiment import Experiment, takes_experiment
 from simulator.cli.schemes import read_schemes
 from simulator.studies import standard
@@ -48,7 +48,9 @@ def compare(
     schemes: Schemes = read_schemes(experiment.scheme or DEMO_SCHEMES)
     ours, tuning = {}, "Nothing is tuned"
     if not experiment.scheme and experiment.name in ("standard", "lm") and not experiment.model:
-        tuned = _stored_runs()
+        stored = _stored_runs()
+        labels = STANDARD_DEMO if experiment.name == "standard" else DEMO_SCHEMES
+        tuned = {label: stored[label] for label in labels}
         schemes = {label: run.scheme for label, run in tuned.items()}
         rates = [run.lr for run in tuned.values()] if rates is None else rates
         tuning = "Settings are tuned for the standard setting"
@@ -76,9 +78,8 @@ def compare(
 
 
 def _stored_runs() -> dict[str, Run]:
-    """The demo's rows as our study ran them, on its first seed."""
-    runs = {entry.label: entry.runs[0] for entry in standard.stored_entries()}
-    return {label: runs[label] for label in DEMO_SCHEMES}
+    """Each row of our study, on its first seed."""
+    return {entry.label: entry.runs[0] for entry in standard.stored_entries()}
 
 
 def _records(comparison: Comparison) -> list[dict[str, object]]:
