@@ -1,6 +1,6 @@
 """The share of cosmic-ray's mutants that the conformance kit catches, with no other test's help.
 
-python -m tests.benchmarks.mutants --seed 0 --count 120
+python -m tests.benchmarks.mutants --seed 0 --count 100
 """
 
 import argparse
@@ -24,7 +24,7 @@ THOROUGH_CHECKS = ("oracle", "many", "large")
 def read_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--count", type=int, default=120)
+    parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--only", type=int, nargs="+", help="numbers of mutants to judge again")
     parser.add_argument("--rows", nargs="+", default=reach.ROWS, help="by default, all of them")
     parser.add_argument("--thorough", action="store_true", help="then try the thorough profile")

@@ -157,7 +157,8 @@ def cells_running(traces, file, line, followed):
 def cells_for(traces, file, line):
     """The cells that run a line, first those that are likeliest to fail for their time."""
     cells = cells_running(traces, file, line, set())
-    if not cells and lines_of(statements_around(file, line)[-1]) & traces[None].lines[file]:
+    around = statements_around(file, line)  # A decorator lies in none.
+    if not cells and around and lines_of(around[-1]) & traces[None].lines[file]:
         cells = traces.keys() - {None}  # A default, which only the code of other folders reads.
     cells -= {cell._replace(kernel="torch") for cell in cells if cell.kernel == "compiled"}
     cost, earlier = {}, Counter()
