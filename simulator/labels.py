@@ -5,7 +5,7 @@ from dataclasses import fields, make_dataclass
 from typing import Any
 
 import detonation as dt
-from detonation.driver import Options, runnable_name, write, written
+from detonation.driver import Options, qualified_text, runnable_name, write, written
 
 
 class NoRunnableTextError(ValueError):
@@ -52,7 +52,8 @@ def spelt_out(
     """
     given = list(labels)
     labels = list(given)
-    read = {n: scheme for n, label in enumerate(labels) if (scheme := _read(label))}
+    ran: Sequence[dt.Scheme | None] = schemes or [None] * len(labels)
+    read = {n: scheme for n, label in enumerate(labels) if (scheme := _read(label, ran[n]))}
     stated = {n: written(scheme) | _amounts(scheme) for n, scheme in read.items()}
     for n, scheme in read.items():
         names = set(stated[n])
@@ -64,9 +65,11 @@ def spelt_out(
     return labels if omit or len(set(labels)) == len(set(given)) else given
 
 
-def _read(label: str) -> dt.Scheme | None:
+def _read(label: str, ran: dt.Scheme | None) -> dt.Scheme | None:
+    """A row's own text is read with its classes' modules, so that none is taken for a namesake."""
+    text = qualified_text(ran) if isinstance(ran, dt.Scheme) and label == str(ran) else label
     try:
-        scheme = dt.parse_scheme(label)
+        scheme = dt.parse_scheme(text)
     except ValueError:
         return None
     name, _, options = label.partition(":")
