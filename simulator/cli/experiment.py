@@ -15,7 +15,7 @@ STANDARD = {"nodes": STANDARD_CLUSTER.nodes}
 # For `lm` without a scheme: the standard model and cluster, in a short run on any text.
 SHORT = {"nodes": 8, "steps": 240, "batch_size": 4, "layers": 1, "seq_len": 32, "clip_norm": 1.0}
 USUAL = {"nodes": 2, "steps": 300}
-SIZES = ("width", "layers", "seq_len", "vocabulary")
+MODEL_OPTIONS = ("width", "layers", "seq_len", "vocabulary")
 _WORKLOAD_HELP = (
     "standard, lm, vit or seq2seq. Default: standard, or lm with -s, --data or --model."
 )
@@ -62,14 +62,14 @@ class Experiment:
     @property
     def is_standard(self) -> bool:
         """Whether its losses can be compared with those of our stored study."""
-        reading = self._chosen(*SIZES, "data", "columns", "token_dtype", "model")
+        reading = self._chosen(*MODEL_OPTIONS, "data", "columns", "token_dtype", "model")
         return not reading and is_standard(self.name, self.cluster(), self.training())
 
     def cluster(self) -> Cluster:
         return Cluster(**self._chosen("nodes", "gpus_per_node", "bandwidth", "latency", "device"))
 
     def load(self) -> Workload:
-        chosen = self._chosen(*SIZES, "columns", "token_dtype", "model")
+        chosen = self._chosen(*MODEL_OPTIONS, "columns", "token_dtype", "model")
         return load_workload(self.name, self.data, **chosen)
 
     def training(self) -> dict[str, Any]:

@@ -83,10 +83,8 @@ class Workers(Executor):
     A process is replaced once it has died or hung. Tasks start in turn at each call of `dispatch`.
     """
 
-    def __init__(self, most: int) -> None:
-        import loky  # Here, so that `make gpu` runs on an image that lacks it.
-
-        self._slots = [_Slot() for _ in range(max(1, min(most, loky.cpu_count())))]
+    def __init__(self, count: int) -> None:
+        self._slots = [_Slot() for _ in range(count)]
         self._waiting: list[tuple[Future[Any], tuple[Any, ...]]] = []
 
     def submit(self, *call: Any) -> Future[Any]:  # type: ignore[override]

@@ -254,8 +254,6 @@ def _checked_device(given: str | torch.device) -> torch.device:
 
 
 def checked_shards(cluster: Cluster, shards: int | None) -> int:
-    if not isinstance(cluster, Cluster):
-        raise ValueError(f"cluster must be a Cluster, such as Cluster(nodes=2), not {cluster!r}")
     if cluster.sites > 1:
         return check_shards(cluster.usual_shards if shards is None else shards, cluster)
     gpus = cluster.gpus_per_node
