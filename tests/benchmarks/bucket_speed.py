@@ -3,7 +3,7 @@
     python -m tests.benchmarks.bucket_speed
 
 Three nodes and the server each have a namespace, and only the nodes' links are limited. An exchange
-is all that a step waits for, votes included, and its figure is the median of six rounds on node 0.
+is all that a step waits for, votes included, and its figure is the mean of six rounds on node 0.
 The *ideal* is the time of the bytes that a node uploads and then downloads, without headers, and of
 five small requests. `predict` is given the links' rate, and the measured time of such a request.
 """
@@ -61,7 +61,7 @@ def node(address, scheme):
             model.weight.grad = torch.randn(side, side)
             opt.step()
         waits.append(opt.traffic.wait_seconds - waited)
-    return statistics.median(waits[2:]), statistics.median(requests)
+    return statistics.mean(waits[2:]), statistics.median(requests)
 
 
 def measure(links, address, scheme):

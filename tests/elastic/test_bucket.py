@@ -5,6 +5,7 @@ import signal
 import time
 import traceback
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -12,7 +13,8 @@ import torch
 
 import detonation as dt
 from detonation.backend.elastic import rank_state
-from detonation.backend.elastic.bucket import link, store, uploader
+from detonation.backend.elastic.bucket import journal, link, store, uploader
+from detonation.backend.elastic.records import Quorum
 from tests.elastic import faults
 from tests.elastic.scenarios import assert_replayed, beside_the_others, scripted
 from tests.elastic.test_real_nodes import EVERY_STEP, LOCAL_STEPS
@@ -285,6 +287,39 @@ def test_a_store_that_cannot_serve_is_named_at_the_start(port, bucket, secret, f
         said = attempt(f"s3://{bucket}/start", s3.settings("127.0.0.1", proxy.port, secret))
     assert message in said
     assert not any(word in said for word in (s3.KEY, secret, f":{proxy.port}"))
+
+
+def bucket_behind(proxy, prefix, monkeypatch):
+    for name, value in s3.settings("127.0.0.1", proxy.port).items():
+        monkeypatch.setenv(name, value)
+    return store.Bucket(f"s3://{s3.BUCKET}/{prefix}", seconds=10, retry_seconds=30)
+
+
+@needs_s3
+def test_a_write_that_is_refused_for_meeting_another_is_repeated(port, monkeypatch):
+    conflicts = [409, 409]
+    with s3.Proxy(port) as proxy:
+        proxy.fault = lambda request: request.command == "PUT" and conflicts and conflicts.pop()
+        bucket = bucket_behind(proxy, "conflict", monkeypatch)
+        assert bucket.put_if_absent("key", "first") == "first" == bucket.read("key")
+        assert bucket.put_if_absent("key", "second") == "first"
+    assert not conflicts
+
+
+@needs_s3
+@pytest.mark.parametrize("living", [[0, 1, 2, 3], [1, 3]])
+def test_only_the_first_living_member_writes_an_entry(port, monkeypatch, living):
+    requests = []
+    quorum = Quorum("ours", "", "run", 1, "facts", {"a": 0}, ["a"], 0, True, {"a": 1.0})
+    entry = journal.Entry(quorum, 4, None, "null", False)
+    monkeypatch.setattr(journal, "_TURN_SECONDS", 2)
+    with s3.Proxy(port) as proxy, ThreadPoolExecutor(4) as pool:
+        proxy.fault = lambda request: requests.append(request.command)
+        entries = journal.Journal(bucket_behind(proxy, f"turns-{living[0]}", monkeypatch), 0, 1)
+        assert all(pool.map(partial(entries.append, 0, entry), living))
+        assert requests.count("PUT") == 1 and entries.entry(0) == entry
+        rival = entry._replace(quorum=quorum._replace(name="rival"))
+        assert not any(entries.append(0, rival, replica) for replica in (0, 1))
 
 
 @needs_s3

@@ -6,6 +6,7 @@ frozen/5f3a9c1e...            a shard's frozen weights, under their checksum
 """
 
 import json
+import time
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,11 +15,12 @@ import torch
 from torch import Tensor
 
 from detonation.backend.elastic.bucket.statuses import NODE, QUORUM
-from detonation.backend.elastic.bucket.store import Bucket, deserialise, serialise
+from detonation.backend.elastic.bucket.store import Bucket, deserialise, pause_after, serialise
 from detonation.backend.elastic.records import Quorum, parse
 from detonation.backend.replication import checksum
 
 _HEADER = " about"  # No tensor of a model has such a name.
+_TURN_SECONDS = 0.5  # How long each member is given to write an entry, before the next one tries.
 
 
 class Entry(NamedTuple):
@@ -47,9 +49,18 @@ class Journal:
     def __init__(self, bucket: Bucket, shard: int, shards: int) -> None:
         self.bucket, self._shard, self._shards = bucket, shard, shards
 
-    def append(self, position: int, entry: Entry) -> bool:
-        """Write an entry, as every member does. Return False if another quorum has its place."""
-        written = parse(Entry, self.bucket.put_if_absent(f"journal/{position:010}", entry))
+    def append(self, position: int, entry: Entry, replica: int) -> bool:
+        """Make sure that an entry is written. Return False if another quorum has its place.
+
+        Every member calls this. A store may hold up writes that meet at one key for seconds, so the
+        first replica writes at once, and a later one only if the entry is missing at its turn.
+        """
+        started, written = time.monotonic(), None
+        while not written and (waited := time.monotonic() - started) < replica * _TURN_SECONDS:
+            time.sleep(pause_after(waited))
+            written = self.entry(position)
+        if not written:
+            written = parse(Entry, self.bucket.put_if_absent(f"journal/{position:010}", entry))
         return written.quorum.name == entry.quorum.name
 
     def entry(self, position: int) -> Entry | None:

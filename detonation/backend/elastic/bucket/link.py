@@ -15,15 +15,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from detonation.backend.elastic.bucket.store import Bucket, deserialise, in_background, serialise
+from detonation.backend.elastic.bucket.store import (
+    Bucket,
+    deserialise,
+    in_background,
+    pause_after,
+    serialise,
+)
 from detonation.backend.elastic.link import Link
 from detonation.backend.elastic.records import Quorum
 from detonation.backend.replication import Peers
 from detonation.backend.transport import GroupTransport
 from detonation.core.exchange import Collective
 from detonation.core.shard import HOST
-
-_SHORTEST_POLL, _LONGEST_POLL = 0.01, 1.0  # Seconds. In between, a twentieth of the wait so far.
 
 
 class BucketLink(Link):
@@ -136,7 +140,7 @@ class BucketLink(Link):
             waited = time.monotonic() - started
             if self._replay_timeout is not None and waited > self._replay_timeout:
                 break
-            wait([self._cut], min(max(waited / 20, _SHORTEST_POLL), _LONGEST_POLL))
+            wait([self._cut], pause_after(waited))
         if self.is_intact:
             self.blamed = self._ids[sender]
             self.cut()

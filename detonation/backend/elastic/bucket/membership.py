@@ -226,7 +226,7 @@ class BucketMembership(Membership):
         if self.node.is_leader and (link.is_intact or link.replicas > 1):
             state = "null" if self.elastic.state is None else check_state(self.elastic.state)
             entry = Entry(self._quorum, rank_state.opt.steps_taken, rates, state, self._is_resumed)
-            is_kept = self._journal.append(position, entry)
+            is_kept = self._journal.append(position, entry, link.replica)
         if not self.node.gather(is_kept)[0]:
             raise _Behind
         self._uploader.message_bytes += link.replicas * link.written_bytes

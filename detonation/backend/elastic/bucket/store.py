@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ Value = TypeVar("Value")
 FOLDER = "detonation-1"  # All that a run writes lies in here. The number is the format's version.
 _PART_BYTES = 2**26  # A larger object is uploaded in parts.
 _SMALL_BYTES, _DIGEST_BYTES = 2**16, 32
+_SHORTEST_POLL, _LONGEST_POLL = 0.01, 1.0  # Seconds.
 
 
 class Bucket:
@@ -46,16 +48,24 @@ class Bucket:
 
     def put_if_absent(self, key: str, record: object) -> Any:
         """Write a record as JSON unless there is one, and return the one that is there."""
+        from obstore.exceptions import AlreadyExistsError
+
         data = json.dumps(record).encode()
-        is_written = self._retry(lambda: self._store.put(key, data, mode="create"))
-        return json.loads(data) if is_written else self.read(key)
+
+        def create_or_get() -> bytes:
+            with suppress(AlreadyExistsError):
+                self._store.put(key, data, mode="create")
+                return data
+            with suppress(FileNotFoundError):
+                return bytes(self._store.get(key).bytes())
+            # S3 also refuses a write that meets another request, and it must then be repeated.
+            raise ConnectionError
+
+        return self._decode(key, self._retry(create_or_get))
 
     def read(self, key: str) -> Any:
         """Return the JSON record under this key, or None."""
-        try:
-            return json.loads(self.get(key) or "null")
-        except ValueError:
-            raise ValueError(f"the record {FOLDER}/{key} in {self.address} is damaged") from None
+        return self._decode(key, self.get(key))
 
     def versions(self, folder: str) -> dict[str, str | None]:
         """Return the keys in a folder, in order, each with a tag that changes at every write."""
@@ -77,10 +87,16 @@ class Bucket:
             raise ValueError(f"{self.address} ignores conditional writes, which a run relies on")
         return time.monotonic() - started
 
+    def _decode(self, key: str, data: bytes | None) -> Any:
+        try:
+            return json.loads(data or "null")
+        except ValueError:
+            raise ValueError(f"the record {FOLDER}/{key} in {self.address} is damaged") from None
+
     def _retry(
         self, request: Callable[[], Value], is_wanted: Callable[[], bool] = lambda: True
     ) -> Value | None:
-        """Return a request's result, or None if its object is missing or blocks a creation."""
+        """Return a request's result, or None if its object is missing."""
         from obstore import exceptions
 
         pause, deadline = 0.05, None
@@ -89,7 +105,7 @@ class Bucket:
                 return request()
             except (exceptions.BaseError, OSError, NotImplementedError) as error:
                 _raise_if_lasting(self.address, error)
-                if isinstance(error, FileNotFoundError | exceptions.AlreadyExistsError):
+                if isinstance(error, FileNotFoundError):
                     return None
             deadline = deadline or time.monotonic() + self._retry_seconds
             if time.monotonic() + pause > deadline or not is_wanted():
@@ -127,6 +143,11 @@ def _raise_if_lasting(address: str, error: Exception) -> None:
         raise ValueError(f"no request to {address} can be made; {advice}") from None
     if isinstance(error, NotImplementedError) or "501 Not Implemented" in text:
         raise ValueError(f"{address} has no conditional writes, which a run relies on") from None
+
+
+def pause_after(waited: float) -> float:
+    """Return the seconds until the next look for an object that has been awaited for so long."""
+    return min(max(waited / 20, _SHORTEST_POLL), _LONGEST_POLL)
 
 
 def serialise(tensors: Mapping[str, Tensor]) -> bytes:
