@@ -54,6 +54,27 @@ def local_executor(max_workers: int) -> Iterator[Executor]:
     executor.shutdown()
 
 
+@contextmanager
+def deferring_ctrl_c() -> Iterator[None]:
+    """Hold back Ctrl-C until the end of a short `with` block.
+
+    A `KeyboardInterrupt` inside a future's methods can leave its lock taken. Its pool then never
+    shuts down.
+    """
+    usual = signal.getsignal(signal.SIGINT)
+    if not callable(usual) or threading.current_thread() is not threading.main_thread():
+        yield  # No KeyboardInterrupt can come here.
+        return
+    received = []
+    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if received:
+            usual(*received[0])
+
+
 def exit_with_parent(wait_for_parent_exit: Callable[[], object]) -> None:
     """Make this worker process ignore Ctrl-C, which its parent handles, and exit with its parent.
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from simulator.processes import local_executor, one_thread
+from simulator.processes import deferring_ctrl_c, local_executor, one_thread
 from simulator.studies.stopping import StopIfHopeless, Stopped
 from simulator.training.loop import train
 from simulator.training.run_file import to_record
@@ -96,9 +96,10 @@ class Workers(Executor):
 
     def dispatch(self) -> None:
         """Pass on the outcomes of finished tasks, and give waiting tasks to the free processes."""
-        for slot in self._slots:
-            if slot.is_free() and self._waiting:
-                slot.start(*self._waiting.pop(0))
+        with deferring_ctrl_c():
+            for slot in self._slots:
+                if slot.is_free() and self._waiting:
+                    slot.start(*self._waiting.pop(0))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         for slot in self._slots:

@@ -22,6 +22,7 @@ from torch import nn
 
 import detonation as dt
 import simulator as sim
+from simulator.studies import workers
 from simulator.studies.frontier import efficient, plot_frontier
 from simulator.studies.standard import stored_entries
 from tests.training.toys import mlp, regression
@@ -307,6 +308,25 @@ def test_every_executor_gives_the_same_figures(tmp_path, in_turn, monkeypatch):
         assert table("dask", client.get_executor()).equals(expected)
     slurm = submitit.AutoExecutor(tmp_path / "logs", cluster="local")
     assert table("submitit", slurm).equals(expected)
+
+
+def test_ctrl_c_never_strikes_while_a_pools_lock_is_held(monkeypatch):
+    events = []
+
+    def is_free(slot):
+        signal.raise_signal(signal.SIGINT)
+        events.append("released")
+        return False
+
+    monkeypatch.setattr(workers._Slot, "is_free", is_free)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            workers.Workers(1).dispatch()
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert events == ["released"]
 
 
 SCRIPT = """
