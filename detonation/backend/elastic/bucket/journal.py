@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from detonation.backend.elastic.bucket.statuses import NODE, QUORUM
-from detonation.backend.elastic.bucket.store import Bucket, deserialise, pause_after, serialise
+from detonation.backend.elastic.bucket.store import Bucket, deserialise, poll_interval, serialise
 from detonation.backend.elastic.records import Quorum, parse
 from detonation.backend.replication import checksum
 
@@ -57,7 +57,7 @@ class Journal:
         """
         started, written = time.monotonic(), None
         while not written and (waited := time.monotonic() - started) < replica * _TURN_SECONDS:
-            time.sleep(pause_after(waited))
+            time.sleep(poll_interval(waited))
             written = self.entry(position)
         if not written:
             written = parse(Entry, self.bucket.put_if_absent(f"journal/{position:010}", entry))

@@ -19,7 +19,7 @@ from detonation.backend.elastic.bucket.store import (
     Bucket,
     deserialise,
     in_background,
-    pause_after,
+    poll_interval,
     serialise,
 )
 from detonation.backend.elastic.link import Link
@@ -140,7 +140,7 @@ class BucketLink(Link):
             waited = time.monotonic() - started
             if self._replay_timeout is not None and waited > self._replay_timeout:
                 break
-            wait([self._cut], pause_after(waited))
+            wait([self._cut], poll_interval(waited))
         if self.is_intact:
             self.blamed = self._ids[sender]
             self.cut()

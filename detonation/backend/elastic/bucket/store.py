@@ -145,8 +145,8 @@ def _raise_if_lasting(address: str, error: Exception) -> None:
         raise ValueError(f"{address} has no conditional writes, which a run relies on") from None
 
 
-def pause_after(waited: float) -> float:
-    """Return the seconds until the next look for an object that has been awaited for so long."""
+def poll_interval(waited: float) -> float:
+    """Return the seconds to pause before polling again for an object, after `waited` seconds."""
     return min(max(waited / 20, _SHORTEST_POLL), _LONGEST_POLL)
 
 
