@@ -57,6 +57,10 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
+def test_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in PAGES) < 21_000
+
+
 def test_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []

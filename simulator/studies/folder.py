@@ -1,11 +1,15 @@
 """Stores a study in a folder of JSON files, each written atomically and with a checksum.
 
 study.json                            the format, the versions, and the setting that all runs share
-results.json                          which files make up the study that last finished
+results.json                          the cluster, and the files of the study that last finished
+standard.json.xz                      a copy of our standard rows, if the study adds to them
 demo-5f3a9c1e/                        one scheme, with its ranges and its start
     trial-7.json                      a point of the search and its outcome
     trial-7-seed-2.json               that point on a fresh seed: a run without its weights
     trial-7-seed-2-steps-800.json     the same, in a longer run
+
+A file's `checksum` covers its other fields. A grid's folder has a `grid.json`, which says where
+each value's study is.
 """
 
 import hashlib

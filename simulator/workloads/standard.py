@@ -2,6 +2,10 @@
 
 The text is the Python source of SymPy 1.14.0, by the SymPy Development Team, under the 3-clause
 BSD licence. It is read from the installed package.
+
+There are 278,928 examples of 32 tokens to train on, and 2,048 others are held out. No example
+occurs twice, though about one held-out example in twenty is a common phrase that also occurs within
+other lines.
 """
 
 import hashlib

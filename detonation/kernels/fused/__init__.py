@@ -3,6 +3,10 @@
 Start with this file, which launches them. `tiles.py`, `selection.py` and `bits.py` hold the code
 that runs on the device. `layout.py` sorts tiles by the variant of a kernel that takes them, and
 `self_check.py` decides whether the kernels can be trusted on a device.
+
+Products are IEEE float32, without tensor cores, and replicas' values are summed in replica order,
+without atomics. Decoding takes 96 KiB of scratch memory for each multiprocessor, whatever the
+model's size.
 """
 
 from collections.abc import Sequence

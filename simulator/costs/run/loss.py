@@ -1,6 +1,10 @@
 """Estimates the loss that a scheme gives up beside synchronised training.
 
 The evidence is a user's `Study`, or else published runs of DiLoCo and MuLoCo.
+
+DiLoCo's gap follows `law`, up to twice or half the limits in `PUBLISHED`. No gap is given for other
+rules, fewer than 4 bits, a `mix` over 0.5 or a delay over 2 steps. MuLoCo's is given only for its
+authors' inner rule, periods of 15 to 45, and up to 16 replicas.
 """
 
 import math

@@ -11,7 +11,8 @@ from simulator.costs.step.sample import GPU_BUNDLE, profile_stage
 
 # Unfused kernels go over their tensors several times. A round figure: measure where it matters.
 OPTIMIZER_PASSES = 3
-# From the `small_steps` benchmark, scaled to a GPU's host as docs/explanations/cost-model.md says.
+# The `small_steps` benchmark gives our step's time over fused AdamW's. These are that ratio, scaled
+# by the 1.3 ms that fused AdamW took to start 148 tensors on an H100.
 HOST_SECONDS_PER_TENSOR = 10e-6
 HOST_SECONDS_PER_OPERATION = 23e-6
 OFFLOAD_BYTES_A_SECOND = 10e9  # A round figure for a GPU's copies to memory that is not pinned.

@@ -1,4 +1,7 @@
-"""DES-LOC (arXiv 2505.22549)."""
+"""What DES-LOC (arXiv 2505.22549) says about bytes and days, against the cost model.
+
+We assume 4 nodes of eight H100s on 100 Gbps, 2.1M tokens a step, and no overlap.
+"""
 
 import detonation as dt
 import simulator as sim

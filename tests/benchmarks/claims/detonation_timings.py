@@ -1,4 +1,7 @@
-"""What DeToNATION (arXiv 2502.06728) says about traffic and time, against the cost model."""
+"""What DeToNATION (arXiv 2502.06728) says about traffic and time, against the cost model.
+
+We assume nodes of four A100s, 0.1 ms of latency, a float32 wire and 8 bytes a coefficient.
+"""
 
 import detonation as dt
 import simulator as sim

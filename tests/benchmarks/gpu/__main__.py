@@ -1,4 +1,8 @@
-"""This command checks and times the backend on a GPU, and writes a report as it goes."""
+"""This command checks and times the backend on a GPU, and writes a report as it goes.
+
+It fails unless every part passed or said why it was skipped. With DETONATION_KERNEL=triton, every
+part uses the fused kernels.
+"""
 
 import argparse
 import signal

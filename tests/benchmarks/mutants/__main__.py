@@ -2,6 +2,9 @@
 
 python -m tests.benchmarks.mutants --seed 0 --count 100
 
+Code that only validates, advises or prices is left out. The default profile judges each mutant on
+virtual ranks, for at most 40 s of CPU time.
+
 Lines that the compiled kernels bypass are judged under DETONATION_KERNEL=torch, and the GPU's top-k
 under torch-only.
 """
