@@ -6,8 +6,9 @@ Start with `preparation`, whose `prepare` sets a run up, and then read `optimize
   `groups` reads the parameter groups. `blocks` chooses what FSDP gathers at a time, `sharding`
   applies FSDP, and `gathering` mends its hooks. `precision`, `recomputation` and `materialise`
   serve the options for 16-bit compute, activation checkpointing and the meta device.
-- Stepping. `assignment` gives each tensor its scheme, and `placement` finds its local shard.
-  `transport` carries out the engine's collectives, and `stopwatch` times the step.
+- Stepping. `runner` connects the engine to the parameters. For that, `assignment` gives each
+  tensor its scheme, and `placement` finds its local shard. `transport` carries out the engine's
+  collectives, and `stopwatch` times the step.
 - Keeping replicas equal. `replication` compares and averages tensors across ranks, and `consensus`
   puts the means into a model. `generators` sets the ranks' random numbers apart.
 - Catching mistakes. `agreement` checks that all ranks state the same `facts`. `ddp` refuses a DDP

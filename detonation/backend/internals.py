@@ -56,17 +56,17 @@ class Internals:
     @property
     def is_sharded(self) -> bool:
         """Return whether FSDP manages any module of the model."""
-        return bool(self._opt._sharded)
+        return bool(self._opt._runner.sharded)
 
     @property
     def trained(self) -> Trained:
         """Return each trained parameter with its scheme, in the engine's order."""
-        return self._opt._trained
+        return self._opt._runner.trained
 
     @property
     def shards(self) -> dict[Tensor, Shard]:
         """Return the engine's shard of each trained parameter."""
-        return self._opt._shards
+        return self._opt._runner.shards
 
     def plan(self) -> Plan:
         """Return the plan of messages between the replicas that take part now."""
@@ -78,15 +78,15 @@ class Internals:
 
     def reshard(self) -> None:
         """Make FSDP free its gathered weights, so that the model's parameters are its shards."""
-        self._opt._reshard()
+        self._opt._runner.reshard()
 
     def is_modified(self, tensor: Tensor) -> bool:
         """Return whether this run has trained the tensor, or has loaded other values into it."""
-        return tensor in self._opt._modified
+        return tensor in self._opt._runner.modified
 
     def mark_modified(self, tensor: Tensor) -> None:
         """Record that a frozen tensor has changed, so that no later save leaves it out."""
-        self._opt._modified.add(tensor)
+        self._opt._runner.modified.add(tensor)
 
     def disable_amp_scaling(self) -> None:
         """Stop declaring that `step` unscales the gradients of a `GradScaler` itself."""
@@ -97,15 +97,15 @@ class Internals:
     @property
     def kinds(self) -> dict[Tensor, Kind]:
         """Return the kinds that are in force."""
-        return self._opt._assignment.kinds
+        return self._opt._runner.assignment.kinds
 
     def unstored_kinds(self) -> dict[Tensor, Kind]:
         """Return the kinds of a save in format 1 or 2, which did not store them."""
-        return unstored_kinds(self._opt.param_groups, self._opt._model)
+        return unstored_kinds(self._opt.param_groups, self._opt._runner.model)
 
     def schemes_to_resume(self, kinds: Mapping[Tensor, Kind]) -> dict[Tensor, Scheme]:
         """Return each trained parameter's scheme, if a state with these kinds were loaded."""
-        return self._opt._schemes_to_resume(kinds)
+        return self._opt._runner.schemes_to_resume(kinds)
 
     def stamp(self, group: Mapping[str, Any], kinds: Mapping[Tensor, Kind]) -> dict[str, Any]:
         """Return the entries that mark a saved group as this rank's, and as having these kinds."""
@@ -151,4 +151,4 @@ class Internals:
 
     def timed_as_other(self) -> AbstractContextManager[None]:
         """Return a context whose time counts as `other_seconds` in the optimizer's metrics."""
-        return self._opt._stopwatch.during("other_seconds")
+        return self._opt._runner.stopwatch.during("other_seconds")

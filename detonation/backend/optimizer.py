@@ -1,28 +1,27 @@
 """Defines the `torch.optim.Optimizer` that runs a scheme on real ranks.
 
-It gathers each step's inputs and hands them to the engine. `ElasticOptimizer` overrides some of its
-private methods, and other packages reach its private side only through `internals`.
+Its `EngineRunner` does the work on one rank, and this file adds what involves the other replicas.
+`ElasticOptimizer` overrides some of its private methods, and other packages reach its private side
+only through `internals`.
 """
 
 import secrets
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from dataclasses import asdict
 from typing import Any, TypeVar, get_args
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.optimizer import ParamsT
 
 from detonation.backend.agreement import gather_shares, nontrivial_groups, require_agreement
-from detonation.backend.assignment import SchemeAssignment, Trained
+from detonation.backend.assignment import Trained
 from detonation.backend.consensus import (
     agreed_tensors,
-    agreed_weights,
     leaving_weights,
     restoring_buffers,
     swapping_in_means,
@@ -33,40 +32,22 @@ from detonation.backend.ddp import forbid_ddp
 from detonation.backend.facts import optimizer_facts, platform_facts
 from detonation.backend.groups import checked_settings
 from detonation.backend.hazards import (
-    ParameterCheck,
     check_max_norm,
     is_time_to_compare,
     warn_if_diverged,
     warn_if_unordered,
 )
 from detonation.backend.member_log import Change
-from detonation.backend.placement import (
-    LocalWeights,
-    groups_of,
-    layout_of,
-    local_gradients,
-    local_part,
-    require_real,
-    sharded_modules,
-)
+from detonation.backend.placement import groups_of, local_part, require_real
 from detonation.backend.replication import Peers
-from detonation.backend.state_dicts import (
-    matching_states,
-    saved_counters,
-    saved_kinds,
-    stamp,
-    stamp_with_kinds,
-)
-from detonation.backend.stopwatch import Phase, Stopwatch
+from detonation.backend.runner import EngineRunner
+from detonation.backend.state_dicts import CheckedState, stamp, stamped
+from detonation.backend.stopwatch import Phase
 from detonation.backend.transport import GroupTransport
 from detonation.core.engine import Engine, StepInput, Traffic, Transport
-from detonation.core.layout import convolution_weights
 from detonation.core.scheme import Scheme, parse_scheme, require_shares_taken
-from detonation.core.shard import Shard
 from detonation.core.shares import checked_share, is_weighted
 from detonation.settings.checks import flag
-from detonation.settings.roles import Kind
-from detonation.settings.text import portable_text
 
 Value = TypeVar("Value")
 
@@ -124,7 +105,7 @@ class Optimizer(torch.optim.Optimizer):
         for (name, kind), value in zip(kinds.items(), (replicas, model, mesh), strict=True):
             if value is not None and not isinstance(value, kind):
                 raise ValueError(f"{name} must be a {kind.__name__}, not {value!r}")
-        self._share, self._offload = checked_share(share), flag("offload", offload)
+        self._share, offload = checked_share(share), flag("offload", offload)
         defaults = {"scheme": parse_scheme(scheme), "lr": lr, "weight_decay": weight_decay}
         super().__init__(params, defaults)
         parameters = [p for group in self.param_groups for p in group["params"]]
@@ -132,21 +113,16 @@ class Optimizer(torch.optim.Optimizer):
         self._shard_group, self._replica_group = groups_of(parameters, replicas, mesh)
         self._transport = GroupTransport(self._replica_group, self._shard_group)
         self._transport.shares = gather_shares(self._share, self._transport.replica, self._axes)
-        self._stopwatch = Stopwatch(self.device)
-        self._seconds_waited = 0.0  # The part of the stopwatch's total that is in `traffic`.
-        self._model = nn.Module() if model is None else model
-        self._sharded = sharded_modules(self._model)
-        self._reshard()
-        self._parameter_check = ParameterCheck(self._model)
-        self._local_weights = LocalWeights()
+        self._runner = EngineRunner(
+            nn.Module() if model is None else model,
+            self._transport,
+            self.device,
+            nonfinite=nonfinite,
+            is_elastic=self._is_elastic,
+            offload=offload,
+        )
         self._is_in_consensus = False
         self._run_name = secrets.token_hex(8)  # Kept by whatever goes on from its checkpoints.
-        self._nonfinite = nonfinite
-        is_first_rank = self._transport.replica == self._transport.shard == 0
-        self._assignment = SchemeAssignment(self._model, is_first_rank)
-        self._trained: Trained = []
-        self._modified: set[Tensor] = set()  # By training or by `load`. Every save must hold them.
-        self._engine = self._new_engine([])
         self._refresh()
         forbid_ddp(self, self._axes)
         if mesh is None and not self.replicas_agree():
@@ -160,7 +136,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def traffic(self) -> Traffic:
         """Return this rank's totals. On a GPU, this waits for the steps that have been queued."""
-        self._count_waits(block=True)
+        self._runner.count_waits(block=True)
         return self._engine.traffic
 
     def metrics(self) -> dict[str, float]:
@@ -184,7 +160,7 @@ class Optimizer(torch.optim.Optimizer):
         >>> opt.metrics()["steps"], opt.metrics()["replicas"]
         (1, 1)
         """
-        totals = self._stopwatch.totals(block=False)
+        totals = self._runner.stopwatch.totals(block=False)
         names = ("steps", *get_args(Phase), "payload_bytes")
         return {name: totals[name] for name in names} | {"replicas": self.replica_count}
 
@@ -236,24 +212,15 @@ class Optimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         self._require_usable("step")
-        with self._stopwatch.during("optimizer_seconds"):
-            sent = self._engine.traffic.payload_bytes
-            self._step_engine(self._inputs())
-            self._stopwatch.count(steps=1, payload_bytes=self._engine.traffic.payload_bytes - sent)
-        self._count_waits(block=False)
+        runner, sent = self._runner, self._engine.traffic.payload_bytes
+        with runner.stopwatch.during("optimizer_seconds"):
+            self._refresh()
+            scale = getattr(self, "grad_scale", None)  # A `GradScaler` sets it.
+            inputs = runner.inputs(self.param_groups, self.state, self._shard_group, scale)
+            self._step_engine(inputs)
+            runner.stopwatch.count(steps=1, payload_bytes=self._engine.traffic.payload_bytes - sent)
+        runner.count_waits(block=False)
         return loss
-
-    def _inputs(self) -> StepInput:
-        """Return the local weights, gradients and rates of the trained parameters."""
-        self._refresh()
-        self._parameter_check.check(self.state)
-        parameters = [parameter for parameter, _ in self._trained]
-        rates = [(float(group["lr"]), float(group["weight_decay"])) for group in self.param_groups]
-        return StepInput(
-            self._local_weights.of(parameters),
-            self._gradients(parameters),
-            [rates[number] for number in self._assignment.group_numbers],
-        )
 
     def _step_engine(self, inputs: StepInput) -> None:
         """Take one step of the engine, and now and then check that the replicas still agree."""
@@ -261,13 +228,13 @@ class Optimizer(torch.optim.Optimizer):
         before = traffic.collectives
         if not before:
             warn_if_unordered(plan, self._axes)
-        self._wait_for_handles(self._engine.step(inputs, self._transport))
+        self._runner.wait_for(self._engine.step(inputs, self._transport))
         if is_time_to_compare(plan, before, traffic.collectives):
             self._with_replicas(self._warn_if_diverged)
 
     def _warn_if_diverged(self, replicas: Peers) -> None:
-        agreed = self._agreed_weights()
-        named = {f"tensor {s.index}": agreed[p] for p, s in self._shards.items() if p in agreed}
+        agreed, shards = self._runner.agreed_weights(), self._runner.shards
+        named = {f"tensor {s.index}": agreed[p] for p, s in shards.items() if p in agreed}
         warn_if_diverged(named, replicas, self.steps_taken)
 
     def _with_replicas(self, work: Callable[[Peers], Value]) -> Value | None:
@@ -280,18 +247,19 @@ class Optimizer(torch.optim.Optimizer):
 
         Every rank must enter. Only tensors that differ are sent, and they do not count as traffic.
         """
-        self._reshard()
+        runner = self._runner
+        runner.reshard()
         parameters = [p for group in self.param_groups for p in group["params"]]
-        weights, residuals, buffers = tensors_to_average(parameters, self._shards, self._model)
+        weights, residuals, buffers = tensors_to_average(parameters, runner.shards, runner.model)
         # Unlike its weights, a replica's buffers differ from one shard to the next.
         means = Peers(self._transport, "shard", self.device).means(buffers)
         values = weights | buffers | means
         with ExitStack() as stack:
-            stack.enter_context(self._stopwatch.during("other_seconds"))
+            stack.enter_context(runner.stopwatch.during("other_seconds"))
             means |= self._with_replicas(lambda replicas: replicas.means(values, residuals)) or {}
-            stack.enter_context(restoring_buffers(self._model))
+            stack.enter_context(restoring_buffers(runner.model))
             stack.enter_context(swapping_in_means(weights | buffers, means))
-            stack.callback(self._reshard)
+            stack.callback(runner.reshard)
             stack.callback(setattr, self, "_is_in_consensus", self._is_in_consensus)
             self._is_in_consensus = True
             yield
@@ -303,8 +271,8 @@ class Optimizer(torch.optim.Optimizer):
         compared: the anchor, under local steps. Every rank must call this, and gets one answer.
         """
         self._refresh()
-        agreed = self._agreed_weights()
-        shared = {str(s.index): agreed.get(p, local_part(p)) for p, s in self._shards.items()}
+        agreed, shards = self._runner.agreed_weights(), self._runner.shards
+        shared = {str(s.index): agreed.get(p, local_part(p)) for p, s in shards.items()}
         unequal = self._with_replicas(lambda replicas: replicas.differing(shared))
         return not any(Peers(self._transport, "shard", self.device).gather(bool(unequal)))
 
@@ -317,8 +285,8 @@ class Optimizer(torch.optim.Optimizer):
         self._require_usable("reconcile")
         self._refresh()
         self._wait_pending()
-        agreed, residuals = agreed_tensors(self._trained, self._engine.shards)
-        with self._stopwatch.during("other_seconds"):
+        agreed, residuals = agreed_tensors(self._runner.trained, self._engine.shards)
+        with self._runner.stopwatch.during("other_seconds"):
             means = self._with_replicas(lambda replicas: replicas.means(agreed, residuals)) or {}
             take_means(agreed, residuals, means)
         return len(means)
@@ -327,17 +295,8 @@ class Optimizer(torch.optim.Optimizer):
         """Return this rank's state. Exchanges in flight are waited for, and saved unapplied."""
         self._refresh()
         self._wait_pending()
-        saved = super().state_dict()
-        step = {"step": self.steps_taken}
-        saved["state"] = {number: state | step for number, state in saved["state"].items()}
-        # In the groups, because torch's state-dict helpers drop any other top-level entry.
-        counters = step | {"nonfinite_gradients": self.nonfinite_gradients}
-        kinds = self._assignment.kinds
-        for group, live in zip(saved["param_groups"], self.param_groups, strict=True):
-            group |= stamp_with_kinds(self._transport, live, kinds)
-            group["scheme"] = portable_text(parse_scheme(group["scheme"]))
-            group["counters"] = counters | asdict(self.traffic)
-        return saved
+        self._runner.count_waits(block=True)
+        return stamped(super().state_dict(), self.param_groups, self._runner)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this rank's state. Unlike torch's, this keeps its type, and checks it all first.
@@ -345,47 +304,21 @@ class Optimizer(torch.optim.Optimizer):
         Where a scheme has chosen among its tensors, as `MuLoCo` does, the saved choice holds.
         """
         self._refresh()
-        kinds = saved_kinds(state_dict["param_groups"], self.param_groups, self._model)
-        schemes = self._schemes_to_resume(kinds)
-        reassigned = [p for p, scheme in self._trained if scheme != schemes[p]]
-        # Unlike `_rebuild`, this sends nothing, and leaves weights that are already loaded alone.
-        engine = self._new_engine(list(schemes.items())) if reassigned else self._engine
-        shards = dict(zip(schemes, engine.shards, strict=True))
-        states = matching_states(
-            state_dict, self.param_groups, shards, schemes, stamp(self._transport)
-        )
-        step, counters = saved_counters(state_dict)
+        checked = CheckedState(state_dict, self.param_groups, self._runner)
         self._wait_pending()
         groups = [
             saved | self._bookkeeping | {"scheme": live["scheme"]}
             for saved, live in zip(state_dict["param_groups"], self.param_groups, strict=True)
         ]
         super().load_state_dict({"state": {}, "param_groups": groups})
-        self._engine, self._trained = engine, list(schemes.items())
-        self._assignment.load_kinds(kinds, reassigned)
-        for parameter, shard in shards.items():
-            self.state[parameter] = shard.held
-            for name, held in shard.held.items():
-                held.copy_(states[parameter][name])
-        self._engine.steps_taken = step
-        self._engine.nonfinite_gradients = counters.pop("nonfinite_gradients")
-        self._count_waits(block=True)
-        self._engine.traffic = Traffic(**counters)
+        checked.load_into(self.state)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Optimizer":
         """Return a copy that can step, on the same process groups. torch's would lack an engine."""
         self._wait_pending()
-        memo[id(self._stopwatch)] = Stopwatch(self.device)
         memo |= {id(shared): shared for shared in (self.mesh, self._transport, *self._axes)}
-        attributes = vars(self) | {
-            "_run_name": secrets.token_hex(8),
-            "_local_weights": LocalWeights(),
-            "_seconds_waited": 0.0,
-        }
+        attributes = vars(self) | {"_run_name": secrets.token_hex(8)}
         attributes.pop("step", None)  # A scheduler's wrapper, which is bound to this optimizer.
-        if self._sharded:  # FSDP cannot copy the model.
-            attributes |= {"_model": nn.Module(), "_sharded": []}
-            attributes["_parameter_check"] = ParameterCheck(nn.Module())
         copy = memo[id(self)] = object.__new__(type(self))
         vars(copy).update(deepcopy(attributes, memo))
         forbid_ddp(copy, self._axes)
@@ -422,53 +355,27 @@ class Optimizer(torch.optim.Optimizer):
         return [self._shard_group, self._replica_group]
 
     @property
-    def _shards(self) -> dict[Tensor, Shard]:
-        return {p: shard for (p, _), shard in zip(self._trained, self._engine.shards, strict=True)}
-
-    def _agreed_weights(self) -> dict[Tensor, Tensor]:
-        return agreed_weights(self._trained, self._engine.shards)
-
-    def _reshard(self) -> None:
-        """Make FSDP free the weights that it has gathered.
-
-        After a forward pass with no backward, it would otherwise use them again.
-        """
-        for module in self._sharded:
-            module.reshard()
+    def _engine(self) -> Engine:
+        return self._runner.engine
 
     def _require_usable(self, action: str) -> None:
         """Refuse the action after unpickling or inside `consensus`, and otherwise reshard."""
-        if "_engine" not in vars(self):
+        if "_runner" not in vars(self):
             raise RuntimeError(f"an unpickled optimizer cannot {action}; store its state_dict()")
         if self._is_in_consensus:
             raise RuntimeError(f"cannot {action} inside consensus(), where weights are borrowed")
-        self._reshard()
+        self._runner.reshard()
 
     def _refresh(self) -> None:
         """Follow frozen, thawed and added parameters, and changes of a group's scheme."""
-        bookkeeping = self._bookkeeping
+        runner, bookkeeping = self._runner, self._bookkeeping
         for group in self.param_groups:
             group |= bookkeeping
-        self._assignment.update(self.param_groups, self._model, self._trained, self._rebuild)
-
-    def _schemes_to_resume(self, kinds: Mapping[Tensor, Kind]) -> dict[Tensor, Scheme]:
-        """Return each trained parameter's scheme, if a state with these kinds were loaded."""
-        schemes = self._assignment.schemes_for(kinds)
-        reassigned = [p for p, scheme in self._trained if scheme != schemes[p]]
-        if self._is_elastic and reassigned:
-            names = self._assignment.describe(reassigned)
-            raise ValueError(
-                f"the saved state made another choice for {names}, and the nodes"
-                " of an elastic run have agreed on theirs; give every node the saved choice, as by"
-                " MuLoCo's option hidden, and resume with detonation.load"
-            )
-        return schemes
+        runner.assignment.update(self.param_groups, runner.model, runner.trained, self._rebuild)
 
     def _rebuild(self, trained: Trained) -> None:
-        """Replace the engine by one for these parameters and schemes. Every rank must call this.
-
-        A parameter that keeps its scheme keeps its state.
-        """
+        """Replace the engine by one for these parameters and schemes. Every rank must call this."""
+        runner = self._runner
         self._wait_pending()
         require_real(parameter for parameter, _ in trained)
         replicated = bool(nontrivial_groups([self._replica_group]))
@@ -478,54 +385,13 @@ class Optimizer(torch.optim.Optimizer):
             require_shares_taken(scheme for _, scheme in trained)
 
         # A tensor that leaves its scheme between two exchanges would otherwise stay apart.
-        if leaving := leaving_weights(self._trained, trained):
+        if leaving := leaving_weights(runner.trained, trained):
             means = self._with_replicas(lambda replicas: replicas.means(leaving)) or {}
             take_means(leaving, {}, means)
 
-        old, engine = self._engine, self._new_engine(trained)
-        engine.steps_taken, engine.traffic = old.steps_taken, old.traffic
-        engine.nonfinite_gradients = old.nonfinite_gradients
-        kept = {(id(p), scheme): self.state.pop(p) for p, scheme in self._trained}
-        for (parameter, scheme), shard in zip(trained, engine.shards, strict=True):
-            for name, held in kept.get((id(parameter), scheme), {}).items():
-                shard.held[name].copy_(held)
-            self.state[parameter] = shard.held
-        self._engine, self._trained = engine, trained
-        self._modified.update(parameter for parameter, _ in trained)
-        check_max_norm(self._model, self._agreed_weights() if replicated else ())
-
-    def _new_engine(self, trained: Trained) -> Engine:
-        kernels = convolution_weights(self._model)
-        return Engine(
-            [local_part(parameter) for parameter, _ in trained],
-            [layout_of(parameter, parameter not in kernels) for parameter, _ in trained],
-            [scheme for _, scheme in trained],
-            nonfinite=self._nonfinite,
-            redoable=self._is_elastic,
-            offload=self._offload,
-        )
-
-    def _gradients(self, parameters: list[Tensor]) -> list[Tensor | None]:
-        """Return the local gradients, divided by the scale that a `GradScaler` may have set."""
-        gradients = local_gradients(parameters, self._engine.shards, self._shard_group)
-        if (scale := getattr(self, "grad_scale", None)) is None:
-            return gradients
-        return [gradient if gradient is None else gradient.div_(scale) for gradient in gradients]
+        runner.switch_to(trained, self.state)
+        check_max_norm(runner.model, runner.agreed_weights() if replicated else ())
 
     def _wait_pending(self) -> None:
         """Wait for the delayed exchanges that are in flight, without applying them."""
-        self._wait_for_handles(self._engine.wait_pending())
-
-    def _wait_for_handles(self, handles: Iterator[Any]) -> None:
-        """Run one of the engine's generators to its end, and time its waits for other replicas."""
-        with torch.no_grad():
-            for handle in handles:
-                if handle.axis == "replica":
-                    with self._stopwatch.during("wait_seconds"):
-                        handle.wait()
-
-    def _count_waits(self, block: bool) -> None:
-        """Add to `traffic` the waiting time that the stopwatch has measured since the last call."""
-        waited = self._stopwatch.totals(block)["wait_seconds"]
-        self._engine.traffic.wait_seconds += waited - self._seconds_waited
-        self._seconds_waited = waited
+        self._runner.wait_for(self._engine.wait_pending())

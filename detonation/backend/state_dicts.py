@@ -1,14 +1,16 @@
 """Stamps an optimizer's state dict, and checks that it belongs to this rank before it is used."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any, get_args
 
 from torch import Tensor, nn
 
 from detonation.backend.former_kinds import former_kinds
 from detonation.backend.resharding import reshard_state
+from detonation.backend.runner import EngineRunner
 from detonation.backend.transport import GroupTransport
+from detonation.core.engine import Traffic
 from detonation.core.layout import Layout
 from detonation.core.scheme import Scheme, parse_scheme
 from detonation.core.shard import Shard
@@ -33,13 +35,64 @@ def stamp_with_kinds(
     transport: GroupTransport, group: Mapping[str, Any], kinds: Mapping[Tensor, Kind]
 ) -> dict[str, Any]:
     """Return a group's stamp, with its tensors' kinds if its scheme may choose by them."""
-    stamped = stamp(transport)
+    entries = stamp(transport)
     if _chooses(group):
-        stamped["shard"] += _KINDS + " ".join(kinds.get(p, _UNKNOWN) for p in group["params"])
-    return stamped
+        entries["shard"] += _KINDS + " ".join(kinds.get(p, _UNKNOWN) for p in group["params"])
+    return entries
 
 
-def saved_kinds(
+def stamped(
+    saved: dict[str, Any], groups: Sequence[Mapping[str, Any]], runner: EngineRunner
+) -> dict[str, Any]:
+    """Add the step, the counters and each group's stamp to torch's state dict, and return it."""
+    engine, kinds = runner.engine, runner.assignment.kinds
+    step = {"step": engine.steps_taken}
+    saved["state"] = {number: state | step for number, state in saved["state"].items()}
+    # In the groups, because torch's state-dict helpers drop any other top-level entry.
+    counters = step | {"nonfinite_gradients": engine.nonfinite_gradients}
+    for group, live in zip(saved["param_groups"], groups, strict=True):
+        group |= stamp_with_kinds(runner.transport, live, kinds)
+        group["scheme"] = portable_text(parse_scheme(group["scheme"]))
+        group["counters"] = counters | asdict(engine.traffic)
+    return saved
+
+
+class CheckedState:
+    """A CheckedState is a state dict that has been found to fit a rank, and is ready to load.
+
+    Making one changes nothing, so a state that is refused leaves the optimizer as it was.
+    """
+
+    def __init__(
+        self, saved: Mapping[str, Any], groups: Sequence[Mapping[str, Any]], runner: EngineRunner
+    ) -> None:
+        self._runner = runner
+        self._kinds = _saved_kinds(saved["param_groups"], groups, runner.model)
+        schemes = runner.schemes_to_resume(self._kinds)
+        self._trained = list(schemes.items())
+        self._reassigned = [p for p, scheme in runner.trained if scheme != schemes[p]]
+        # Unlike a change of groups, this sends nothing, and leaves loaded weights alone.
+        self._engine = runner.new_engine(self._trained) if self._reassigned else runner.engine
+        shards = dict(zip(schemes, self._engine.shards, strict=True))
+        self._states = _matching_states(saved, groups, shards, schemes, stamp(runner.transport))
+        self._step, self._counters = _saved_counters(saved)
+
+    def load_into(self, state: MutableMapping[Tensor, Any]) -> None:
+        """Overwrite the rank's states and counters, and enter them in the optimizer's `state`."""
+        runner, engine = self._runner, self._engine
+        runner.engine, runner.trained = engine, self._trained
+        runner.assignment.load_kinds(self._kinds, self._reassigned)
+        for parameter, shard in runner.shards.items():
+            state[parameter] = shard.held
+            for name, held in shard.held.items():
+                held.copy_(self._states[parameter][name])
+        engine.steps_taken = self._step
+        engine.nonfinite_gradients = self._counters.pop("nonfinite_gradients")
+        runner.count_waits(block=True)  # Earlier waits must not be added to the saved traffic.
+        engine.traffic = Traffic(**self._counters)
+
+
+def _saved_kinds(
     saved_groups: Sequence[Mapping[str, Any]], groups: Sequence[Mapping[str, Any]], model: nn.Module
 ) -> dict[Tensor, Kind]:
     """Return the kinds by which the schemes of a saved state chose."""
@@ -60,7 +113,7 @@ def saved_kinds(
     return {parameter: kind for parameter, kind in kinds.items() if kind != _UNKNOWN}
 
 
-def saved_counters(state_dict: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
+def _saved_counters(state_dict: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
     """Return the step at which a state was saved, and its other counters."""
     counters = dict(state_dict["param_groups"][0]["counters"])
     # Flattening drops the step from the states, and format 1 has it only there.
@@ -88,7 +141,7 @@ def as_saved(layout: Layout, version: int) -> Layout:
     return replace(layout, may_stack=False) if version == 1 and layout.is_stack else layout
 
 
-def matching_states(
+def _matching_states(
     state_dict: Mapping[str, Any],
     groups: Sequence[Mapping[str, Any]],
     shards: Mapping[Tensor, Shard],
@@ -97,7 +150,7 @@ def matching_states(
 ) -> dict[Tensor, Mapping[str, Tensor]]:
     """Return each trained parameter's saved state, checked and in today's format.
 
-    Call `saved_kinds` first, which checks the format and the sizes of the groups.
+    Call `_saved_kinds` first, which checks the format and the sizes of the groups.
     """
     states = {}
     for saved, live in zip(state_dict["param_groups"], groups, strict=True):

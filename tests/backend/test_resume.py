@@ -154,7 +154,7 @@ def whole_state(model, opt):
     """The replica's weights and row-shaped state, in the specification's form."""
     opt.state_dict()
     held, names = weights(model), {p: name for name, p in model.named_parameters()}
-    for parameter, shard in opt._shards.items():
+    for parameter, shard in opt._runner.shards.items():
         own = {
             entry: whole(state.export(shard.held[entry])) for entry, state in shard.declared.items()
         }

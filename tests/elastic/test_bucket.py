@@ -100,7 +100,7 @@ def test_a_run_outlives_all_its_nodes_and_a_lone_one_keeps_the_journal(folder):
 
 
 def note_the_anchors(trainee):
-    agreed = trainee.opt._agreed_weights().values()
+    agreed = trainee.opt._runner.agreed_weights().values()
     frozen = trainee.model.frozen.weight.tolist()
     trainee.say(anchors=[frozen, *(anchor.tolist() for anchor in agreed)], state=trainee.state)
 

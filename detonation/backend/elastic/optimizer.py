@@ -46,16 +46,16 @@ class ElasticOptimizer(Optimizer):
             "max_replicas": str(elastic.max_replicas),
             **{str(name): str(value) for name, value in elastic.settings.items()},
             **facts,
-            **optimizer_facts(self._trained, replicated=True),
+            **optimizer_facts(self._runner.trained, replicated=True),
         }
-        if ignoring := [scheme for _, scheme in self._trained if not scheme.takes_shares]:
+        if ignoring := [scheme for _, scheme in self._runner.trained if not scheme.takes_shares]:
             facts[f"the share, which {ignoring[0]} would ignore,"] = f"{self._share:g}"
         self._arrivals: dict[int, set[Timing]] = {}  # By the number of replicas.
         self._rank_state, self._lock_timeout = RankState(self), elastic.timeout
         kind = BucketMembership if elastic.is_bucket else Membership
         self._membership: Membership = kind(elastic, facts, self._share, self._transport, timeout)
         weakref.finalize(self, self._membership.leave)
-        with self._stopwatch.during("other_seconds"), self._membership.leaving_on_error():
+        with self._runner.stopwatch.during("other_seconds"), self._membership.leaving_on_error():
             self._membership.join(self._rank_state)
 
     @property
@@ -75,7 +75,7 @@ class ElasticOptimizer(Optimizer):
             return super().state_dict()
         undo = self._rank_state.snapshot([], [])
         try:
-            self._wait_for_handles(self._engine.redo(self._transport))
+            self._runner.wait_for(self._engine.redo(self._transport))
             return deepcopy(super().state_dict())
         finally:
             undo()
@@ -127,7 +127,7 @@ class ElasticOptimizer(Optimizer):
                 log_warning(_RESTORED)
             return
 
-        @self._stopwatch.during("optimizer_seconds")
+        @self._runner.stopwatch.during("optimizer_seconds")
         def work() -> int | None:
             rank_state.begin_stepping(membership.elastic.state, self.node)
             membership.is_new = False
@@ -135,7 +135,7 @@ class ElasticOptimizer(Optimizer):
             if votes and self.replica_count > 1:
                 membership.undo_with(rank_state.snapshot_step(inputs.weights))
             membership.before_step(rank_state, inputs)
-            self._wait_for_handles(self._engine.step(inputs, membership.link))
+            self._runner.wait_for(self._engine.step(inputs, membership.link))
             if votes and is_power_of_ten(membership.commits + 1):
                 self._warn_if_diverged(membership.link.peers)
             # This is the vote's digest, by which members find out that their rates differ.
@@ -145,7 +145,8 @@ class ElasticOptimizer(Optimizer):
             with membership.leaving_on_error():
                 work()
         else:
-            with self._stopwatch.during("wait_seconds"):  # For votes, and for members to meet.
+            # The wait is for votes, and for members to meet.
+            with self._runner.stopwatch.during("wait_seconds"):
                 membership.run_until_committed("step", rank_state, work)
 
     def _has_vote(self, step: int) -> bool:
@@ -175,7 +176,7 @@ class ElasticOptimizer(Optimizer):
         """Wait for nothing, since the other members may be gone."""
 
     def _rebuild(self, trained: Trained) -> None:
-        if self._trained:
+        if self._runner.trained:
             raise ValueError(
                 "in an elastic run, parameters cannot be frozen, thawed, added or given another"
                 " scheme after prepare, since a newcomer could not follow"

@@ -19,6 +19,7 @@ from detonation.backend.member_log import Change, Source
 from detonation.backend.optimizer import Optimizer
 from detonation.backend.placement import local_part
 from detonation.backend.replication import checksum, in_buckets
+from detonation.backend.runner import EngineRunner
 from detonation.core.layout import working_dtype
 from detonation.core.newcomer import agreed_copy, local_states, start_from_agreed_copy
 from detonation.core.shard import HOST
@@ -43,7 +44,9 @@ class RankState:
     """
 
     def __init__(self, opt: Optimizer) -> None:
-        self.opt: Optimizer = weakref.proxy(opt)  # So that a dropped optimizer leaves at once.
+        # Weak, so that a dropped optimizer leaves at once, even if its model refers to it.
+        self.opt: Optimizer = weakref.proxy(opt)
+        self.runner: EngineRunner = weakref.proxy(opt._runner)
         self._joined: tuple[int, Any] | None = None  # A newcomer's step, and the user's state.
         self._step_copies: list[Tensor] = []
         # The checksum of the weights that a newcomer was given, and a way back to them.
@@ -54,15 +57,16 @@ class RankState:
 
         It uses the memory of `copies`, or fills that list if it is empty.
         """
-        opt, name, go_back = self.opt, self.opt._run_name, self.opt._engine.snapshot()
+        opt, name, go_back = self.opt, self.opt._run_name, self.runner.engine.snapshot()
 
         def live() -> list[Tensor]:  # A first step replaces the states by views of its bundles'.
-            return [*weights, *(held for s in opt._engine.shards for held in s.held.values())]
+            shards = self.runner.engine.shards
+            return [*weights, *(held for shard in shards for held in shard.held.values())]
 
         if copies:
             torch._foreach_copy_(copies, live())
         else:
-            copies += [t.to(HOST, copy=True) if opt._offload else t.clone() for t in live()]
+            copies += [t.to(HOST, copy=True) if self.runner.offload else t.clone() for t in live()]
 
         def undo() -> None:
             if copies:
@@ -86,15 +90,15 @@ class RankState:
 
         Founders whose checksums are equal can go on together without any download.
         """
-        opt, step = self.opt, self.opt.steps_taken
-        apart = {p for p, scheme in opt._trained if step and scheme.weights_are != "equal"}
-        weights = [local_part(p) for p in opt._model.parameters() if p not in apart]
-        agreed = [s.held[n] for s in opt._engine.shards for n in s.held if s.declared[n].agreed]
-        return hash((step, zlib.crc32(opt._run_name.encode()), _checksum([*weights, *agreed])))
+        runner, step, name = self.runner, self.opt.steps_taken, self.opt._run_name
+        apart = {p for p, scheme in runner.trained if step and scheme.weights_are != "equal"}
+        weights = [local_part(p) for p in runner.model.parameters() if p not in apart]
+        agreed = [s.held[n] for s in runner.engine.shards for n in s.held if s.declared[n].agreed]
+        return hash((step, zlib.crc32(name.encode()), _checksum([*weights, *agreed])))
 
     def redo(self, link: Link) -> None:
         """Do the exchanges that are in flight again, over another link."""
-        self.opt._wait_for_handles(self.opt._engine.redo(link))
+        self.runner.wait_for(self.runner.engine.redo(link))
 
     def hand_over(
         self, link: Link, quorum: Quorum, log: list[Change], state: Any, sources: Sequence[Source]
@@ -116,14 +120,14 @@ class RankState:
         name, changes, text = parse(list[str], message)
         if isinstance(state := json.loads(text or "null"), str) and link.replica in newcomers:
             raise ValueError(f"a member cannot hand over its state: {state}")
-        opt._run_name, opt._engine.steps_taken = name, quorum.step
+        opt._run_name, self.runner.engine.steps_taken = name, quorum.step
         if newcomers:
             with torch.no_grad():
                 tensors = self._common_tensors() if sources else self.weights() | self.states()
                 _pass_tensors(link, tensors, holders, newcomers)
         if link.replica in newcomers:
-            opt._engine.abandon_pending()
-            for parameter, shard in opt._shards.items():
+            self.runner.engine.abandon_pending()
+            for parameter, shard in self.runner.shards.items():
                 if sources:
                     start_from_agreed_copy(shard, local_part(parameter).data)
                 shard.join(local_part(parameter))
@@ -145,7 +149,7 @@ class RankState:
         """
         opt, joined, self._joined = self.opt, self._joined, None
         if joined and joined[0] == opt.steps_taken:
-            fork_generators(opt.device, node, opt._transport.shard, opt.steps_taken)
+            fork_generators(opt.device, node, self.runner.transport.shard, opt.steps_taken)
             _replace(state, joined[1])
 
     def restore_received(self, is_last_time: bool) -> bool:
@@ -160,28 +164,28 @@ class RankState:
         return is_changed
 
     def weights(self) -> dict[str, Tensor]:
-        return {name: local_part(t).data for name, t in named_tensors(self.opt._model).items()}
+        return {name: local_part(t).data for name, t in named_tensors(self.runner.model).items()}
 
     def frozen(self) -> dict[str, Tensor]:
-        named = self.opt._model.named_parameters()
+        named = self.runner.model.named_parameters()
         return {name: local_part(p).data for name, p in named if not p.requires_grad}
 
     def states(self) -> dict[str, Tensor]:
-        shards = self.opt._engine.shards
+        shards = self.runner.engine.shards
         return {f"{s.index} {name}": held for s in shards for name, held in s.held.items()}
 
     def _common_tensors(self) -> dict[str, Tensor]:
         """Return all tensors but per-replica states, and weights that have an agreed copy."""
-        names = {tensor: name for name, tensor in named_tensors(self.opt._model).items()}
+        names = {tensor: name for name, tensor in named_tensors(self.runner.model).items()}
         left_out = set()
-        for parameter, shard in self.opt._shards.items():
+        for parameter, shard in self.runner.shards.items():
             left_out |= {f"{shard.index} {name}" for name in local_states(shard)}
             if agreed_copy(shard):
                 left_out |= {names[parameter], f"{shard.index} {shard.residual}"}
         return {n: t for n, t in (self.weights() | self.states()).items() if n not in left_out}
 
     def _weights_checksum(self) -> int:
-        return _checksum([local_part(parameter) for parameter in self.opt._model.parameters()])
+        return _checksum([local_part(parameter) for parameter in self.runner.model.parameters()])
 
 
 def _replace(state: dict[str, Any] | None, contents: dict[str, Any] | None) -> None:

@@ -140,7 +140,7 @@ class Trainee:
             opt.step()
             opt.zero_grad()
         result = {"own": [whole(p) for p in self.model.parameters()], "agree": opt.replicas_agree()}
-        result["shared"] = [t.clone() for t in opt._agreed_weights().values()]
+        result["shared"] = [t.clone() for t in opt._runner.agreed_weights().values()]
         with opt.consensus():
             result["mean"] = [whole(p) for p in self.model.parameters()]
         result |= {"members": [tuple(change) for change in opt.members], "node": opt.node}

@@ -65,7 +65,7 @@ class BucketMembership(Membership):
 
     def before_step(self, rank_state: RankState, inputs: StepInput) -> None:
         """Note the step's rates for the journal, and refuse to send values that are not finite."""
-        self._rates, engine = [list(rate) for rate in inputs.rates], rank_state.opt._engine
+        self._rates, engine = [list(rate) for rate in inputs.rates], rank_state.runner.engine
         # A coded message cannot be looked into, so what it is made from is checked instead.
         if engine.plan(self.link).payload_bytes_at(engine.steps_taken):
             states = [held for shard in engine.shards for held in shard.held.values()]
@@ -149,7 +149,7 @@ class BucketMembership(Membership):
                 raise _Behind
             self._position = replayer.position
             if is_holder:
-                rank_state.opt._engine.abandon_pending()
+                rank_state.runner.engine.abandon_pending()
         if is_holder and self.is_new:
             if self._position != self.node.gather(self._journal.last_position())[0]:
                 raise _Behind
@@ -189,7 +189,7 @@ class BucketMembership(Membership):
             # than the member's own state.
             is_needed = self.link.replicas > 1 or self.link.has_read
             is_needed |= any(
-                scheme.weights_are == "equal" for scheme in rank_state.opt._engine.schemes
+                scheme.weights_are == "equal" for scheme in rank_state.runner.engine.schemes
             )
             if self.node.gather(is_needed or not rank_state.opt.steps_taken % LONGEST_SILENCE)[0]:
                 self._append(self._position + 1, rank_state, rates)
@@ -240,7 +240,7 @@ class BucketMembership(Membership):
         super()._record(earlier, change)
 
     def _warn_if_every_step(self, rank_state: RankState, request_seconds: float) -> None:
-        plan = rank_state.opt._engine.plan(GlooLink(0, [1, 1], self._inside))
+        plan = rank_state.runner.engine.plan(GlooLink(0, [1, 1], self._inside))
         if self.node.is_leader and any(s.payload and s.timing.period == 1 for s in plan.stages):
             warnings.warn(
                 "this scheme meets at every step. Through a bucket, each step then waits for"

@@ -32,29 +32,29 @@ class Replayer:
 
     def __init__(self, journal: Journal, rank_state: RankState, node: Node, timeout: float) -> None:
         self._journal, self._rank_state = journal, rank_state
-        self._node, self._timeout = node, timeout
+        self._runner, self._node, self._timeout = rank_state.runner, node, timeout
         self.position = -1  # Of the last entry that it has followed.
         self.source = (0, 0)  # The node whose state was stored, and at which step.
         self.state: Any = None  # The user's.
 
     def load(self, stored: Stored) -> bool:
         """Overwrite this rank's weights and states with a stored state."""
-        rank_state, opt = self._rank_state, self._rank_state.opt
+        rank_state, engine = self._rank_state, self._runner.engine
         contents = self._journal.read_state(stored, rank_state.frozen())
         entry = self._journal.entry(stored.position)
         if not all(self._node.gather(bool(contents and entry))):
             return False
         assert contents and entry
-        tensors, (opt._run_name, node) = contents
-        opt._engine.abandon_pending()
+        tensors, (rank_state.opt._run_name, node) = contents
+        engine.abandon_pending()
         for name, held in (rank_state.weights() | rank_state.states()).items():
             held.copy_(tensors.get(name, held))
         self._per_replica_states = [
             (shard, name, tensors[f"{shard.index} {name}"])
-            for shard in opt._engine.shards
+            for shard in engine.shards
             for name in local_states(shard)
         ]
-        opt._engine.steps_taken, self.source = entry.step, (node, entry.step)
+        engine.steps_taken, self.source = entry.step, (node, entry.step)
         self.position, self.state = stored.position, json.loads(entry.state)
         self._link = self._link_in(entry.quorum, "all", list(entry.quorum.members))
         return True
@@ -78,9 +78,8 @@ class Replayer:
     @torch.no_grad()
     def reach(self, step: int, rates: Sequence[Sequence[float]] | None = None) -> bool:
         """Take the steps before this one. `rates` are those of the last."""
-        opt = self._rank_state.opt
-        engine, traffic = opt._engine, replace(opt._engine.traffic)
-        weights = opt._local_weights.of([parameter for parameter, _ in opt._trained])
+        engine, weights = self._runner.engine, self._runner.weights()
+        traffic = replace(engine.traffic)
         # Weights that are a replica's own must not move along a stale momentum.
         moving = [
             (rate[0], rate[1]) if scheme.weights_are == "equal" else (0.0, 0.0)
@@ -89,7 +88,7 @@ class Replayer:
         while engine.steps_taken < step:
             if engine.local_work(self._link, _changes_nothing_shared) is None:
                 inputs = StepInput(weights, [None] * len(weights), moving)
-                opt._wait_for_handles(engine.step(inputs, self._link))
+                self._runner.wait_for(engine.step(inputs, self._link))
             else:
                 engine.steps_taken += 1
         engine.traffic = traffic
@@ -98,7 +97,7 @@ class Replayer:
     def redo(self, quorum: Quorum, is_resumed: bool) -> bool:
         """Replay the exchanges that were in flight when this quorum began, as its holders redid."""
         if is_resumed:
-            self._rank_state.opt._engine.abandon_pending()
+            self._runner.engine.abandon_pending()
         link = self._link_in(quorum, "holders", quorum.holders)
         self._rank_state.redo(link)
         return all(self._node.gather(link.is_intact))
@@ -108,11 +107,11 @@ class Replayer:
         """Undo what steps without gradients have done to the states that are a member's own."""
         for shard, name, stored in self._per_replica_states:
             shard.held[name].copy_(stored)
-        for parameter, shard in self._rank_state.opt._shards.items():
+        for parameter, shard in self._runner.shards.items():
             start_from_agreed_copy(shard, local_part(parameter).data)
 
     def _link_in(self, quorum: Quorum, name: str, among: list[str]) -> BucketLink:
-        ids, inside = quorum.in_order(among), self._rank_state.opt._transport
+        ids, inside = quorum.in_order(among), self._runner.transport
         return BucketLink(self._journal.bucket, quorum, name, ids, ids[0], inside, self._timeout)
 
 
