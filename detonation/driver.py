@@ -23,7 +23,8 @@ To price schemes without running them
 To read options as `prepare` does
     `read_groups` reads `ParamGroups`, given `parameter_names`. `whole_number`, `number`, `flag` and
     `one_of` check single options. `written` says which of a method's `Options` the user chose,
-    and `with_written` carries that over to a copy. `read_value` reads one option's text.
+    and `with_written` carries that over to a copy. `read_value` reads one option's text,
+    and `write_only` writes a text with chosen options.
     `assign_schemes` lets schemes choose by each tensor's `Role`, which `roles_in`,
     `roles_by_name` or `role_of_shape` finds, and `log_notes` tells the user what they chose.
 To name a user's classes
@@ -77,7 +78,7 @@ from detonation.core.tracing import MetaShard
 from detonation.kernels import using_kernels
 from detonation.settings.checks import flag, number, one_of, whole_number
 from detonation.settings.names import UndefinedNameError, numbered_name, without_notices
-from detonation.settings.options import Options, with_written, write, written
+from detonation.settings.options import Options, with_written, write, write_only, written
 from detonation.settings.roles import Role, role_of_shape, roles_by_name, roles_in
 from detonation.settings.text import (
     bare_text,

@@ -4,16 +4,15 @@ A scheme's text form leaves out its defaults, but a reader needs those that say 
 """
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import fields, make_dataclass
-from typing import Any
+from dataclasses import fields
 
 import detonation as dt
 from detonation.driver import (
-    Options,
     qualified_text,
     runnable_name,
     without_notices,
     write,
+    write_only,
     written,
 )
 
@@ -73,7 +72,7 @@ def explicit_labels(
             if type(other) is type(scheme) and _alike(scheme, other, stated[n]) == stated[n]:
                 names |= stated[m]
         names = written(scheme) | _alike(scheme, schemes[n] if schemes else scheme, names)
-        labels[n] = _text(scheme, names - set(omit))
+        labels[n] = write_only(scheme, names - set(omit))
     # Labels that were distinct must stay so, unless another column tells them apart.
     return labels if omit or len(set(labels)) == len(set(originals)) else originals
 
@@ -104,21 +103,3 @@ def _amounts(scheme: dt.Scheme) -> set[str]:
 def _alike(scheme: dt.Scheme, other: dt.Scheme, names: set[str]) -> set[str]:
     """Return those of the options `names` in which two schemes agree."""
     return {name for name in names if getattr(scheme, name) == getattr(other, name, None)}
-
-
-def _text(scheme: dt.Scheme, names: set[str]) -> str:
-    """Return a scheme's text form with exactly the options `names`.
-
-    A text form leaves out defaults, so this writes a copy whose options have none.
-    """
-    values = {
-        field.name: getattr(scheme, field.name) for field in fields(scheme) if field.name in names
-    }
-    record = make_dataclass(
-        str(scheme).partition(":")[0],
-        [(name, Any) for name in values],
-        bases=(Options,),
-        namespace={"_written_last": scheme._written_last},
-        frozen=True,
-    )
-    return str(record(**values))

@@ -1,15 +1,16 @@
-"""Thread limits, and worker processes for tasks that need no process group.
+"""Limits on threads and cores, and worker processes for tasks that need no process group.
 
 The workers exit when their parent does.
 """
 
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 
 import torch
@@ -32,6 +33,18 @@ def one_thread() -> AbstractContextManager[None]:
     Rounding depends on the number of threads, and a result must not depend on the machine's.
     """
     return using_threads(1)
+
+
+def share_cores_in_turn() -> None:
+    """Let this thread, and all that it starts, wait for a core when they wake up.
+
+    By default Linux lets a thread that wakes displace a running one. gloo's thread then spins on
+    a lock that the displaced one holds. With four ranks on two cores, that makes a small collective
+    take over four times as long.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):  # A sandbox may refuse, which costs only time.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @contextmanager

@@ -30,6 +30,9 @@ def pytest_ignore_collect(collection_path):
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtestloop(session):
     """While xdist's workers collect, compile the kernels, or every rank would do so at once."""
+    from simulator.processes import share_cores_in_turn
+
+    share_cores_in_turn()  # The tests' ranks outnumber the cores.
     gc.freeze()  # Full collections would otherwise go through every library, again and again.
     if session.config.pluginmanager.has_plugin("dsession"):
         import torch

@@ -1,10 +1,8 @@
 """The manual's code runs, its links lead somewhere, and it names the whole interface."""
 
 import inspect
-import os
 import re
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 
 import pytest
@@ -16,6 +14,7 @@ import simulator
 from reference import conformance
 from simulator import verification
 from simulator.cli import build_app
+from tests.support.processes import run_forked
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -37,10 +36,8 @@ def name_of(page):
 def test_code_runs(page, tmp_path):
     # In a process of its own, since a page may start a process group.
     (tmp_path / "page.py").write_text(code_of(page))
-    environment = os.environ | {"MPLBACKEND": "agg"}
-    command = [sys.executable, "page.py"]
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    status, errors = run_forked(tmp_path, runpy.run_path, "page.py", None, "__main__")
+    assert status == 0, errors
 
 
 def anchors(page):

@@ -92,13 +92,19 @@ class Options(_Sealed):
 
 def write(part: Options, naming: Naming, also: Collection[str] = ()) -> str:
     """Write a part's text, with the options that are not at their defaults or are in `also`."""
-    name, options = naming(type(part)), _options_text(part, naming, also)
+    shown = {*_changed(part, naming), *also}
+    name, options = naming(type(part)), _options_text(part, naming, shown)
     return f"{name}:{options}" if options else name
 
 
-def _options_text(part: Options, naming: Naming, also: Collection[str] = ()) -> str:
-    changed = _changed(part, naming)
-    shown = [f.name for f in fields(part) if f.name in changed or f.name in also]
+def write_only(part: Options, names: Collection[str]) -> str:
+    """Write a part's text with exactly these options, whether or not they are at their defaults."""
+    name, options = shortest_name(type(part)), _options_text(part, shortest_name, names)
+    return f"{name}:{options}" if options else name
+
+
+def _options_text(part: Options, naming: Naming, names: Collection[str]) -> str:
+    shown = [f.name for f in fields(part) if f.name in names]
     shown.sort(key=lambda name: name in part._written_last)
     return ",".join(f"{name}={_text(getattr(part, name), naming)}" for name in shown)
 
@@ -116,7 +122,7 @@ def _changed(part: Options, naming: Naming) -> set[str]:
 def _text(value: Any, naming: Naming) -> str:
     """Write one option's value. A float such as 0.03125 is written as 1/32."""
     if isinstance(value, Options):
-        name, options = naming(type(value)), _options_text(value, naming)
+        name, options = naming(type(value)), _options_text(value, naming, _changed(value, naming))
         return f"{name}({options})" if options else name
     if isinstance(value, tuple):
         return f"({','.join(_text(item, naming) for item in value)})"

@@ -26,7 +26,7 @@ import torch.distributed as dist
 import detonation as dt
 from detonation.driver import ORDERED_LAUNCHES, naming_lost_peers
 from simulator.costs.units import Size
-from simulator.processes import exit_with_parent
+from simulator.processes import exit_with_parent, share_cores_in_turn
 from simulator.training.footprint import BYTES_PER_PROCESS, machine_memory
 
 Result = TypeVar("Result")
@@ -203,6 +203,8 @@ def _serve(
     exit_with_parent(parent.join)
     gc.freeze()  # A collection would otherwise copy every page shared with the parent.
     torch.set_num_threads(1)
+    if size > (os.cpu_count() or 1):
+        share_cores_in_turn()
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(
         LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback

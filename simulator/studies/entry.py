@@ -130,8 +130,8 @@ class Entry:
     def retime(self, cluster: Cluster) -> "Entry":
         return replace(
             self,
-            runs=[run.retime(cluster) for run in self.runs],
-            longer_runs=[run.retime(cluster) for run in self.longer_runs],
+            runs=_retimed(self.runs, cluster),
+            longer_runs=_retimed(self.longer_runs, cluster),
         )
 
     def warnings(self) -> list[str]:
@@ -217,6 +217,19 @@ def read_entry(
         edges=index_entry["edges"],
         failures=index_entry.get("failures", {}),
     )
+
+
+def _retimed(runs: Sequence[Run], cluster: Cluster) -> list[Run]:
+    """Retime runs that differ only in their seeds. Without churn, they all take the same time."""
+    retimed: list[Run] = []
+    for run in runs:
+        # Each run has its own copy of the model's description, and copies never compare equal.
+        if retimed and replace(run._timing, model=runs[0]._timing.model) == runs[0]._timing:
+            history = run.history.assign(seconds=retimed[0].history["seconds"].to_numpy())
+            retimed.append(replace(run, cluster=cluster, history=history))
+        else:
+            retimed.append(run.retime(cluster))
+    return retimed
 
 
 def retime_stored_runs(store: Folder, index_entry: Mapping[str, Any], entry: Entry) -> None:

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import detonation as dt
 from tests.support.ranks import run_on
+from tests.support.rotation import one_in
 from tests.support.toys import assert_same, weights, whole
 
 LENGTH = 60
@@ -173,7 +174,7 @@ def follow(model, shards, actions, folder, seed, history, last_weights, steps):
     assert opt.replicas_agree()
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", one_in(2, range(12), turn=0))
 def test_sharded_ranks_follow_a_plain_process(seed, tmp_path):
     draw = random.Random(seed)
     shards = draw.choice([2, 2, 4])

@@ -1,5 +1,6 @@
 import json
 import os
+import pkgutil
 import re
 import signal
 import subprocess
@@ -9,13 +10,16 @@ import warnings
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 import detonation as dt
 import simulator as sim
+from simulator.cli import main
 from simulator.launch.loop import train_rank
 from simulator.launch.request import Request
+from tests.support.processes import run_forked
 from tests.support.ranks import run_on
 
 TRAIN = ["-m", "simulator", "train"]
@@ -174,22 +178,29 @@ def test_a_ranks_error_is_one_line(arguments, message):
 
 @pytest.mark.parametrize(
     "hanging",
-    ["dist.init_process_group", "dist.new_subgroups_by_enumeration", "torch.Tensor.backward"],
+    [
+        "torch.distributed.init_process_group",
+        "torch.distributed.new_subgroups_by_enumeration",
+        "torch.Tensor.backward",
+    ],
 )
 def test_a_rank_that_hangs_in_a_node_is_one_line(hanging, text):
-    script = (
-        "import os, time, torch, torch.distributed as dist, simulator.cli\n"
-        f"usual = {hanging}\n"
-        "def hang(*args, **kw):\n"
-        "    return time.sleep(600) if os.environ['LOCAL_RANK'] == '1' else usual(*args, **kw)\n"
-        f"{hanging} = hang\n"
-        "simulator.cli.main()"
-    )
     options = ["--data", text, "--nodes", 1, "--shards", 2, "--timeout", 3, "-s", "random"]
-    with running("-c", script, "train", *options) as process:
-        (line,) = process.communicate()[1].splitlines()
-    assert process.returncode == 2
+    status, errors = run_forked(text.parent, train_while_rank_1_hangs, hanging, options)
+    (line,) = errors.splitlines()
+    assert status == 2
     assert line.startswith("error: ") and "lost contact with another rank" in line
+
+
+def train_while_rank_1_hangs(function, options):
+    usual = pkgutil.resolve_name(function)
+
+    def hang(*args, **kwargs):
+        return time.sleep(600) if os.environ["LOCAL_RANK"] == "1" else usual(*args, **kwargs)
+
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    with patch(function, hang):
+        main(["train", *map(str, options)])
 
 
 @needs_proc

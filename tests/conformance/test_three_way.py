@@ -13,6 +13,7 @@ from reference.conformance import Case, Oracle, Step, check, replay, strategies
 from simulator.drivers.dry_run import dry_run
 from simulator.verification import OnVirtualRanks
 from simulator.verification.twins import translate
+from tests.support.rotation import one_in
 
 SCHEMES = list(strategies.ALL_SCHEMES)
 ANY_SCHEME = st.one_of(list(strategies.ALL_SCHEMES.values()))
@@ -28,9 +29,13 @@ def kernel(request, monkeypatch):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_generated_options(ours, scheme, effort):
-    for number, mesh in enumerate(strategies.MESHES):
-        ours.meshes = [mesh]
-        assert check(ours, "oracle", scheme, **effort(4, variant=number)).examples
+    meshes = strategies.MESHES
+    if not isinstance(ours, OnVirtualRanks):  # On real ranks, the simpler meshes take turns.
+        simpler = [mesh for mesh in meshes if mesh != (2, 2)]
+        meshes = [(2, 2), *one_in(len(simpler), simpler, SCHEMES.index(scheme))]
+    for mesh in meshes:
+        ours.meshes, variant = [mesh], strategies.MESHES.index(mesh)
+        assert check(ours, "oracle", scheme, **effort(4, variant)).examples
 
 
 @pytest.mark.parametrize("basis", ["dct", "identity", "random"])

@@ -12,6 +12,7 @@ import torch
 import detonation as dt
 import simulator as sim
 from detonation.checkpoint import folder
+from detonation.driver import Options
 from detonation.settings import names
 
 
@@ -144,3 +145,9 @@ def test_a_study_keeps_classes_of_one_name_apart(define, tmp_path):
     assert [runs[0].scheme for runs in sim.Study.load(tmp_path).runs.values()] == schemes
     with pytest.raises(ValueError, match="rename a class or a file"):
         sim.study("vit", [schemes[1], dt.Full(update=define("Muon", dt.Muon)())], **small)
+
+
+def test_a_table_leaves_no_class_that_could_pass_for_a_users():
+    known = set(Options.__subclasses__())
+    assert "random:fraction=1/16" in str(sim.plan("gpt2", sim.Cluster(), [dt.Random()]))
+    assert set(Options.__subclasses__()) <= known

@@ -11,12 +11,13 @@ from torch.utils.flop_counter import FlopCounterMode
 import detonation as dt
 import reference as ref
 import simulator as sim
-from reference.conformance import ConformanceError, check, verify
+from reference.conformance import CHECKS, ConformanceError, check, verify
 from reference.conformance.checks import search
 from simulator.drivers.dry_run import dry_run
 from simulator.verification import OnRealRanks, OnVirtualRanks
 from tests.schemes.harness import Mesh, identical, random_weights
 from tests.support.ranks import of_every_rank, on_ranks, run_on
+from tests.support.rotation import one_in
 from tests.support.toys import Dot, assert_same, prepared, push, snapshot, train, whole
 from tests.support.user_methods import methods
 from tests.support.user_methods.methods import (
@@ -35,6 +36,7 @@ from tests.support.user_methods.methods import (
 from tests.training.toys import regression
 
 EVERY = [*RULES, *WIRES, *SCHEMES]
+SLOW_CHECKS = ["buckets", "large", "long"]  # Taken in turn, so each meets rules, wires and schemes.
 each_method = pytest.mark.parametrize("scheme", EVERY, ids=str)
 
 
@@ -45,12 +47,14 @@ def test_the_text_form_round_trips(scheme):
 
 @each_method
 def test_it_matches_its_twin_and_keeps_every_law(scheme):
-    report = verify(OnVirtualRanks(scheme, twins=TWINS), examples=2)
+    checks = [name for name in CHECKS if name not in SLOW_CHECKS]
+    checks += one_in(3, SLOW_CHECKS, EVERY.index(scheme))
+    report = verify(OnVirtualRanks(scheme, twins=TWINS), checks=checks, examples=2)
     row = report.results[str(scheme)]
     idle = {name for name, cell in row.items() if not (cell.examples or cell.tally.compared)}
     assert report.passed and row["oracle"].examples, report
-    if "two paths" in str(row["buckets"].left_out):  # It has one step, which may be a tie.
-        idle.discard("buckets")
+    if "buckets" in idle and "two paths" in str(row["buckets"].left_out):
+        idle.remove("buckets")  # It has one step, which may be a tie.
     if not scheme.takes_shares:
         idle.remove("shares")
     assert idle <= {"conserve", "agree", "shards", "halfway"}

@@ -88,6 +88,15 @@ def test_it_is_loaded_and_retimed_without_training(found, folder, in_turn):
     assert all(json.loads(file.read_text()) for file in folder.rglob("*") if file.is_file())
 
 
+def test_each_seed_keeps_its_own_churn_when_it_is_retimed(in_turn):
+    churn, fast = sim.Churn(fail_every="30 s", return_after="3 s"), SLOW.replace(bandwidth="1 Gbps")
+    options = {"steps": 20, "trials": 1, "seeds": 2, "compute_seconds": 1, "executor": in_turn()}
+    found = sim.study(regression(), "full", SLOW, members=churn, **options)
+    seconds = [run.seconds for run in found.retime(fast).runs["full"]]
+    assert seconds == [run.retime(fast).seconds for run in found.runs["full"]]
+    assert seconds[0] != seconds[1]
+
+
 def test_labels_stay_text(found, tmp_path):
     assert r"=1+1 \| \<b\>\$a\_b\$\</b\> \& \\x \[y\]" in found.to_markdown()
     assert r"\$a\_b\$" in found.to_latex() and r"\& \textbackslash{}x {[}y]" in found.to_latex()

@@ -4,6 +4,7 @@ NCCL refuses two ranks on one GPU of one host. Where GPUs are too few, it is tol
 a host of its own, and ranks that share a card then talk through loopback.
 """
 
+import multiprocessing
 import os
 import pickle
 import socket
@@ -87,3 +88,30 @@ def launch(count, function, *arguments):
         with started(folder, count, function, *arguments) as ranks:
             wait_for_success(ranks)
         return [pickle.loads((folder / f"result{rank}").read_bytes()) for rank in range(count)]
+
+
+def run_forked(folder, function, *arguments):
+    """Call a function in a new process in `folder`, and return its exit status and its errors.
+
+    The process is forked from a server that has imported torch, which saves seconds. Use it where
+    the start and the exit of an interpreter are not under test.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["simulator.launch.warm_up"])
+    with tempfile.NamedTemporaryFile("r") as errors:
+        call = cloudpickle.dumps((function, arguments))
+        process = context.Process(target=_call_in, args=(folder, errors.name, call))
+        process.start()
+        try:
+            process.join()
+        finally:
+            process.kill()
+        return process.exitcode, errors.read()
+
+
+def _call_in(folder, errors, call):
+    function, arguments = pickle.loads(call)
+    os.chdir(folder)
+    os.environ.update(MPLBACKEND="agg", GLOO_SOCKET_IFNAME="lo")
+    os.dup2(os.open(errors, os.O_WRONLY | os.O_APPEND), 2)
+    function(*arguments)
