@@ -92,8 +92,8 @@ class Options(_Sealed):
 
 def write(part: Options, naming: Naming, also: Collection[str] = ()) -> str:
     """Write a part's text, with the options that are not at their defaults or are in `also`."""
-    shown = {*_changed(part, naming), *also}
-    name, options = naming(type(part)), _options_text(part, naming, shown)
+    name = naming(type(part))
+    options = _options_text(part, naming, {*_changed(part, naming), *also})
     return f"{name}:{options}" if options else name
 
 

@@ -117,12 +117,11 @@ def test_torchs_helpers_carry_the_choice(flatten):
 
 
 def test_an_elastic_node_must_be_given_the_saved_choice(files, monkeypatch):
+    monkeypatch.setattr(dt.Optimizer, "_is_elastic", True)
     model, opt = alone()
-    monkeypatch.setattr(opt, "_is_elastic", True)
     with pytest.raises(ValueError, match=r"another choice for expert_bias.*option hidden"):
         dt.load(files / "adamw", model, opt)
 
     model, opt = alone(f"{SCHEMES['adamw']},hidden=({','.join(FORMERLY)})")
-    monkeypatch.setattr(opt, "_is_elastic", True)
     dt.load(files / "adamw", model, opt)
     assert (opt.steps_taken, under_muon(model, opt)) == (SAVED_AT, FORMERLY)

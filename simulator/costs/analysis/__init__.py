@@ -5,7 +5,7 @@ from `assumptions.py`, and a summary of nodes that differ from `kinds.py`. `meas
 prediction with a real run's metrics.
 
 `sweep.py` predicts a whole grid, which `batches.py` prices as arrays and `plots.py` draws.
-`plan.py` recommends a scheme: `advice.py` searches for settings and chooses one, and `launch.py`
-writes the commands that start it. Both return the DataFrame of `table.py`. `timeline.py` shows what
-happens within each step.
+`plan.py` recommends a scheme: `advice.py` searches for settings and chooses one, `launch.py` writes
+the commands that start it, and `plan_notes.py` explains the result. A sweep and a plan are both the
+DataFrame of `table.py`. `timeline.py` shows what happens within each step.
 """

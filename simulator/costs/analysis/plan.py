@@ -23,9 +23,16 @@ from simulator.costs.analysis.advice import (
     study_command,
 )
 from simulator.costs.analysis.assumptions import few_rounds_warning, longest_period
-from simulator.costs.analysis.kinds import kinds_table, overpriced_kinds
 from simulator.costs.analysis.launch import launch_lines
 from simulator.costs.analysis.outcome import RESULTS, outcome
+from simulator.costs.analysis.plan_notes import (
+    advice_notes,
+    bucket_note,
+    general_notes,
+    kind_notes,
+    memory_note,
+    unreachable_note,
+)
 from simulator.costs.analysis.predict import Prediction, predict
 from simulator.costs.analysis.sweep import RARELY_SHOWN, as_list
 from simulator.costs.analysis.table import Table
@@ -45,10 +52,7 @@ from simulator.costs.step.cost import is_like_ddp
 from simulator.costs.step.demand import dry_run_job, make_job
 from simulator.costs.step.fleet import balanced
 from simulator.costs.step.job import Job, Options
-from simulator.costs.step.memory import usable_bytes
-from simulator.costs.units import Duration, Size
-from simulator.labels import explicit_labels
-from simulator.tables import Code
+from simulator.costs.units import Duration
 
 # Every family, at its defaults and at the lighter and heavier settings of its kind.
 CANDIDATES = (
@@ -197,22 +201,22 @@ def plan(
     }
     unshown += [column for column, is_hidden in says_nothing.items() if is_hidden]
     cautions = [note for scheme in shortlist for note in dry_run_job(job, scheme).cautions]
-    notes = [*_notes(nosync), *cautions]
+    notes = [*general_notes(nosync), *cautions]
     if not table["fits"].any():
         least = table["memory_bytes"][table["shortlisted"]].min()
         has_states = any(dry_run_job(job, scheme).offloadable_bytes for scheme in shortlist)
-        notes.insert(0, _memory_note(least, job, has_states or job.is_elastic))
+        notes.insert(0, memory_note(least, job, has_states or job.is_elastic))
     candidates = [*map(candidate, dict.fromkeys(shortlist))]
     chosen = None if ranking else choose(candidates, aim)
     advice = chosen and _recommend(*chosen, candidates, job, aim)
     if chosen and job.route == "direct" and 1 < job.replicas <= MOST_NODES:
-        notes.insert(0, _bucket_note(chosen[0].scheme, job, aim))
+        notes.insert(0, bucket_note(chosen[0].scheme, job, aim))
     if advice and aim < target:
-        notes.insert(0, _unreachable_note(nosync, target, aim))
+        notes.insert(0, unreachable_note(nosync, target, aim))
     notes = [
         "",
-        *_advice_notes(advice),
-        *_kind_notes(_described(chosen[0] if chosen else None, candidates)),
+        *advice_notes(advice),
+        *kind_notes(_described(chosen[0] if chosen else None, candidates)),
         *notes,
     ]
     table.attrs.update(unshown=unshown, optional=_OPTIONAL, recommendation=advice, notes=notes)
@@ -277,61 +281,10 @@ def _recommend(
     }
 
 
-def _unreachable_note(nosync: Prediction, target: float, aim: float) -> str:
-    """Return a note on why even replicas that never talk miss the target utilisation."""
-    lost = {name: part for name, part in nosync.time.items() if name != "compute"}
-    cause = max(lost, key=lost.__getitem__)
-    remedy = "more accumulate" if cause == "optimizer" else "a larger batch_size, or fewer shards"
-    hint = "" if cause == "stragglers" else f" Try {remedy}."
-    return (
-        f"No scheme can reach {target:.0%}: replicas that never talk reach"
-        f" {nosync.utilisation:.0%}, and lose most of the rest to '{cause}'."
-        f" So the search aimed at {aim:.0%}.{hint}"
-    )
-
-
-def _advice_notes(advice: dict[str, Any] | None) -> list[str]:
-    """Return the notes that print a recommendation."""
-    if advice is None:
-        return []
-    lines = [f"Recommended: {explicit_labels([advice['scheme']])[0]}", advice["reason"]]
-    lines += [Code(f"    {line}") for line in advice["launch"]]
-    if advice["study"]:
-        lines += [
-            "To measure unknown gaps on a small model, run this and pass its folder as evidence."
-            " Our own study is called `standard`, and holds for 4 to 16 replicas.",
-            Code(f"    {advice['study']}"),
-        ]
-    return [*lines, ""]
-
-
-def _bucket_note(scheme: dt.Scheme, job: Job, target: float) -> str:
-    """Return a note on whether the scheme would also be fast enough through a bucket."""
-    other = replace(job, route="bucket", on_failure="continue", overlap=False)
-    busy = outcome(other, dry_run_job(job, scheme), job.cluster.network())["utilisation"]
-    note = f"Through a bucket, with no open port, it would reach {busy:.0%}"
-    if busy >= target:
-        return f"{note}, which is good enough."
-    return f"{note}, which is too little. If you need a bucket, give `route` to plan for one."
-
-
 def _described(chosen: Candidate | None, candidates: list[Candidate]) -> Prediction:
     """Return the prediction to show for each kind of node: the chosen one, or else the smallest."""
     smallest = min(candidates, key=lambda candidate: candidate.prediction.memory_bytes)
     return (chosen or smallest).prediction
-
-
-def _kind_notes(prediction: Prediction) -> list[str]:
-    """Return the notes on each kind of node, if nodes differ."""
-    if not prediction.kinds:
-        return []
-    table = kinds_table(prediction.kinds, prediction.memory_bytes)
-    return [
-        f"Under {explicit_labels([prediction.scheme])[0]}:",
-        table,
-        *overpriced_kinds(prediction.kinds),
-        "",
-    ]
 
 
 def _needed_bandwidth(job: Job, scheme: dt.Scheme, target: float) -> float:
@@ -357,32 +310,3 @@ def _needed_bandwidth(job: Job, scheme: dt.Scheme, target: float) -> float:
         first = np.argmax(enough)
         low, high = grid[first - 1], grid[first]
     return float(high)
-
-
-def _notes(nosync: Prediction) -> list[str]:
-    """Return the notes that explain the table's columns and list its assumptions."""
-    return [
-        "All figures are predicted, and the rows are in order of speed, not loss. The loss gap is"
-        " the excess over synchronised training on the same tokens, and is blank without evidence."
-        " 'GPUs busy' is the utilisation: the share of a step in forward and backward passes."
-        f" Replicas that never talk (nosync) take {Duration(nosync.step_seconds)} a step.",
-        f"For {nosync.model} on {nosync.cluster}, assuming, as for nosync:",
-        *(f"- {note}" for note in nosync.assumptions),
-    ]
-
-
-def _memory_note(least: float, job: Job, can_offload: bool) -> str:
-    """Return a note that nothing fits in memory, with the remedies that have not been taken."""
-    remedies = {
-        "a smaller batch_size": job.batch_size > 1,
-        "recompute": not job.recompute,
-        "offload": not job.offload and can_offload,
-        "more shards": job.shards < job.cluster.ranks,
-        'on_failure="restart"': job.is_elastic and job.route == "direct",
-        "a shorter seq_len": job.seq_len > 1,
-        "more or larger GPUs": True,
-    }
-    lacking = Size(least - usable_bytes(job.smallest_device))
-    left = ", or ".join(remedy for remedy, helps in remedies.items() if helps)
-    device = job.smallest_device.name
-    return f"None fits in memory: the smallest lacks {lacking} on each {device}. Try {left}."
