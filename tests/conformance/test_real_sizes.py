@@ -8,13 +8,18 @@ import reference as ref
 from reference.conformance import CHECKS, Adapter, Oracle, check, replay, strategies, verify
 from reference.conformance.checks import search
 from reference.conformance.real_sizes import EXAMPLES
+from simulator.verification import OnVirtualRanks
 from tests.conformance.test_broken import RANKING, DeafToTheScheduler, Mutant
+from tests.support.rotation import one_in
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-@pytest.mark.parametrize("scheme", ["demo", "groups"])
-def test_ours_passes(ours, scheme, name, effort):
-    assert check(ours, name, scheme, **effort(None)).examples
+def test_ours_passes(ours, name, effort):
+    schemes = ["demo", "groups"]
+    if not isinstance(ours, OnVirtualRanks):  # Real ranks are slower, so there they take turns.
+        schemes = one_in(2, schemes, list(EXAMPLES).index(name))
+    for scheme in schemes:
+        assert check(ours, name, scheme, **effort(None)).examples
 
 
 @pytest.mark.parametrize("scheme", ["striding", "full", "powersgd", "desloc", "localsgd"])

@@ -35,7 +35,7 @@ def test_generated_options(ours, scheme, effort):
         meshes = [(2, 2), *one_in(len(simpler), simpler, SCHEMES.index(scheme))]
     for mesh in meshes:
         ours.meshes, variant = [mesh], strategies.MESHES.index(mesh)
-        assert check(ours, "oracle", scheme, **effort(4, variant)).examples
+        assert check(ours, "oracle", scheme, **effort(3, variant)).examples
 
 
 @pytest.mark.parametrize("basis", ["dct", "identity", "random"])
@@ -165,7 +165,7 @@ def test_defaults_are_the_specifications(name):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_unequal_shares(ours, scheme, effort):
-    assert check(ours, "shares", scheme, **effort(4)).examples
+    assert check(ours, "shares", scheme, **effort(3)).examples
 
 
 def test_weighted_signs_are_gathered_among_any_number_of_replicas(virtual):

@@ -57,6 +57,7 @@ def test_the_printed_lines_start_the_run_that_was_priced(changes, on_failure, tm
         given = {"NODE": str(node), "FIRST_NODE": "127.0.0.1", "PET_MASTER_PORT": str(port)}
         given |= {"REPLICA": str(node), "RUN": (tmp_path / "run").as_uri()}
         given |= {"PATH": path, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+        given["DETONATION_KERNEL"] = "torch"  # It spares each rank the import of Numba.
         process = subprocess.Popen(
             ["bash", "-c", f"exec {command}"],
             stdout=subprocess.PIPE,

@@ -71,6 +71,30 @@ def keeps_equal(scheme):
     return not any(kind in scheme for kind in ("gossip", "eager", "nosync"))
 
 
+@needs_s3
+@beside_the_others
+def test_a_run_on_s3_goes_through_throttling_an_outage_a_kill_and_a_join(folder):
+    with s3.seaweed(folder / "s3") as port, s3.Proxy(port) as proxy:
+        place = {"address": "s3://runs/storm", "environment": s3.settings("127.0.0.1", proxy.port)}
+        with BucketCluster(folder, SPARSE, **place, timeout=8, log=folder / "log") as cluster:
+            proxy.fault = s3.now_and_then(random.Random(0))
+            stayer, victim = cluster.found(2)
+            stayer.reaches(10, count=2)
+            proxy.fault = lambda request: 500
+            time.sleep(4)
+            proxy.fault = lambda request: None
+            stayer.reaches(stayer.step + 8, count=2)
+            victim.kill()
+            newcomer = cluster.start(seed=1)
+            newcomer.reaches(count=2)
+            stayer.reaches(count=2, after=newcomer.steps[0]["at"])
+            results = cluster.finish(stayer, newcomer, more=12)
+    assert sum(len(change[2]) for change in results[0]["members"]) == 1
+    assert_replayed(cluster, results, results[0]["members"])
+    written = stayer.errors + newcomer.errors + (folder / "log").read_text()
+    assert not any(word in written for word in (s3.KEY, s3.SECRET, f":{proxy.port}"))
+
+
 @beside_the_others
 def test_a_newcomer_takes_all_that_members_keep_equal_from_the_journal(folder):
     schemes = list(filter(keeps_equal, EVERY_STEP + LOCAL_STEPS))
@@ -320,26 +344,3 @@ def test_only_the_first_living_member_writes_an_entry(port, monkeypatch, living)
         assert requests.count("PUT") == 1 and entries.entry(0) == entry
         rival = entry._replace(quorum=quorum._replace(name="rival"))
         assert not any(entries.append(0, rival, replica) for replica in (0, 1))
-
-
-@needs_s3
-def test_a_run_on_s3_goes_through_throttling_an_outage_a_kill_and_a_join(port, tmp_path):
-    with s3.Proxy(port) as proxy:
-        place = {"address": "s3://runs/storm", "environment": s3.settings("127.0.0.1", proxy.port)}
-        with BucketCluster(tmp_path, SPARSE, **place, timeout=8, log=tmp_path / "log") as cluster:
-            proxy.fault = s3.now_and_then(random.Random(0))
-            stayer, victim = cluster.found(2)
-            stayer.reaches(10, count=2)
-            proxy.fault = lambda request: 500
-            time.sleep(4)
-            proxy.fault = lambda request: None
-            stayer.reaches(stayer.step + 8, count=2)
-            victim.kill()
-            newcomer = cluster.start(seed=1)
-            newcomer.reaches(count=2)
-            stayer.reaches(count=2, after=newcomer.steps[0]["at"])
-            results = cluster.finish(stayer, newcomer, more=12)
-    assert sum(len(change[2]) for change in results[0]["members"]) == 1
-    assert_replayed(cluster, results, results[0]["members"])
-    written = stayer.errors + newcomer.errors + (tmp_path / "log").read_text()
-    assert not any(word in written for word in (s3.KEY, s3.SECRET, f":{proxy.port}"))

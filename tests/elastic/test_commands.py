@@ -8,7 +8,7 @@ import pytest
 
 import simulator as sim
 from tests.cli.test_train import TRAIN, running
-from tests.support.elastic.cluster import until
+from tests.support.elastic.cluster import GENERATOR, until
 
 
 def test_a_run_goes_on_when_a_node_is_replaced_and_the_simulator_replays_its_log(tmp_path):
@@ -33,5 +33,6 @@ def test_a_run_goes_on_when_a_node_is_replaced_and_the_simulator_replays_its_log
     assert (stayed["steps_here"], came["first_step"]) == (80, change["step"])
     assert came["payload_bytes"] > 0 and stayed["replicas_agree"]
     cluster = sim.Cluster(nodes=2, gpus_per_node=1)
-    run = sim.train("vit", scheme, cluster, steps=80, batch_size=4, members=log)
+    with GENERATOR:
+        run = sim.train("vit", scheme, cluster, steps=80, batch_size=4, members=log)
     assert stayed["val_loss"] == came["val_loss"] == pytest.approx(run.val_loss, rel=1e-3)

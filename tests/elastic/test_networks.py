@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 
+from tests.elastic.scenarios import beside_the_others
 from tests.support.elastic import s3
 from tests.support.elastic.cluster import SEATS, Cluster, until
 from tests.support.elastic.storm import KINDS, weather
@@ -14,22 +15,6 @@ from tests.support.links import Links
 pytestmark = pytest.mark.skipif(
     not shutil.which("tc") or os.geteuid() != 0, reason="namespaces need root and iproute2"
 )
-
-
-def test_a_short_storm_ends_where_its_replay_does(tmp_path):
-    # Seed 0 cuts two nodes off from the other two. `weather` asserts that only one side trains on.
-    with Links(SEATS + 1, "100 Mbps") as links:
-        scheme = "diloco:period=4,delay=2,outer=sgd"
-        *_, error, if_late = weather(links, tmp_path, scheme, 1, ["partition", KINDS[0]], seed=0)
-    assert error < 1e-5 < if_late
-
-
-@pytest.mark.skipif(not s3.WEED, reason="the tests on S3 need SeaweedFS's weed command")
-def test_nodes_that_cannot_reach_each_other_train_through_a_bucket(tmp_path):
-    with Links(SEATS + 1, "100 Mbps") as links:
-        scheme = "diloco:period=4,outer=sgd"
-        *_, error, if_wrong = weather(links, tmp_path, scheme, 1, KINDS[:1], 0, is_bucket=True)
-    assert error < 1e-5 < if_wrong
 
 
 @pytest.mark.parametrize("scheme", ["full", "random:fraction=1/2,wire=int8"])
@@ -57,3 +42,23 @@ def test_an_exchange_that_fills_a_slow_link_for_long_drops_nobody(tmp_path):
             results = [node.result() for node in nodes]
         assert min(links.sent_bytes()) > 12e6
     assert [result["members"] for result in results] == [[(0, (0, 1, 2), ())]] * 3
+
+
+# The storms come last, since they start the next file's busier nodes, which a time-out of one
+# second should not have to compete with.
+@beside_the_others
+def test_a_short_storm_ends_where_its_replay_does(folder):
+    # Seed 0 cuts two nodes off from the other two. `weather` asserts that only one side trains on.
+    with Links(SEATS + 1, "100 Mbps") as links:
+        scheme = "diloco:period=4,delay=2,outer=sgd"
+        *_, error, if_late = weather(links, folder, scheme, 1, ["partition", KINDS[0]], seed=0)
+    assert error < 1e-5 < if_late
+
+
+@pytest.mark.skipif(not s3.WEED, reason="the tests on S3 need SeaweedFS's weed command")
+@beside_the_others
+def test_nodes_that_cannot_reach_each_other_train_through_a_bucket(folder):
+    with Links(SEATS + 1, "100 Mbps") as links:
+        scheme = "diloco:period=4,outer=sgd"
+        *_, error, if_wrong = weather(links, folder, scheme, 1, KINDS[:1], 0, is_bucket=True)
+    assert error < 1e-5 < if_wrong

@@ -17,6 +17,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -65,9 +66,10 @@ class Links:
         if os.geteuid() != 0 or not (shutil.which("ip") and shutil.which("tc")):
             raise SystemExit("this benchmark needs root, and iproute2's ip and tc")
         with ExitStack() as undo:
-            # Being told to stop must remove the namespaces too.
-            previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-            undo.callback(signal.signal, signal.SIGTERM, previous)
+            if threading.current_thread() is threading.main_thread():
+                # Being told to stop must remove the namespaces too.
+                previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+                undo.callback(signal.signal, signal.SIGTERM, previous)
             switch = self._add_namespace("switch", undo)
             for bridge in ("bridge0", "bridge1"):
                 _call(f"ip -n {switch} link add {bridge} type bridge")
