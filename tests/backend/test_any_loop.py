@@ -174,7 +174,7 @@ def follow(model, shards, actions, folder, seed, history, last_weights, steps):
     assert opt.replicas_agree()
 
 
-@pytest.mark.parametrize("seed", one_in(2, range(12), turn=0))
+@pytest.mark.parametrize("seed", one_in(3, range(12), turn=0))
 def test_sharded_ranks_follow_a_plain_process(seed, tmp_path):
     draw = random.Random(seed)
     shards = draw.choice([2, 2, 4])

@@ -169,10 +169,10 @@ def is_running(pid):
     ("arguments", "message"),
     [("--data absent.txt", "absent.txt"), ("--batch-size 2000000", "this machine has")],
 )
-def test_a_ranks_error_is_one_line(arguments, message):
-    with running(*TRAIN, *arguments.split()) as process:
-        (line,) = process.communicate()[1].splitlines()
-    assert process.returncode == 2
+def test_a_ranks_error_is_one_line(arguments, message, tmp_path):
+    status, errors = run_forked(tmp_path, main, ["train", *arguments.split()])
+    (line,) = errors.splitlines()
+    assert status == 2
     assert line.startswith("error: ") and message in line
 
 
@@ -198,7 +198,6 @@ def train_while_rank_1_hangs(function, options):
     def hang(*args, **kwargs):
         return time.sleep(600) if os.environ["LOCAL_RANK"] == "1" else usual(*args, **kwargs)
 
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with patch(function, hang):
         main(["train", *map(str, options)])
 

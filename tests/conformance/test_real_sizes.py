@@ -22,9 +22,11 @@ def test_ours_passes(ours, name, effort):
         assert check(ours, name, scheme, **effort(None)).examples
 
 
-@pytest.mark.parametrize("scheme", ["striding", "full", "powersgd", "desloc", "localsgd"])
-def test_so_do_the_other_schemes(virtual, scheme):
-    report = verify(virtual, schemes=[scheme], checks=list(EXAMPLES))
+@pytest.mark.parametrize(
+    ("turn", "scheme"), list(enumerate(["striding", "full", "powersgd", "desloc", "localsgd"]))
+)
+def test_so_do_the_other_schemes(virtual, turn, scheme):
+    report = verify(virtual, schemes=[scheme], checks=one_in(2, EXAMPLES, turn))
     assert report.passed, report
 
 
@@ -52,10 +54,10 @@ def sizes(case):
     ("name", "when", "smallest"),
     [
         ("large", lambda own, i: min(own.setup.tensors[i].shape) >= 64, ([(64, 64)], 1, 1)),
-        ("large", lambda own, i: i >= 20, ([(1, 1)] * 21, 1, 1)),
+        ("large", lambda own, i: i >= 6, ([(1, 1)] * 7, 1, 1)),
         ("many", lambda own, i: own.setup.replicas >= 8, ([(1, 1)], 8, 1)),
         ("long", lambda own, i: own.t >= 100, ([(1, 1)], 1, 101)),
-        ("long", lambda own, i: own.t == 1024, ([(1, 1)], 1, 1025)),
+        ("long", lambda own, i: own.t == 256, ([(1, 1)], 1, 257)),
     ],
     ids=["whole tiles", "late tensors", "8 replicas", "late steps", "one step"],
 )
@@ -66,6 +68,14 @@ def test_a_fault_is_shrunk_to_where_it_begins(name, when, smallest, monkeypatch)
     assert sizes(result.case) == smallest
     with pytest.raises(AssertionError, match="differ from the oracle"):
         replay(wrong_rate(when), name, result.case)
+
+
+@pytest.mark.parametrize(
+    ("name", "when"), [("large", lambda own, i: i >= 20), ("long", lambda own, i: own.t == 1024)]
+)
+def test_a_fault_near_the_end_of_an_example_is_caught(name, when):
+    result = search(wrong_rate(when), name, "full", shrink_attempts=0)
+    assert "differ from the oracle" in result.failure
 
 
 def test_a_tensor_after_the_first_bucket_is_compared():

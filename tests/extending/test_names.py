@@ -16,6 +16,13 @@ from detonation.driver import Options
 from detonation.settings import names
 
 
+@pytest.fixture(scope="module", autouse=True)
+def collections_are_quick():
+    """These tests collect garbage often, and need not go through earlier tests' objects."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def define(monkeypatch):
     """Defines a user's class, which later tests do not see."""

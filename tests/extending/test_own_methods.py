@@ -13,6 +13,7 @@ import reference as ref
 import simulator as sim
 from reference.conformance import CHECKS, ConformanceError, check, verify
 from reference.conformance.checks import search
+from reference.conformance.real_sizes import EXAMPLES
 from simulator.drivers.dry_run import dry_run
 from simulator.verification import OnRealRanks, OnVirtualRanks
 from tests.schemes.harness import Mesh, identical, random_weights
@@ -36,7 +37,6 @@ from tests.support.user_methods.methods import (
 from tests.training.toys import regression
 
 EVERY = [*RULES, *WIRES, *SCHEMES]
-SLOW_CHECKS = ["buckets", "large", "long"]  # Taken in turn, so each meets rules, wires and schemes.
 each_method = pytest.mark.parametrize("scheme", EVERY, ids=str)
 
 
@@ -47,8 +47,9 @@ def test_the_text_form_round_trips(scheme):
 
 @each_method
 def test_it_matches_its_twin_and_keeps_every_law(scheme):
-    checks = [name for name in CHECKS if name not in SLOW_CHECKS]
-    checks += one_in(3, SLOW_CHECKS, EVERY.index(scheme))
+    checks = [name for name in CHECKS if name not in EXAMPLES]
+    # The checks at real sizes take turns. Each still meets a rule, a wire and a scheme.
+    checks += one_in(3, EXAMPLES, EVERY.index(scheme))
     report = verify(OnVirtualRanks(scheme, twins=TWINS), checks=checks, examples=2)
     row = report.results[str(scheme)]
     idle = {name for name, cell in row.items() if not (cell.examples or cell.tally.compared)}

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 import detonation as dt
 from tests.support.elastic.cluster import until
 from tests.support.ranks import of_every_rank, run_on
+from tests.support.rotation import one_in
 from tests.support.toys import weights
 
 # DiLoCo meets at steps 3 and 6, so runs of 7 steps end, and saves at step 4 fall, in mid-period.
@@ -27,8 +28,14 @@ ROWS = torch.randint(32, (64, 8), generator=torch.Generator().manual_seed(0))
 EXAMPLES = [{"input_ids": row, "labels": row} for row in ROWS]
 
 each_mesh = pytest.mark.parametrize("shards", [1, 2], ids=["2x1", "2x2"])
-each_scheme = pytest.mark.parametrize("scheme", SCHEMES)
 needs_proc = pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="it reads /proc")
+
+
+def each_scheme_and_mesh(turn):
+    """A test takes both schemes and both meshes, and the next one pairs them the other way."""
+    first, second = SCHEMES
+    pairs = [(first, 1), (first, 2), (second, 2), (second, 1)]
+    return pytest.mark.parametrize(("scheme", "shards"), one_in(2, pairs, turn))
 
 
 def on_two_replicas(test):

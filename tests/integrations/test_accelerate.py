@@ -20,7 +20,7 @@ from tests.integrations.harness import (
     SAVED_AT,
     STEPS,
     each_mesh,
-    each_scheme,
+    each_scheme_and_mesh,
     gpt2,
     on_two_replicas,
     plain_loop,
@@ -75,8 +75,7 @@ class Run:
         return self
 
 
-@each_scheme
-@each_mesh
+@each_scheme_and_mesh(turn=0)
 @on_two_replicas
 def test_it_trains_as_a_plain_loop_and_exports_the_mean(scheme, shards, tmp_path):
     model, opt = plain_loop(scheme, shards)
@@ -98,8 +97,7 @@ def test_it_trains_as_a_plain_loop_and_exports_the_mean(scheme, shards, tmp_path
     assert_same(weights(bare), mean)
 
 
-@each_scheme
-@each_mesh
+@each_scheme_and_mesh(turn=1)
 @on_two_replicas
 def test_a_resumed_run_ends_bit_for_bit(scheme, shards, tmp_path):
     unbroken = Run(scheme, gpt2(dropout=0.1)).train(SAVED_AT)
@@ -113,8 +111,7 @@ def test_a_resumed_run_ends_bit_for_bit(scheme, shards, tmp_path):
 
 
 @harness.needs_proc
-@each_scheme
-@each_mesh
+@each_scheme_and_mesh(turn=0)
 @on_two_replicas
 def test_the_sockets_carry_what_the_optimizer_counts(scheme, shards):
     run = Run(scheme)

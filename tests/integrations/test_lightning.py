@@ -26,7 +26,7 @@ from tests.integrations.harness import (
     EXAMPLES,
     STEPS,
     each_mesh,
-    each_scheme,
+    each_scheme_and_mesh,
     final_weights,
     gpt2,
     on_two_replicas,
@@ -69,8 +69,7 @@ def loader(count):
     return DataLoader(EXAMPLES, sampler=sampler)
 
 
-@each_scheme
-@each_mesh
+@each_scheme_and_mesh(turn=1)
 @on_two_replicas
 def test_it_trains_as_a_plain_loop_and_validates_and_exports_the_mean(scheme, shards, tmp_path):
     model, opt = plain_loop(scheme, shards)
@@ -91,8 +90,7 @@ def test_it_trains_as_a_plain_loop_and_validates_and_exports_the_mean(scheme, sh
     assert_same(weights(Module.load_from_checkpoint(tmp_path / "tuned.ckpt").net), mean)
 
 
-@each_scheme
-@each_mesh
+@each_scheme_and_mesh(turn=0)
 @on_two_replicas
 def test_a_resumed_run_ends_bit_for_bit(scheme, shards, tmp_path):
     """Lightning finds its place in the data again only between epochs, under `max_epochs`."""
@@ -107,8 +105,7 @@ def test_a_resumed_run_ends_bit_for_bit(scheme, shards, tmp_path):
 
 
 @harness.needs_proc
-@each_scheme
-@each_mesh
+@each_scheme_and_mesh(turn=1)
 @on_two_replicas
 def test_the_sockets_carry_what_the_optimizer_counts(scheme, shards):
     meter = []

@@ -22,7 +22,7 @@ from tests.integrations.harness import (
     SAVED_AT,
     STEPS,
     each_mesh,
-    each_scheme,
+    each_scheme_and_mesh,
     final_weights,
     gpt2,
     mean_weights_and_loss,
@@ -63,8 +63,7 @@ def trainer_for(scheme, folder, model=None, kind=Trainer, options=None, **change
     return kind(model or gpt2(), arguments(folder, **changes), **given)
 
 
-@each_scheme
-@each_mesh
+@each_scheme_and_mesh(turn=0)
 @on_two_replicas
 def test_it_trains_as_a_plain_loop_and_evaluates_and_exports_the_mean(scheme, shards, tmp_path):
     model, opt = plain_loop(scheme, shards)
@@ -85,8 +84,7 @@ def test_it_trains_as_a_plain_loop_and_evaluates_and_exports_the_mean(scheme, sh
     assert exported.lm_head.weight is exported.transformer.wte.weight
 
 
-@each_scheme
-@each_mesh
+@each_scheme_and_mesh(turn=1)
 @on_two_replicas
 def test_a_resumed_run_ends_bit_for_bit(scheme, shards, tmp_path):
     saving = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 3}
@@ -101,8 +99,7 @@ def test_a_resumed_run_ends_bit_for_bit(scheme, shards, tmp_path):
 
 
 @harness.needs_proc
-@each_scheme
-@each_mesh
+@each_scheme_and_mesh(turn=0)
 @on_two_replicas
 def test_the_sockets_carry_what_the_optimizer_counts(scheme, shards, tmp_path):
     meter = []

@@ -11,6 +11,7 @@ from detonation.core.layout import Layout
 from detonation.core.shard import Shard
 from detonation.kernels import kernels_for
 from detonation.settings.text import resolve
+from tests.support.rotation import one_in
 
 WIRES = ["int8", "int4", "int2", "codebook2", "codebook3", "codebook4"]
 KERNELS = ["compiled", "torch"]
@@ -90,8 +91,15 @@ def wire_means(wire, rows, counts, kernels, use):
     return torch.stack(means), errors
 
 
-@pytest.mark.parametrize("name", WIRES)
-@pytest.mark.parametrize("replicas", [2, 3, 4, 5])
+@pytest.mark.parametrize(
+    ("name", "replicas"),
+    # From three replicas on, the mean is taken in slices.
+    [
+        (name, count)
+        for turn, name in enumerate(WIRES)
+        for count in [2, *one_in(3, [3, 4, 5], turn)]
+    ],
+)
 def test_replicas_with_different_coders_get_the_same_mean(name, replicas, use):
     wire, mixed = resolve(name, dt.Wire), (KERNELS * replicas)[:replicas]
     for case in itertools.product(AWKWARD, COUNTS):

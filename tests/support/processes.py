@@ -19,6 +19,8 @@ import cloudpickle
 import torch
 
 ROOT = Path(__file__).parents[2]
+FORKSERVER = multiprocessing.get_context("forkserver")
+FORKSERVER.set_forkserver_preload(["simulator.launch.warm_up"])
 CALL_FUNCTION = """import os, pathlib, pickle, sys
 folder = pathlib.Path(sys.argv[1])
 function, arguments = pickle.loads((folder / "call").read_bytes())
@@ -91,16 +93,14 @@ def launch(count, function, *arguments):
 
 
 def run_forked(folder, function, *arguments):
-    """Call a function in a new process in `folder`, and return its exit status and its errors.
+    """Call a function in a new process in `folder`, on the CPU. Return its exit status and errors.
 
     The process is forked from a server that has imported torch, which saves seconds. Use it where
     the start and the exit of an interpreter are not under test.
     """
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["simulator.launch.warm_up"])
     with tempfile.NamedTemporaryFile("r") as errors:
         call = cloudpickle.dumps((function, arguments))
-        process = context.Process(target=_call_in, args=(folder, errors.name, call))
+        process = FORKSERVER.Process(target=_call_in, args=(folder, errors.name, call))
         process.start()
         try:
             process.join()
@@ -112,6 +112,6 @@ def run_forked(folder, function, *arguments):
 def _call_in(folder, errors, call):
     function, arguments = pickle.loads(call)
     os.chdir(folder)
-    os.environ.update(MPLBACKEND="agg", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(MPLBACKEND="agg", CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
     os.dup2(os.open(errors, os.O_WRONLY | os.O_APPEND), 2)
     function(*arguments)

@@ -12,8 +12,11 @@ from pathlib import Path
 import pytest
 
 from tests.benchmarks.gpu import __main__ as command
+from tests.benchmarks.gpu import runner
+from tests.benchmarks.gpu.forked_part import ForkedPart
 from tests.benchmarks.gpu.parts import PARTS, Part
 from tests.benchmarks.gpu.records import Skipped, add_row
+from tests.support.rotation import IS_THOROUGH
 
 HOLD_LOCK = """import fcntl, sys, time
 file = open(sys.argv[1], "w")
@@ -23,6 +26,8 @@ time.sleep(600)"""
 
 
 def test_every_part_is_rehearsed_on_the_cpu(tmp_path, monkeypatch):
+    if not IS_THOROUGH:  # The tests below start their parts as the command does.
+        monkeypatch.setattr(runner, "start", ForkedPart)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     path = tmp_path / "report.md"
     options = ["--small", "--minutes", "60", "--peer", str(tmp_path), "--report", str(path)]

@@ -7,9 +7,13 @@ from types import SimpleNamespace
 
 from tests.benchmarks.gpu import records
 
-if __name__ == "__main__":
-    function, options = sys.argv[1:]
+
+def main(function, options):
     try:
         pkgutil.resolve_name(function)(SimpleNamespace(**json.loads(options)))
     except records.Skipped as reason:
         records.send("skipped", str(reason))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
