@@ -4,10 +4,15 @@ Two cores cannot carry three busy ranks, so each takes small micro-batches, and 
 lasted 50, 100 or 200 ms. They first take passes alone, side by side, which gives their summed
 speeds. `predict` is given only the first rank's time for those passes, its optimizer's time when it
 trains by itself, and the cost model's round figures for loopback.
+
+With `--busy`, micro-batches are eight times as large, and only the slower ranks sleep, for one or
+three times as long as they have computed. The three then need 1.75 cores, and compete for them.
 """
 
 import statistics
+import sys
 import time
+from functools import partial
 from importlib import import_module
 
 import torch
@@ -20,7 +25,7 @@ from simulator.launch.monitor import assumed_cluster
 from simulator.launch.team import Team
 from simulator.workloads.models import Decoder
 
-SPEEDS, WIDTH, LAYERS, BATCH = (4, 2, 1), 128, 2, (2, 64)
+SPEEDS, WIDTH, LAYERS, BATCH, BUSY_BATCH = (4, 2, 1), 128, 2, (2, 64), (16, 64)
 FASTEST_SECONDS = 0.05  # Of a micro-batch.
 SCHEMES = ("full", "demo", "diloco:period=4")
 BATCHES = {"balanced": (8, 4, 2), "equal": (2, 2, 2)}
@@ -28,20 +33,21 @@ STEPS, TURNS = 8, 3
 
 
 class Rank:
-    def __init__(self):
+    def __init__(self, is_busy):
         torch.set_num_threads(1)
-        self.tokens = torch.randint(256, BATCH)
+        self.is_busy, self.tokens = is_busy, torch.randint(256, BUSY_BATCH if is_busy else BATCH)
 
     def micro_batch(self, model):
         started = time.perf_counter()
         logits = model(self.tokens).flatten(0, 1)
         torch.nn.functional.cross_entropy(logits, self.tokens.roll(-1).flatten()).backward()
-        seconds = FASTEST_SECONDS * SPEEDS[0] / SPEEDS[dist.get_rank()]
+        at_full_speed = time.perf_counter() - started if self.is_busy else FASTEST_SECONDS
+        seconds = at_full_speed * SPEEDS[0] / SPEEDS[dist.get_rank()]
         time.sleep(max(0, started + seconds - time.perf_counter()))
 
     def alone(self):
         """The seconds of a micro-batch. All ranks work for about as long."""
-        model, count = Decoder(WIDTH, LAYERS), 3 * SPEEDS[dist.get_rank()]
+        model, count = Decoder(WIDTH, LAYERS), (12 if self.is_busy else 3) * SPEEDS[dist.get_rank()]
         self.micro_batch(model)
         dist.barrier()
         started = time.perf_counter()
@@ -93,7 +99,8 @@ def measure(team, scheme, counts):
 
 def main():
     torch.set_num_threads(1)
-    team, rows = Team(len(SPEEDS), Rank, timeout_seconds=600), []
+    rank = partial(Rank, is_busy="--busy" in sys.argv)
+    team, rows = Team(len(SPEEDS), rank, timeout_seconds=600), []
     for scheme in SCHEMES:
         for name, counts in BATCHES.items():
             reached, errors = zip(

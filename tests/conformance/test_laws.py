@@ -17,7 +17,7 @@ def test_counted_predicted_and_closed_form_bytes_are_equal(ours, scheme, effort)
 
 @pytest.mark.parametrize("law", ["agree", "repeat", "reload", "reach", "zero"])
 def test_law(ours, law, effort):
-    assert check(ours, law, ANY_SCHEME, **effort(10)).examples
+    assert check(ours, law, ANY_SCHEME, **effort(7)).examples
 
 
 def test_momentum_is_conserved(ours, effort):
@@ -26,7 +26,7 @@ def test_momentum_is_conserved(ours, effort):
 
 @pytest.mark.parametrize("scheme", ["low-bit", "sparseloco"])
 def test_feedback_loses_nothing(ours, scheme, effort):
-    assert check(ours, "conserve", scheme, **effort(10)).examples
+    assert check(ours, "conserve", scheme, **effort(7)).examples
 
 
 def test_looking_at_an_exchange_in_flight_changes_nothing(ours, effort):

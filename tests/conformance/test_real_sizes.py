@@ -15,7 +15,7 @@ from tests.support.rotation import one_in
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_ours_passes(ours, name, effort):
-    schemes = ["demo", "groups"]
+    schemes = ["groups", "demo"]
     if not isinstance(ours, OnVirtualRanks):  # Real ranks are slower, so there they take turns.
         schemes = one_in(2, schemes, list(EXAMPLES).index(name))
     for scheme in schemes:

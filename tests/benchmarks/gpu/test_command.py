@@ -13,7 +13,6 @@ import pytest
 
 from tests.benchmarks.gpu import __main__ as command
 from tests.benchmarks.gpu import runner
-from tests.benchmarks.gpu.forked_part import ForkedPart
 from tests.benchmarks.gpu.parts import PARTS, Part
 from tests.benchmarks.gpu.records import Skipped, add_row
 from tests.support.rotation import IS_THOROUGH
@@ -26,6 +25,9 @@ time.sleep(600)"""
 
 
 def test_every_part_is_rehearsed_on_the_cpu(tmp_path, monkeypatch):
+    # Here, since the other tests' parts import this file, and need no torch.
+    from tests.benchmarks.gpu.forked_part import ForkedPart
+
     if not IS_THOROUGH:  # The tests below start their parts as the command does.
         monkeypatch.setattr(runner, "start", ForkedPart)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
