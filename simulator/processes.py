@@ -40,7 +40,8 @@ def share_cores_in_turn() -> None:
 
     By default Linux lets a thread that wakes displace a running one. gloo's thread then spins on
     a lock that the displaced one holds. With four ranks on two cores, that makes a small collective
-    take over four times as long.
+    take over four times as long. Ranks that compute a lot are better off with the default, since
+    their messages would otherwise wait behind the passes.
     """
     if sys.platform == "linux":
         with suppress(OSError):  # A sandbox may refuse, which costs only time.

@@ -54,6 +54,7 @@ class Team:
     A call, and a wait for another rank, may take `timeout_seconds`. For one long job, `single_use`
     lifts the first limit, and forks this very process where that is safe, which is quicker than
     starting a server. With `gpus`, ranks see the GPUs, and meet through NCCL if each has its own.
+    Set `tiny_steps` if they will do little but exchange, so that they share too few cores in turn.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Team:
         timeout_seconds: float,
         single_use: bool = False,
         gpus: bool = False,
+        tiny_steps: bool = False,
     ) -> None:
         self.timeout_seconds = None if single_use else timeout_seconds
         self._folder = tempfile.TemporaryDirectory(prefix="detonation-")
@@ -79,7 +81,8 @@ class Team:
         with _imports_for_workers():
             for rank in range(size):
                 parent_end, worker_end = context.Pipe()
-                arguments = (worker_end, rank, size, store, factory, timeout_seconds, gpus)
+                options = (factory, timeout_seconds, gpus, tiny_steps)
+                arguments = (worker_end, rank, size, store, *options)
                 worker = context.Process(target=_serve, args=arguments, daemon=True)
                 worker.start()
                 worker_end.close()
@@ -193,6 +196,7 @@ def _serve(
     factory: Callable[[], Any],
     timeout: float,
     takes_gpus: bool,
+    has_tiny_steps: bool,
 ) -> None:
     """Run one worker: answer the parent's calls until the pipe closes.
 
@@ -203,7 +207,7 @@ def _serve(
     exit_with_parent(parent.join)
     gc.freeze()  # A collection would otherwise copy every page shared with the parent.
     torch.set_num_threads(1)
-    if size > (os.cpu_count() or 1):
+    if has_tiny_steps and size > (os.cpu_count() or 1):
         share_cores_in_turn()
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(

@@ -67,7 +67,9 @@ class OnRealRanks(BackendAdapter):
         super().start(setup, weights)
         if setup.ranks not in self._teams or not self._teams[setup.ranks].is_alive:
             rank, gpus = partial(Rank, self.device), self.device == "cuda"
-            self._teams[setup.ranks] = Team(setup.ranks, rank, self.timeout_seconds, gpus=gpus)
+            self._teams[setup.ranks] = Team(
+                setup.ranks, rank, self.timeout_seconds, gpus=gpus, tiny_steps=True
+            )
         self._team = self._teams[setup.ranks]
         environment = {name: os.environ.get(name) for name in _FORWARDED}
         self._team.call("start", setup, self.backend_schemes, _to_float32(weights), environment)
