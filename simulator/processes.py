@@ -38,10 +38,9 @@ def one_thread() -> AbstractContextManager[None]:
 def share_cores_in_turn() -> None:
     """Let this thread, and all that it starts, wait for a core when they wake up.
 
-    By default Linux lets a thread that wakes displace a running one. gloo's thread then spins on
-    a lock that the displaced one holds. With four ranks on two cores, that makes a small collective
-    take over four times as long. Ranks that compute a lot are better off with the default, since
-    their messages would otherwise wait behind the passes.
+    By default Linux lets a thread that wakes displace a running one. With four ranks on two cores,
+    a small collective then takes over four times as long, probably because gloo's thread spins on a
+    lock that the displaced one holds. Ranks that compute a lot were faster with the default.
     """
     if sys.platform == "linux":
         with suppress(OSError):  # A sandbox may refuse, which costs only time.

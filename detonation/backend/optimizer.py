@@ -41,7 +41,7 @@ from detonation.backend.member_log import Change
 from detonation.backend.placement import groups_of, local_part, require_real
 from detonation.backend.replication import Peers
 from detonation.backend.runner import EngineRunner
-from detonation.backend.state_dicts import CheckedState, stamp, stamped
+from detonation.backend.state_dicts import CheckedState, complete_state_dict, stamp
 from detonation.backend.stopwatch import Phase
 from detonation.backend.transport import GroupTransport
 from detonation.core.engine import Engine, StepInput, Traffic, Transport
@@ -296,7 +296,7 @@ class Optimizer(torch.optim.Optimizer):
         self._refresh()
         self._wait_pending()
         self._runner.count_waits(block=True)
-        return stamped(super().state_dict(), self.param_groups, self._runner)
+        return complete_state_dict(super().state_dict(), self.param_groups, self._runner)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this rank's state. Unlike torch's, this keeps its type, and checks it all first.

@@ -41,7 +41,7 @@ def stamp_with_kinds(
     return entries
 
 
-def stamped(
+def complete_state_dict(
     saved: dict[str, Any], groups: Sequence[Mapping[str, Any]], runner: EngineRunner
 ) -> dict[str, Any]:
     """Add the step, the counters and each group's stamp to torch's state dict, and return it."""

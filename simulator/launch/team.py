@@ -54,7 +54,8 @@ class Team:
     A call, and a wait for another rank, may take `timeout_seconds`. For one long job, `single_use`
     lifts the first limit, and forks this very process where that is safe, which is quicker than
     starting a server. With `gpus`, ranks see the GPUs, and meet through NCCL if each has its own.
-    Set `tiny_steps` if they will do little but exchange, so that they share too few cores in turn.
+    `tiny_steps` says that ranks mostly exchange, and compute little. If they also outnumber the
+    cores, they are then scheduled by `share_cores_in_turn`.
     """
 
     def __init__(

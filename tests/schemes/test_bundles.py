@@ -217,6 +217,6 @@ def test_more_small_tensors_add_no_call(scheme, dtype, on_gpu):
 
 @pytest.mark.parametrize("scheme", stand_in_gpu.SCHEMES)
 def test_temporary_memory_is_capped_for_a_large_model(scheme, on_gpu):
-    """1.6 billion weights in bf16, of which a float32 copy would be 6 GiB."""
-    step = on_gpu([(8192, 8192)] * 24, scheme, shards=1, dtype=torch.bfloat16)
+    """2.7 billion weights in bf16, of which a float32 copy would be 10 GiB."""
+    step = on_gpu([(8192, 8192)] * 40, scheme, shards=1, dtype=torch.bfloat16)
     assert step.temporary_bytes < 3 * 2**30

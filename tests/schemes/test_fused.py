@@ -30,7 +30,6 @@ from detonation.kernels.tiling import SparseCoefficients, tile
 from reference import Setup, Tensor
 from reference.conformance import Case, Step, replay
 from simulator.verification import OnVirtualRanks
-from tests.support.rotation import one_in
 
 if not find_spec("triton"):
     pytest.skip("Triton is not installed", allow_module_level=True)
@@ -286,15 +285,12 @@ def test_a_missing_triton_names_the_remedy(opted_in, monkeypatch):
 def test_every_variant_compiles_without_spills():
     from tests.support.triton_probes import ARCHITECTURES, compiled_rows
 
-    count = 2 + 2 * 2 * 4  # Messages, and two kernels by bases by blocks.
-    # The architectures take the variants in turn. One number more would show a further variant.
-    shares = [one_in(2, range(count + 1), turn) for turn in range(len(ARCHITECTURES))]
     with ProcessPoolExecutor(len(ARCHITECTURES), get_context("spawn")) as compilers:
-        compiled = list(compilers.map(compiled_rows, ARCHITECTURES, shares))
-    assert list(map(len, compiled)) == [len(set(share) - {count}) for share in shares]
-    rows = [row for own in compiled for row in own]
-    assert [row for row in rows if row["spilled bytes"]] == []
-    assert {row["16-byte stores"] > 0 for row in rows if row["block"].endswith("aligned")} == {True}
+        for rows in compilers.map(compiled_rows, ARCHITECTURES):
+            assert len(rows) == 2 + 2 * 2 * 4  # Messages, and two kernels by bases by blocks.
+            assert [row for row in rows if row["spilled bytes"]] == []
+            stores = {row["16-byte stores"] > 0 for row in rows if row["block"].endswith("aligned")}
+            assert stores == {True}
 
 
 def test_a_step_of_gpt2_makes_at_most_30_calls():

@@ -24,11 +24,8 @@ ARCHITECTURES = (80, 90)
 H100_MULTIPROCESSORS = 132
 
 
-def compiled_rows(architecture, numbers=None):
-    """Compiles the variants that the self-check launches, as Triton would for such a GPU.
-
-    With `numbers`, it takes only those, counting in the order of their first launch.
-    """
+def compiled_rows(architecture):
+    """Compiles each variant that the self-check launches, as Triton would for such a GPU."""
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: architecture,  # Triton keeps its kernels by device.
@@ -36,13 +33,11 @@ def compiled_rows(architecture, numbers=None):
             get_current_target=lambda: GPUTarget("cuda", architecture, 32),
         )
     )
-    rows, variants = {}, {}
+    rows = {}
+
     run = triton.JITFunction.run
 
     def compile_only(kernel, *arguments, grid, warmup, **variant):
-        number = variants.setdefault(repr((kernel.__name__, variant)), len(variants))
-        if numbers is not None and number not in numbers:
-            return
         compiled = run(kernel, *arguments, grid=grid, warmup=True, **variant)
         if compiled.hash not in rows:
             names = {"sm": architecture, "kernel": kernel.__name__, **_described(variant)}

@@ -1,4 +1,4 @@
-"""Words the notes that a plan prints below its table."""
+"""Writes the notes that a plan prints below its table."""
 
 from dataclasses import replace
 from typing import Any

@@ -21,11 +21,11 @@ import simulator as sim
 from detonation.backend.elastic import quorum
 from detonation.driver import serve
 from simulator.workloads.sampler import Sampler
+from tests.support.processes import FORKSERVER
 
 SEATS, LR, PATIENCE = 4, 0.01, 120
 GENERATOR = threading.Lock()  # Tests run in threads, which share torch's random generator.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["simulator.launch.warm_up", __name__])
+FORKSERVER.set_forkserver_preload(["simulator.launch.warm_up", __name__])
 
 
 class Network(nn.Module):
@@ -193,7 +193,9 @@ class Node:
     def __init__(self, file, shards, namespace, arguments, options):
         self.file, self._read, self._events = file, 0, []
         self.ranks = [
-            _CONTEXT.Process(target=_rank, args=(file, rank, shards, namespace, arguments, options))
+            FORKSERVER.Process(
+                target=_rank, args=(file, rank, shards, namespace, arguments, options)
+            )
             for rank in range(shards)
         ]
         file.touch()
@@ -289,9 +291,9 @@ class Cluster:
         return f"{self._host}:{self._port}"
 
     def start_rendezvous(self):
-        ours, theirs = _CONTEXT.Pipe()
+        ours, theirs = FORKSERVER.Pipe()
         arguments = self._host, self._port, self._namespace, theirs
-        self._rendezvous = _CONTEXT.Process(target=_rendezvous, args=arguments)
+        self._rendezvous = FORKSERVER.Process(target=_rendezvous, args=arguments)
         self._rendezvous.start()
         theirs.close()
         self._port = ours.recv()
